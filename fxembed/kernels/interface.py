@@ -1,0 +1,214 @@
+"""What a kernel back end does, and the values that pass through it.
+
+A training step calls a back end four times, however many tables there are:
+
+    pack     the caller's ids  -> Bags          a checked, private copy
+    lookup   Bags, tables      -> outputs       pooled, and laid out as the model wants them
+    gather   output gradients  -> BagGradients  a private copy, one row per bag
+    update   BagGradients      -> tables        at `optimizer.step()`, each row once
+
+An unpooled lookup is a lookup of bags that hold one id each.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+NO_PADDING = -1
+
+
+class Pooling(enum.IntEnum):
+    NONE = 0
+    SUM = 1
+    MEAN = 2
+
+
+class Feature(NamedTuple):
+    """One lookup in one table.
+
+    Each output counts as a matrix. A row of it holds `run` of this feature's bags side by side, so
+    bag `b` goes to row `b // run`, from column `column + b % run * width` on.
+    """
+
+    table: int  # position among the call's tables
+    rows: int
+    width: int
+    pooling: Pooling
+    padding: int  # this row gets no gradient, and counts for nothing in a pooled bag
+    bags: int
+    output: int  # position among the call's outputs
+    column: int = 0
+    run: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A batched call at one batch size. It is reused from step to step."""
+
+    names: tuple[str, ...]  # of the tables, for errors
+    features: tuple[Feature, ...]
+    shapes: tuple[tuple[int, ...], ...]  # of the outputs
+    matrices: tuple[tuple[int, int], ...]  # the same outputs, as rows and columns
+    device: torch.device
+    dtype: torch.dtype
+    cache: dict[Any, Any] = field(default_factory=dict)  # for what back ends derive from the above
+
+    @cached_property
+    def offset_starts(self) -> np.ndarray:
+        """Where each feature starts in `Bags.offsets`, then the total."""
+        return starts([f.bags + 1 for f in self.features])
+
+    @cached_property
+    def value_starts(self) -> np.ndarray:
+        """Where each feature starts in `BagGradients.values`, on a cache line, then the total."""
+        return starts([-(-f.bags * f.width // 16) * 16 for f in self.features])
+
+    def empty_outputs(self) -> list[Tensor]:
+        return [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in self.shapes]
+
+
+class Inputs(NamedTuple):
+    """The caller's tensors, one entry per feature, with any strides. They are only ever read."""
+
+    ids: Sequence[Tensor]  # int32 or int64, of any shape
+    # One start per bag, and perhaps the end of the last. None: the ids divide evenly among the bags.
+    offsets: Sequence[Tensor | None]
+    weights: Sequence[Tensor | None]  # per-sample weights, shaped as the ids, in the tables' dtype
+
+
+@dataclass(eq=False)
+class Bags:
+    """The inputs of all features, one feature after another."""
+
+    layout: Layout
+    ids: Tensor  # int64
+    id_starts: np.ndarray  # where each feature starts in `ids` and `weights`, then the total
+    offsets: Tensor  # int64; `bags + 1` for each feature, counted from that feature's first id
+    weights: Tensor | None  # float32; undefined for the features that are not `weighted`
+    weighted: Sequence[bool]
+
+    @classmethod
+    def empty(cls, layout: Layout, inputs: Inputs) -> Bags:
+        id_starts = starts([ids.numel() for ids in inputs.ids])
+        weighted = [weights is not None for weights in inputs.weights]
+        count, device = int(id_starts[-1]), layout.device
+        return cls(
+            layout,
+            torch.empty(count, dtype=torch.int64, device=device),
+            id_starts,
+            torch.empty(int(layout.offset_starts[-1]), dtype=torch.int64, device=device),
+            torch.empty(count, dtype=torch.float32, device=device) if any(weighted) else None,
+            weighted,
+        )
+
+    def of(self, feature: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Views of one feature's ids, offsets and weights."""
+        ids = slice(*self.id_starts[feature : feature + 2])
+        offsets = slice(*self.layout.offset_starts[feature : feature + 2])
+        weights = self.weights[ids] if self.weights is not None and self.weighted[feature] else None
+        return self.ids[ids], self.offsets[offsets], weights
+
+
+@dataclass(eq=False)
+class BagGradients:
+    """The gradient of each bag's sum: that of the output, divided by the bag's size if it is a mean."""
+
+    bags: Bags
+    values: Tensor  # float32; undefined for the features whose output had no gradient
+
+    @classmethod
+    def empty(cls, bags: Bags) -> BagGradients:
+        size = int(bags.layout.value_starts[-1])
+        return cls(bags, torch.empty(size, dtype=torch.float32, device=bags.layout.device))
+
+    def of(self, feature: int) -> Tensor:
+        """A view of one feature's values, `[bags, width]`."""
+        f, start = self.bags.layout.features[feature], int(self.bags.layout.value_starts[feature])
+        return self.values[start : start + f.bags * f.width].view(f.bags, f.width)
+
+
+# One feature of one backward pass. A table's gradient is the sum of its pieces.
+Piece = tuple[BagGradients, int]
+
+
+class Rule(enum.IntEnum):
+    """How a row moves. With `g = sign * gradient + l2 * w`, each sets `w = shrink * w - lr * step`."""
+
+    SGD = 0  # step = g
+    ADAGRAD = 1  # s += g**2; step = g / (sqrt(s) + eps)
+    ROW_WISE_ADAGRAD = 2  # the same with mean(g**2), and one s to a row
+    ADAM = 3  # m += rate1 * (g - m); v += rate2 * (g**2 - v); step = m / (sqrt(v) + eps)
+    ROW_WISE_ADAM = 4  # the same with mean(g**2), and one v to a row
+
+
+class Settings(NamedTuple):
+    """The numbers in a `Rule`. Adam's bias corrections are folded into `lr` and `eps`."""
+
+    lr: float
+    eps: float = 0.0
+    rate1: float = 0.0  # 1 - beta1
+    rate2: float = 0.0  # 1 - beta2
+    l2: float = 0.0
+    shrink: float = 1.0
+    sign: float = 1.0
+
+
+class Target(NamedTuple):
+    """One table's part in an update. All tensors are contiguous."""
+
+    weight: Tensor
+    pieces: Sequence[Piece]
+    settings: Settings
+    state: tuple[Tensor, ...] = ()  # (), (s,) or (m, v); float32, or the table's dtype
+    seed: int = 0  # under 2**31. Unless it is 0, a 16-bit table is rounded stochastically
+
+
+class Backend(Protocol):
+    """All tensors in one call share a device, and all tables a dtype. Arithmetic is in float32."""
+
+    name: str
+
+    def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """A reason that the user can act on, or None if such tables can run here."""
+
+    def pack(self, layout: Layout, inputs: Inputs) -> Bags:
+        """Copy the inputs, and raise for a bad id or offset as `validation.validate` does.
+
+        A device that runs ahead of the host may raise later instead, by the first `pack` after the
+        next `update`. Until then the bad entries touch no memory, and updates change nothing.
+        """
+
+    def check(self) -> None:
+        """Wait for the checks that `pack` left running, and raise what they found."""
+
+    def lookup(self, bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
+        """Pool each bag into its place in fresh outputs."""
+
+    def gather(self, bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
+        """Collect each bag's gradient from those of the outputs, which may have any strides."""
+
+    def weight_gradients(self, gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
+        """The gradient of `Bags.weights`, defined where the weights and the values both are."""
+
+    def update(self, rule: Rule, targets: Sequence[Target]) -> None:
+        """Apply the rule once to each row that occurs, with its summed gradient, deterministically.
+
+        The targets are distinct tables whose states have like dtypes. Their pieces may stem from
+        different calls.
+        """
+
+
+def starts(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where each item starts when they are laid end to end, then the total."""
+    result = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=result[1:])
+    return result

@@ -1,0 +1,156 @@
+"""The specification: every kernel in plain PyTorch, one table at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .interface import BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling, Rule, Target
+from .validation import validate
+
+
+class Reference:
+    name = "reference"
+
+    def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        return None
+
+    def pack(self, layout: Layout, inputs: Inputs) -> Bags:
+        bags = Bags.empty(layout, inputs)
+        for index, (feature, ids, offsets, weights) in enumerate(zip(layout.features, *inputs)):
+            packed_ids, packed_offsets, packed_weights = bags.of(index)
+            packed_ids.copy_(ids.flatten())
+            if offsets is None:
+                size = ids.numel() // max(feature.bags, 1)
+                offsets = torch.arange(feature.bags + 1, device=layout.device) * size
+            packed_offsets[-1] = ids.numel()
+            packed_offsets[: len(offsets)] = offsets
+            if weights is not None and packed_weights is not None:
+                packed_weights.copy_(weights.detach().flatten())
+        validate(bags)
+        return bags
+
+    def check(self) -> None:
+        """`pack` leaves no check running."""
+
+    def lookup(self, bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
+        """Unlike the other back ends' lookups, this one can be differentiated."""
+        layout = bags.layout
+        outputs = layout.empty_outputs()
+        for index, f in enumerate(layout.features):
+            ids, _, weights = bags.of(index)
+            rows = tables[f.table][ids].float()
+            if f.pooling == Pooling.NONE:
+                pooled = torch.where((ids == f.padding)[:, None], rows.detach(), rows)
+            else:
+                kept = ids != f.padding
+                rows = rows if weights is None else rows * weights[:, None]
+                pooled = rows.new_zeros(f.bags, f.width).index_add(
+                    0, bag_of_each_id(bags, index)[kept], rows[kept]
+                )
+                pooled = pooled / divisors(bags, index)
+            place = columns(outputs[f.output], layout, f)
+            place.copy_(pooled.view(place.shape))
+        return outputs
+
+    def gather(self, bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
+        result = BagGradients.empty(bags)
+        for index, f in enumerate(bags.layout.features):
+            if (gradient := gradients[f.output]) is not None:
+                values = columns(gradient, bags.layout, f).reshape(f.bags, f.width)
+                result.of(index).copy_(values.float() / divisors(bags, index))
+        return result
+
+    def weight_gradients(self, gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
+        bags, parts = gradients.bags, []
+        for index, f in enumerate(bags.layout.features):
+            ids = bags.of(index)[0]
+            products = tables[f.table][ids].float() * gradients.of(index)[bag_of_each_id(bags, index)]
+            parts.append(products.sum(1).masked_fill(ids == f.padding, 0))
+        return torch.cat(parts)
+
+    def update(self, rule: Rule, targets: Sequence[Target]) -> None:
+        for target in targets:
+            if target.pieces:
+                ids, values = occurrences(target.pieces)
+                rows, inverse = ids.unique(return_inverse=True)
+                sums = values.new_zeros(len(rows), values.shape[1])
+                # On a GPU `index_put_` sorts where `index_add_` races; on the CPU it is the reverse.
+                summed = (
+                    sums.index_put_((inverse,), values, True)
+                    if sums.is_cuda
+                    else sums.index_add_(0, inverse, values)
+                )
+                apply_rule(rule, target, rows, summed)
+
+
+def apply_rule(rule: Rule, target: Target, rows: Tensor, gradient: Tensor) -> None:
+    """Move distinct `rows` of the target by their summed `gradient`."""
+    s, weight = target.settings, target.weight.detach()
+    w = weight[rows].float()
+    g = s.sign * gradient + s.l2 * w if s.l2 else s.sign * gradient
+    state = [tensor[rows].float() for tensor in target.state]
+    row_wise = rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM)
+    square = g.square().mean(1) if row_wise else g.square()
+    step = g
+    if rule in (Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD):
+        state[0] += square
+    elif rule in (Rule.ADAM, Rule.ROW_WISE_ADAM):
+        state[0] += s.rate1 * (g - state[0])
+        state[1] += s.rate2 * (square - state[1])
+        step = state[0]
+    if state:
+        root = state[-1].sqrt() + s.eps
+        step = step / (root[:, None] if row_wise else root)
+    w = s.shrink * w - s.lr * step
+    weight[rows] = _round_stochastically(w, weight.dtype, target.seed) if target.seed else w.to(weight.dtype)
+    for tensor, new in zip(target.state, state):
+        tensor[rows] = new.to(tensor.dtype)
+
+
+def occurrences(pieces: Sequence[Piece]) -> tuple[Tensor, Tensor]:
+    """Every id but padding in the pieces, in order, and what each adds to its row's gradient."""
+    all_ids, all_values = [], []
+    for gradients, index in pieces:
+        ids, _, weights = gradients.bags.of(index)
+        values = gradients.of(index)[bag_of_each_id(gradients.bags, index)]
+        kept = ids != gradients.bags.layout.features[index].padding
+        all_ids.append(ids[kept])
+        all_values.append((values if weights is None else values * weights[:, None])[kept])
+    return torch.cat(all_ids), torch.cat(all_values)
+
+
+def columns(output: Tensor, layout: Layout, f: Feature) -> Tensor:
+    """The feature's share of an output, or of that output's gradient."""
+    return output.reshape(layout.matrices[f.output])[:, f.column : f.column + f.run * f.width]
+
+
+def bag_of_each_id(bags: Bags, index: int) -> Tensor:
+    ids, offsets, _ = bags.of(index)
+    return torch.repeat_interleave(offsets.diff(), output_size=len(ids))
+
+
+def divisors(bags: Bags, index: int) -> Tensor | float:
+    """What each bag's sum is divided by, as a column."""
+    f = bags.layout.features[index]
+    if f.pooling != Pooling.MEAN:
+        return 1.0
+    kept = bags.of(index)[0] != f.padding
+    return torch.bincount(bag_of_each_id(bags, index)[kept], minlength=f.bags).clamp(min=1)[:, None]
+
+
+def _round_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round to either neighbour in `dtype`, with the chances that make the expected result `x`."""
+    if dtype == torch.float32:
+        return x
+    info = torch.finfo(dtype)
+    power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent alone
+    spacing = power.clamp(min=info.tiny, max=2.0**127) * info.eps
+    steps = x / spacing
+    chance = torch.rand(x.shape, generator=torch.Generator(x.device).manual_seed(seed), device=x.device)
+    return ((steps.floor() + (chance < steps - steps.floor())) * spacing).to(dtype)
+
+
+BACKEND = Reference()

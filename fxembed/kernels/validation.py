@@ -1,0 +1,38 @@
+"""The errors for bad ids and offsets. Kernels only notice that something is wrong, then come here."""
+
+from itertools import pairwise
+
+from .interface import Bags
+
+
+def validate(bags: Bags) -> None:
+    """Raise for the first bad offset or id, with its value and its table's name."""
+    for index, feature in enumerate(bags.layout.features):
+        name = bags.layout.names[feature.table]
+        ids, offsets, _ = bags.of(index)
+        if problem := _offsets_problem(offsets.tolist(), len(ids)):
+            raise BadOffsetsError(f"Malformed offsets for table {name!r}: {problem}.")
+        bad = ids[(ids < 0) | (ids >= feature.rows)]
+        if len(bad):
+            raise IndexError(
+                f"Id {int(bad[0])} is out of range for table {name!r}, which has {feature.rows} rows."
+            )
+
+
+class BadOffsetsError(ValueError, RuntimeError):
+    """Also a RuntimeError, since that is what torch raises and callers may already catch."""
+
+
+def _offsets_problem(offsets: list[int], count: int) -> str | None:
+    if len(offsets) == 1 and offsets[0] != 0:
+        return f"they describe no bag, yet end at {offsets[0]}"
+    if offsets[0] != 0:
+        return f"the first is {offsets[0]}, not 0"
+    for position, (before, offset) in enumerate(pairwise(offsets), 1):
+        if offset > count:
+            return f"offsets[{position}] is {offset}, but there are only {count} ids"
+        if offset < before:
+            return f"offsets[{position}] is {offset}, less than the {before} before it"
+    if offsets[-1] != count:
+        return f"the last is {offsets[-1]}, but include_last_offset needs the number of ids, {count}"
+    return None

@@ -1,0 +1,48 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def _engine(kernel, device, needs=None):
+    marks = [pytest.mark.gpu] if device == "cuda" else []
+    if needs:
+        marks.append(pytest.mark.skipif(importlib.util.find_spec(needs) is None, reason=f"needs {needs}"))
+    return pytest.param(
+        (kernel, torch.device(device, 0 if device == "cuda" else None)), marks=marks, id=f"{kernel}-{device}"
+    )
+
+
+_GPU = torch.cuda.is_available()
+ENGINES = [
+    _engine("reference", "cpu"),
+    _engine("cpu", "cpu"),
+    _engine("triton", "cuda" if _GPU else "cpu", needs="triton"),
+    _engine("fbgemm", "cuda" if _GPU else "cpu", needs="fbgemm_gpu"),
+]
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request):
+    """Each kernel's name, with the device that it runs on here."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _GPU:
+        pytest.skip("needs a CUDA device")
