@@ -1,8 +1,8 @@
 """Lookups and updates on FBGEMM's table-batched operators, with the tables left where they are.
 
-FBGEMM finds each table at an offset from the start of one tensor. We give it the table with the lowest
-address, and the distances to the others. A table that it cannot read, or cannot update by our rule, is
-stood in for by a small float32 one that has only the batch's rows.
+FBGEMM finds each table at an offset into one flat tensor, so it is given a view of the address range that
+holds them all. A table that it cannot read, or cannot update by our rule, gets a stand-in: a small float32
+table with only the batch's rows.
 
 FBGEMM is only ever asked for sums over checked ids. Padding, means and rounding are dealt with here.
 """
@@ -42,12 +42,23 @@ class _Limits(NamedTuple):
 
     vector: int  # widths and addresses are multiples of this many elements
     width: float
-    updated_bytes: float  # the size of a table that is updated in place
+    rules: tuple[Rule, ...]  # that it may apply in place
+    updated_bytes: float  # to a table smaller than this
 
 
 _LIMITS = {
-    "cpu": _Limits(vector=1, width=torch.inf, updated_bytes=2**32),
-    "cuda": _Limits(vector=4, width=2048, updated_bytes=torch.inf),
+    "cpu": _Limits(
+        vector=1,
+        width=torch.inf,
+        rules=(Rule.SGD, Rule.ROW_WISE_ADAGRAD),  # its Adagrad looks for the state at the table's offset
+        updated_bytes=2**32,  # its row-wise Adagrad silently misses the rows beyond
+    ),
+    "cuda": _Limits(
+        vector=4,
+        width=2048 if torch.__version__ >= "2.13" else 1024,  # older releases may read wider rows as zeros
+        rules=(Rule.SGD, Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD),
+        updated_bytes=torch.inf,
+    ),
 }
 
 
@@ -217,14 +228,14 @@ def _addressable(table: Tensor, *state: Tensor) -> bool:
 def _updates_in_place(rule: Rule, target: Target) -> bool:
     """Whether FBGEMM's own optimizer does just what `apply_rule` would.
 
-    On the CPU it has no Adam, ignores decay, and rounds a float16 step before subtracting it.
+    It may ignore decay, and round a float16 step before subtracting it.
     """
-    weight, s = target.weight, target.settings
+    weight, s, limits = target.weight, target.settings, _LIMITS[target.weight.device.type]
     return (
-        rule in _BACKWARD
+        rule in limits.rules
         and (s.l2, s.shrink) == (0, 1)
         and all(t.dtype == torch.float32 for t in (weight, *target.state))
-        and weight.nbytes < _LIMITS[weight.device.type].updated_bytes
+        and weight.nbytes < limits.updated_bytes
         and _addressable(weight, *target.state)
     )
 
@@ -269,7 +280,7 @@ def _call(operators: Sequence[Any], group: dict[int, _Job], **settings: Any) -> 
     )
     if jobs[0].state:
         names = (f"momentum1_{part}" for part in ("host", "dev", "uvm", "placements", "offsets"))
-        arguments |= zip(names, _located([job.state[0].detach() for job in jobs]))
+        arguments |= zip(names, _located([job.state[0] for job in jobs]))
     gradients = [_padded(j.gradient, bags, width) for j, width in zip(jobs, widths) if j.gradient is not None]
     arguments |= {
         "grad_output": torch.cat(gradients, 1) if gradients else None,
@@ -294,12 +305,17 @@ def _call(operators: Sequence[Any], group: dict[int, _Job], **settings: Any) -> 
 def _located(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Separate tensors as FBGEMM's buffers (host, device, unified), placements and offsets.
 
-    Each operator reads only the buffer for its own device, and the CPU's ignore the placements.
+    The host and device buffers are one view, which owns nothing. It spans whatever lies between the
+    tensors, mapped or not, so it must never be read as a whole. Placement 0 is the device; the CPU
+    operators ignore it.
     """
-    lowest = min(tensors, key=Tensor.data_ptr).view(-1)
-    distances = [(tensor.data_ptr() - lowest.data_ptr()) // lowest.itemsize for tensor in tensors]
-    offsets = torch.tensor(distances, device=lowest.device)
-    return lowest, lowest, lowest.new_empty(0), torch.zeros_like(offsets, dtype=torch.int32), offsets
+    like, start = tensors[0], min(tensor.data_ptr() for tensor in tensors)
+    end = max(tensor.data_ptr() + tensor.nbytes for tensor in tensors)
+    span = like.new_empty(0).set_(
+        torch._C._construct_storage_from_data_pointer(start, like.device, end - start)
+    )
+    offsets = torch.tensor([(t.data_ptr() - start) // like.itemsize for t in tensors], device=like.device)
+    return span, span, like.new_empty(0), torch.zeros_like(offsets, dtype=torch.int32), offsets
 
 
 def _padded(matrix: Tensor, height: int, width: int) -> Tensor:
