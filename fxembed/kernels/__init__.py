@@ -18,7 +18,7 @@ _INSTALL = {
     "fbgemm": "Install the FBGEMM release built for your torch (1.8 for torch 2.13, one minor version for "
     "each of torch's): `pip install fbgemm-gpu` for CUDA, or `pip install fbgemm-gpu-cpu`.",
 }
-# What "auto" tries, fastest first. FBGEMM is not among them: it moves tables into a buffer of its own.
+# What "auto" tries, fastest first. FBGEMM is not among them: it is slower, and waits for the device.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton",)}
 
 NAMES = ("auto", *_INSTALL)
