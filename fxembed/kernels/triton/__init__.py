@@ -1,0 +1,38 @@
+"""The GPU back end: Triton kernels that read the user's tables where they lie. See docs/gpu.md."""
+
+from __future__ import annotations
+
+import torch
+
+from ..interface import TABLE_DTYPES
+from .faults import check
+from .lookup import gather, lookup, weight_gradients
+from .pack import pack
+from .primitives import INTERPRETED
+from .update import update
+
+
+class Triton:
+    name = "triton"
+
+    pack = staticmethod(pack)
+    check = staticmethod(check)
+    lookup = staticmethod(lookup)
+    gather = staticmethod(gather)
+    weight_gradients = staticmethod(weight_gradients)
+    update = staticmethod(update)
+
+    def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if dtype not in TABLE_DTYPES:
+            return f"needs tables in float32, bfloat16 or float16, not {dtype}"
+        if INTERPRETED and device.type != "cpu":
+            return f"runs only on the CPU while TRITON_INTERPRET is set, but the tables are on {device}"
+        if not INTERPRETED and device.type != "cuda":
+            return (
+                f"needs a CUDA device, but the tables are on {device} (to debug on the CPU, "
+                "start Python with TRITON_INTERPRET=1)"
+            )
+        return None
+
+
+BACKEND = Triton()

@@ -1,0 +1,90 @@
+"""Turning what `pack` finds on the device into an exception, without making the host wait for it."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from collections import deque
+from typing import Any
+
+import torch
+
+from ..interface import Bags
+from ..validation import validate
+
+MAX_PENDING = 16  # how many calls the host may be ahead of the checks; each keeps its ids alive
+
+
+class Monitor:
+    """One device's fault flags, and the calls whose checks may still be running.
+
+    A kernel that finds a fault sets both flags, and they stay set until it is raised. The one on the device
+    stops updates. The other is in pinned memory, so the host reads it with no copy.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        with torch.inference_mode(False):
+            self.flag = torch.zeros(1, dtype=torch.int32, device=device)
+            self.host_flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        self.updated = False  # since the last `pack`
+        self._seen = self.host_flag.numpy()
+        self._pending: deque[tuple[Any, Bags]] = deque()
+        self.lock = threading.RLock()
+
+    def before_pack(self) -> None:
+        """Raise what has been found so far, which after an update includes all of the steps before."""
+        updated, self.updated = self.updated, False
+        self.settle(keep=0 if updated else MAX_PENDING - 1)
+
+    def after_pack(self, bags: Bags) -> None:
+        event = self._record_event()
+        if event is not None:
+            self._pending.append((event, bags))
+        elif self._seen[0]:
+            self._raise([bags])
+
+    def settle(self, keep: int = 0) -> None:
+        """Wait until at most `keep` checks are running, and raise what the finished ones found."""
+        with self.lock:
+            finished = 0
+            for event, _ in self._pending:
+                if not event.query():
+                    if len(self._pending) - finished <= keep:
+                        break
+                    event.synchronize()
+                finished += 1
+            if self._seen[0]:
+                for event, _ in self._pending:
+                    event.synchronize()
+                self._raise([bags for _, bags in self._pending])
+            for _ in range(finished):
+                self._pending.popleft()
+
+    def _record_event(self) -> Any:
+        """An event that completes with the work queued so far, or None if that is done already."""
+        return torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
+
+    def _raise(self, suspects: list[Bags]) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # updates queued on any stream must still find the flag set
+        self._pending.clear()
+        self.flag.zero_()
+        self.host_flag.zero_()
+        for bags in suspects:
+            validate(bags)
+
+
+_monitors: dict[torch.device, Monitor] = {}
+
+
+def monitor(device: torch.device) -> Monitor:
+    """The monitor of a tensor's device."""
+    return _monitors.get(device) or _monitors.setdefault(device, Monitor(device))
+
+
+@atexit.register  # or a fault in a program's last step would go unreported
+def check() -> None:
+    """Wait for all checks, and raise what they found."""
+    for each in list(_monitors.values()):
+        each.settle()
