@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -86,12 +87,12 @@ class Reference:
                 apply_rule(rule, target, rows, summed)
 
 
-def apply_rule(rule: Rule, target: Target, rows: Tensor, gradient: Tensor) -> None:
-    """Move distinct `rows` of the target by their summed `gradient`."""
+def apply_rule(rule: Rule, target: Target, rows: Tensor | EllipsisType, gradient: Tensor) -> None:
+    """Move distinct `rows` of the target, or all of it, by their summed `gradient`."""
     s, weight = target.settings, target.weight.detach()
-    w = weight[rows].float()
+    w = weight[rows].to(torch.promote_types(weight.dtype, torch.float32))
     g = s.sign * gradient + s.l2 * w if s.l2 else s.sign * gradient
-    state = [tensor[rows].float() for tensor in target.state]
+    state = [tensor[rows].to(w.dtype) for tensor in target.state]
     row_wise = rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM)
     square = g.square().mean(1) if row_wise else g.square()
     step = g
@@ -143,7 +144,7 @@ def divisors(bags: Bags, index: int) -> Tensor | float:
 
 def _round_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
     """Round to either neighbour in `dtype`, with the chances that make the expected result `x`."""
-    if dtype == torch.float32:
+    if dtype == x.dtype:
         return x
     info = torch.finfo(dtype)
     power = (x.view(torch.int32) & 0x7F800000).view(torch.float32)  # the exponent alone

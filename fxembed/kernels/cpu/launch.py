@@ -1,0 +1,105 @@
+"""Compiling a kernel once, and running it on torch's own threads.
+
+A kernel is a C function that takes tasks from a shared counter until none are left. It is handed
+straight to the OpenMP runtime that torch has loaded. Numba's own threading layer is never started:
+it resets torch's thread count, kills forked workers, and may bring a second pool to fight the first.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from .. import descriptors, interface
+from .simd import advance, fetch_and_add
+
+_WORK_PER_THREAD = 20_000  # floats; below this, waking a thread costs more than it saves
+_TASKS_PER_THREAD = 2
+
+# A job is an int64 array: these fields, then each item's first task, then the number of tasks.
+_NEXT_TASK, _DONE, FAULTS, ITEMS, RECORDS, EXTRA, OPTION, _FIRST_TASKS = range(8)
+
+jit = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(specialise: Callable[..., Callable[[Any], None]]) -> Callable[..., Any]:
+    """Turn a function from element types to a kernel's body into one that returns it compiled."""
+
+    @functools.cache
+    def compiled(*element_types: type) -> Any:
+        body = specialise(*element_types)
+        # The name keys the disk cache. Variants that shared one would race on its index, and Numba
+        # by itself notices a change only in the body's own file.
+        body.__qualname__ = "_".join([specialise.__name__, *(t.__name__ for t in element_types), _VERSION])
+        signature = numba.void(numba.types.CPointer(numba.int64))
+        return numba.cfunc(signature, cache=True, error_model="numpy")(body)
+
+    return compiled
+
+
+def launch(compiled: Any, records: np.ndarray, work: np.ndarray, extra: int = 0, option: int = 0) -> int:
+    """Run a kernel over `records`, splitting those with much `work`. Returns its count of faults."""
+    amount = int(work.sum())
+    threads = max(1, min(1 if _forked else torch.get_num_threads(), amount // _WORK_PER_THREAD))
+    parts = work * (threads * _TASKS_PER_THREAD - 1 if threads > 1 else 0) // max(amount, 1) + 1
+    job = np.concatenate([(0, 0, 0, len(records), address(records), extra, option), interface.starts(parts)])
+    if threads == 1:
+        _C_KERNEL(compiled.address)(address(job))
+    elif _openmp_parallel:
+        # A team of another size than torch's would make the runtime stop and restart threads.
+        _openmp_parallel(compiled.address, address(job), torch.get_num_threads(), 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            pool.map(_C_KERNEL(compiled.address), [address(job)] * threads)
+    if job[_DONE] != job[-1]:  # a C function cannot raise, so it just stops
+        raise MemoryError("A CPU kernel could not allocate its scratch space.")
+    return int(job[FAULTS])
+
+
+@jit
+def tasks(job: Any) -> Iterator[tuple[int, int, int]]:
+    """This thread's tasks: a record's index, which part of it to do, and how many parts it has."""
+    first_tasks, index = advance(job, _FIRST_TASKS), 0
+    task = fetch_and_add(job, 1)
+    while task < first_tasks[job[ITEMS]]:
+        while first_tasks[index + 1] <= task:
+            index += 1
+        yield index, task - first_tasks[index], first_tasks[index + 1] - first_tasks[index]
+        fetch_and_add(advance(job, _DONE), 1)
+        task = fetch_and_add(job, 1)
+
+
+@jit
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    return count * part // parts, count * (part + 1) // parts
+
+
+def address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def _after_fork() -> None:
+    """A forked child inherits the OpenMP runtime's state, but not its threads."""
+    global _forked
+    _forked = True
+
+
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(descriptors.__file__), Path(interface.__file__)]
+_VERSION = f"{zlib.crc32(b''.join(map(Path.read_bytes, _SOURCES))):x}"
+_C_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_forked = False
+_openmp_parallel = None
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_after_fork)
+    if _openmp_parallel := getattr(ctypes.CDLL(None), "GOMP_parallel", None):
+        _openmp_parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)

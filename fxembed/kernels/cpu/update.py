@@ -1,0 +1,201 @@
+"""The update kernel: sort a table's ids, sum each row's gradient in order, and move the row once.
+
+A big table is split among threads by row, so the result does not depend on their number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..descriptors import FEATURE, TARGET
+from ..interface import Rule, Settings
+from .launch import EXTRA, OPTION, RECORDS, jit, kernel, tasks
+from .lookup import add_row, row_scratch, rows_ahead
+from .simd import LANES, advance, first_of, load, pointer, prefetch, record, splat, sqrt, store, total
+
+_SGD, _ADAGRAD, _ROW_WISE_ADAGRAD, _ADAM, _ROW_WISE_ADAM = map(int, Rule)
+_MOST_DIGIT_BITS = 11
+
+
+@kernel
+def update(table_type: type, state_type: type) -> Callable[[Any], None]:
+    # The gap between neighbouring values at 1, and the smallest normal value.
+    precision = {np.int16: (2.0**-7, 2.0**-126), np.uint16: (2.0**-10, 2.0**-14)}.get(table_type, (0.0, 0.0))
+
+    def run(job: Any) -> None:
+        for index, part, parts in tasks(job):
+            t = record(job[RECORDS], index, TARGET)
+            scratch = (
+                np.empty(3 * t.count + (1 << _MOST_DIGIT_BITS), np.int64),
+                np.empty(t.count, np.float32),
+                row_scratch(t.width),
+            )
+            _update_part(job, t, part, parts, scratch, (table_type, state_type), precision)
+
+    return run
+
+
+@jit
+def _update_part(job: Any, t: Any, part: int, parts: int, scratch: Any, types: Any, precision: Any) -> None:
+    keys, weights, sums = first_of(scratch[0]), first_of(scratch[1]), first_of(scratch[2])
+    spare, sources, counts = advance(keys, t.count), advance(keys, 2 * t.count), advance(keys, 3 * t.count)
+    shift = _bits(t.count)
+    count = _collect(t, job[EXTRA], part, parts, shift, (keys, sources, weights))
+    keys = _sort(keys, spare, counts, count, shift, _bits(t.rows - 1))
+    _update_rows(job[OPTION], t, (keys, sources, weights), count, shift, sums, types, precision)
+
+
+@jit
+def _collect(t: Any, pieces: int, part: int, parts: int, shift: int, found: Any) -> int:
+    """List this part's ids: each as `row << shift | i`, with its gradient's address and weight at i."""
+    keys, sources, weights = found
+    count = 0
+    for index in range(t.first_piece, t.first_piece + t.pieces):
+        f = record(pieces, index, FEATURE)
+        ids, offsets, given = (
+            pointer(f.ids, np.int64),
+            pointer(f.offsets, np.int64),
+            pointer(f.weights, np.float32),
+        )
+        padding, weighted, values, row_bytes = f.padding, f.weights != 0, f.values, 4 * f.width
+        for bag in range(f.bags):
+            for position in range(offsets[bag], offsets[bag + 1]):
+                row = ids[position]
+                keys[count], sources[count] = row << shift | count, values + bag * row_bytes
+                weights[count] = given[position] if weighted else np.float32(1)
+                # Sixteen neighbouring rows stay together, since they may share a cache line.
+                owner = ((row >> 4) * 0x9E3779B1 & 0xFFFFFFFF) * parts >> 32
+                count += (row != padding) & (owner == part)
+    return count
+
+
+@jit
+def _sort(keys: Any, spare: Any, counts: Any, count: int, shift: int, bits: int) -> Any:
+    """A stable radix sort on `bits` bits from `shift` up. Returns the buffer that holds the result."""
+    most = max(4, min(_MOST_DIGIT_BITS, _bits(count)))
+    passes = (bits + most - 1) // most
+    digit = (bits + passes - 1) // max(passes, 1)
+    mask = (1 << digit) - 1
+    for low in range(shift, shift + bits, max(digit, 1)):
+        for value in range(mask + 1):
+            counts[value] = 0
+        for i in range(count):
+            counts[keys[i] >> low & mask] += 1
+        before = 0
+        for value in range(mask + 1):
+            counts[value], before = before, before + counts[value]
+        for i in range(count):
+            key = keys[i]
+            place = counts[key >> low & mask]
+            spare[place], counts[key >> low & mask] = key, place + 1
+        keys, spare = spare, keys
+    return keys
+
+
+@jit
+def _update_rows(
+    rule: int, t: Any, found: Any, count: int, shift: int, sums: Any, types: Any, precision: Any
+) -> None:
+    table_type, state_type = types
+    keys, sources, weights = found
+    f = np.float32
+    s = Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign))
+    table, width, seed, low = pointer(t.weight, table_type), t.width, t.seed, (1 << shift) - 1
+    first, second = pointer(t.first_state, state_type), pointer(t.second_state, state_type)
+    first_width = 0 if rule == _SGD else 1 if rule == _ROW_WISE_ADAGRAD else width
+    second_width = width if rule == _ADAM else 1 if rule == _ROW_WISE_ADAM else 0
+    ahead, fresh = rows_ahead(width + first_width + second_width), True
+    for i in range(count):
+        coming = keys[min(i + ahead, count - 1)]
+        prefetch(pointer(sources[coming & low], np.float32), width)
+        if coming >> shift != keys[min(i + ahead, count) - 1] >> shift or i + ahead == count - 1:
+            prefetch(advance(table, (coming >> shift) * width), width)
+            prefetch(advance(first, (coming >> shift) * first_width), first_width)
+            prefetch(advance(second, (coming >> shift) * second_width), second_width)
+
+        row, gradient, weight = (
+            keys[i] >> shift,
+            pointer(sources[keys[i] & low], np.float32),
+            weights[keys[i] & low],
+        )
+        last = i + 1 == count or keys[i + 1] >> shift != row
+        if not (fresh and last and weight == 1):
+            if fresh:
+                for column in range(0, width, LANES):
+                    store(sums, column, column + LANES, weight * load(gradient, column, width))
+            else:
+                add_row(sums, gradient, weight, width)
+            gradient = sums
+        if last:
+            state = (advance(first, row * first_width), advance(second, row * second_width))
+            rounding = (seed and (seed << 32) + row * width, precision[0], precision[1])
+            _move_row(rule, s, gradient, advance(table, row * width), state, width, sums, rounding)
+        fresh = last
+
+
+@jit
+def _move_row(
+    rule: int, s: Any, gradient: Any, row: Any, state: Any, width: int, sums: Any, rounding: Any
+) -> None:
+    first, second = state
+    lr = s.lr
+    if rule in (_ROW_WISE_ADAGRAD, _ROW_WISE_ADAM):
+        squares = splat(0)
+        for c in range(0, width, LANES):
+            g = s.sign * load(gradient, c, width) + s.l2 * load(row, c, width)
+            squares += g * g
+        square = total(squares) / np.float32(width)
+        if rule == _ROW_WISE_ADAGRAD:
+            first[0] = statistic = np.float32(first[0]) + square
+        else:
+            second[0] = statistic = np.float32(second[0]) + s.rate2 * (square - np.float32(second[0]))
+        lr /= np.sqrt(statistic) + s.eps
+    for c in range(0, width, LANES):
+        w = load(row, c, width)
+        step = g = s.sign * load(gradient, c, width) + s.l2 * w
+        if rule == _ADAGRAD:
+            v = load(first, c, width) + g * g
+            store(first, c, width, v)
+            step = g / (sqrt(v) + s.eps)
+        elif rule >= _ADAM:
+            m = load(first, c, width)
+            step = m + s.rate1 * (g - m)
+            store(first, c, width, step)
+            if rule == _ADAM:
+                v = load(second, c, width)
+                v += s.rate2 * (g * g - v)
+                store(second, c, width, v)
+                step = step / (sqrt(v) + s.eps)
+        w = s.shrink * w - lr * step
+        if rounding[1] and rounding[0]:
+            store(sums, c, c + LANES, w)  # over the part of the gradient that is done with
+            for column in range(c, c + LANES):
+                sums[column] = _round_stochastically(
+                    sums[column], rounding[0] + column, rounding[1], rounding[2]
+                )
+            w = load(sums, c, c + LANES)
+        store(row, c, width, w)
+
+
+@jit
+def _round_stochastically(x: np.float32, counter: int, eps: float, tiny: float) -> np.float32:
+    """As the reference does, with a hash of `counter` for the random number."""
+    power = np.uint32(np.float32(x).view(np.uint32) & 0x7F800000).view(np.float32)
+    spacing = min(max(power, np.float32(tiny)), np.float32(2.0**127)) * np.float32(eps)
+    mixed = np.uint64(counter) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+    mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+    chance = np.float32(np.int32(mixed >> np.uint64(40))) * np.float32(2.0**-24)
+    steps = x / spacing
+    return (np.floor(steps) + np.float32(chance < steps - np.floor(steps))) * spacing
+
+
+@jit
+def _bits(number: int) -> int:
+    bits = 0
+    while number >> bits > 0:
+        bits += 1
+    return bits
