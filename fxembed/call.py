@@ -1,0 +1,77 @@
+"""A batched call as the passes describe it, whatever the batch size; and its `Layout` for one batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .kernels.interface import NO_PADDING, Feature, Inputs, Layout, Pooling
+
+
+class Lookup(NamedTuple):
+    table: int  # position among the call's tables
+    pooling: Pooling
+    padding_idx: int | None = None
+    include_last_offset: bool = False
+    sparse: bool = False
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The size that an output's first lookup has along this axis of its result."""
+
+    index: int
+
+
+class Output(NamedTuple):
+    """One lookup's result as it is; or, given a `shape`, those of several concatenated along `dim`."""
+
+    lookups: tuple[int, ...]
+    shape: tuple[int | Axis, ...] | None = None  # -1 at `dim` stands for whatever the parts add up to
+    dim: int = 0
+
+
+def lay_out(
+    lookups: Sequence[Lookup],
+    outputs: Sequence[Output],
+    names: Sequence[str],
+    tables: Sequence[Tensor],
+    inputs: Inputs,
+) -> Layout:
+    results = [
+        (*_bag_shape(lookup, ids, offsets), tables[lookup.table].shape[1])
+        for lookup, ids, offsets in zip(lookups, inputs.ids, inputs.offsets)
+    ]
+    features: dict[int, Feature] = {}
+    shapes, matrices = [], []
+    for position, output in enumerate(outputs):
+        first = results[output.lookups[0]]
+        shape = [first[size.index] if isinstance(size, Axis) else size for size in output.shape or first]
+        dim = len(shape) - 1 if output.shape is None else output.dim
+        lines, column = math.prod(shape[:dim]), 0
+        for index in output.lookups:
+            lookup, (rows, width) = lookups[index], tables[lookups[index].table].shape
+            bags = math.prod(results[index][:-1])
+            run = max(bags // max(lines, 1), 1)
+            padding = NO_PADDING if lookup.padding_idx is None else lookup.padding_idx % rows
+            features[index] = Feature(
+                lookup.table, rows, width, lookup.pooling, padding, bags, position, column, run
+            )
+            column += run * width if bags else 0
+        if shape[dim] == -1:
+            shape[dim] = column // math.prod(shape[dim + 1 :])
+        shapes.append(torch.Size(shape))
+        matrices.append((lines, math.prod(shape[dim:])))
+    ordered = tuple(features[index] for index in range(len(lookups)))
+    return Layout(tuple(names), ordered, tuple(shapes), tuple(matrices), tables[0].device, tables[0].dtype)
+
+
+def _bag_shape(lookup: Lookup, ids: Tensor, offsets: Tensor | None) -> Sequence[int]:
+    if offsets is not None:
+        return (len(offsets) - lookup.include_last_offset,)
+    return ids.shape if lookup.pooling == Pooling.NONE else ids.shape[:-1]

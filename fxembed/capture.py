@@ -1,0 +1,144 @@
+"""`transform` and `restore`: putting capture in front of a model's methods, and taking it away."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from . import kernels, torch_internals
+from .compiler import NotFusedError, Options, backend_for
+from .passes import Pass
+from .tables import TableModule, own_weight, record_of, register, table_modules
+
+Model = TypeVar("Model", bound=nn.Module)
+PICKLE_FORMAT = 1
+
+
+class _Running(threading.local):
+    entry: Entry | None = None
+
+
+_running = _Running()
+
+
+def transform(
+    model: Model,
+    *,
+    methods: Sequence[str] = ("forward",),
+    kernel: str = "auto",
+    passes: Sequence[Pass] | None = None,
+    strict: bool = False,
+) -> Model:
+    """Fuse the model's embedding lookups and their updates, in place, and return it.
+
+        model = fxembed.transform(model)
+
+    The model keeps its class, parameters and `state_dict` keys, and computes what it did before.
+    Graphs are captured on the first calls. Transforming again replaces the options.
+
+    methods: the entry points to capture.
+    kernel: "auto", "cpu", "triton", "fbgemm" or "reference". One asked for by name runs or raises.
+    passes: the graph passes to run, in place of `fxembed.passes.DEFAULT`.
+    strict: raise when a lookup is left alone, where `explain` would give the reason.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"transform takes an nn.Module, but got {type(model).__name__}.")
+    if kernel not in kernels.NAMES:
+        raise ValueError(f"kernel={kernel!r} is not one of {', '.join(map(repr, kernels.NAMES))}.")
+    methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
+    for name in methods:
+        if not callable(method := getattr(model, name, None)) or isinstance(method, nn.Module):
+            raise ValueError(f"{type(model).__name__} has no method {name!r} to capture.")
+    if kernel != "auto":
+        kernels.load(kernel)
+
+    restore(model)
+    options = Options(kernel, None if passes is None else tuple(passes), strict)
+    for name in methods:
+        vars(model)[name] = Entry(model, name, options, vars(model).get(name))
+    for _, table in table_modules(model):
+        if "forward" not in vars(table):
+            vars(table)["forward"] = functools.partial(_table_forward, table)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `transform`, in place, and return the plain PyTorch model with its trained weights."""
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, Entry) and value.previous is not None:
+                vars(module)[name] = value.previous
+            elif isinstance(value, Entry) or (
+                isinstance(value, functools.partial) and value.func is _table_forward
+            ):
+                del vars(module)[name]
+    return model
+
+
+def entries(model: nn.Module) -> list[Entry]:
+    return [
+        value for module in model.modules() for value in vars(module).values() if isinstance(value, Entry)
+    ]
+
+
+class Entry:
+    """Stands in for one method, as an attribute of the model. Copies and pickles stay fused."""
+
+    def __init__(self, model: nn.Module, name: str, options: Options, previous: Callable[..., Any] | None):
+        self.model, self.name, self.options = model, name, options
+        self.previous = previous  # the instance's own attribute of that name, if it had one
+        self._captured: Callable[..., Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"model": self.model, "name": self.name, "previous": self.previous}
+        return {**state, "options": vars(self.options), "format": PICKLE_FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > PICKLE_FORMAT:
+            raise ValueError("This model was pickled with a later fxembed. Upgrade fxembed to load it.")
+        Entry.__init__(self, state["model"], state["name"], Options(**state["options"]), state["previous"])
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The method as it was. `inspect.signature` looks here, too."""
+        return self.previous or getattr(type(self.model), self.name).__get__(self.model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_compiling()
+            or _running.entry is not None
+            or torch_internals.under_another_tracer()
+        ):
+            if self.previous is not None:
+                return self.previous(*args, **kwargs)
+            return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+        if self._captured is None:
+            for path, table in table_modules(self.model):
+                if (weight := own_weight(table)) is not None:
+                    register(weight, path or type(table).__name__)
+            self._captured = torch_internals.capture(self.__wrapped__, backend_for(self.model, self.options))
+        _running.entry = self
+        try:
+            return self._captured(*args, **kwargs)
+        finally:
+            _running.entry = None
+
+
+def _table_forward(table: TableModule, /, *args: Any, **kwargs: Any) -> Any:
+    """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
+    if not torch.compiler.is_compiling():
+        _note_uncaptured(table)
+    return type(table).forward(table, *args, **kwargs)
+
+
+def _note_uncaptured(table: TableModule) -> None:
+    weight = own_weight(table)
+    if _running.entry is not None and weight is not None and (record := record_of(weight)):
+        record.left_alone = "it was looked up outside the captured graphs"
+        if _running.entry.options.strict:
+            raise NotFusedError({record.name: record.left_alone})

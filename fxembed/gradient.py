@@ -1,0 +1,235 @@
+"""A table's `.grad`: the ids and bag gradients of its lookups, which stand in for the full matrix.
+
+Scaling, zeroing, norms and `GradScaler`'s check work on those directly, so ordinary loops never form
+the matrix. Anything else forms it first, dense or COO as torch would have, and from then on every
+alias of the gradient forwards to it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_internals
+from .kernels.interface import (
+    NO_PADDING,
+    Backend,
+    BagGradients,
+    Bags,
+    Feature,
+    Layout,
+    Piece,
+    Pooling,
+    Rule,
+    Settings,
+    Target,
+    starts,
+)
+from .kernels.reference import occurrences
+from .tables import Record
+from .torch_internals import tree_map_only
+
+aten = torch.ops.aten
+_ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
+
+
+@dataclass(eq=False, slots=True)
+class Held:
+    """What all aliases of one gradient share."""
+
+    record: Record
+    backend: Backend
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    sparse: bool  # torch would have made a COO tensor
+    pieces: list[Piece]
+    formed: Tensor | None = None  # once it is set, it is the gradient and `pieces` only lists the ids
+
+    def form(self, why: str) -> Tensor:
+        if self.formed is None:
+            form_all([self], why)
+        assert self.formed is not None
+        return self.formed
+
+    def values(self) -> list[Tensor]:
+        return [gradients.of(index) for gradients, index in self.pieces]
+
+    def live_pieces(self) -> list[Piece] | None:
+        """The gradient as pieces for an update kernel, or None if it has become a dense matrix."""
+        if self.formed is None:
+            return self.pieces
+        if not self.formed.is_sparse or self.formed.sparse_dim() != 1:
+            return None
+        ids, values = self.formed._indices()[0], self.formed._values().float().contiguous()
+        return [_piece(self, ids.contiguous(), torch.arange(len(ids) + 1, device=self.device), None, values)]
+
+    def nonzero_rows(self) -> Tensor:
+        """A matrix that has the gradient's nonzero rows, in some order, and no more rows than ids."""
+        inputs = [gradients.bags.of(index) for gradients, index in self.pieces]
+        rows, pieces = self.shape[0], self.pieces
+        if 0 < (count := sum(len(ids) for ids, _, _ in inputs)) < rows:
+            rows, pieces, ordered = count, [], torch.cat([ids for ids, _, _ in inputs]).sort().values
+            for (gradients, index), (ids, offsets, weights) in zip(self.pieces, inputs):
+                padding = gradients.bags.layout.features[index].padding
+                renumbered = torch.searchsorted(ordered, ids).masked_fill_(ids == padding, NO_PADDING)
+                pieces.append(_piece(self, renumbered, offsets, weights, gradients.of(index), rows))
+        matrix = torch.zeros(rows if count else 1, self.shape[1], dtype=torch.float32, device=self.device)
+        if count:
+            self.backend.update(Rule.SGD, [Target(matrix, pieces, _ADD)])
+        return matrix
+
+
+def form_all(gradients: Iterable[Held], why: str) -> None:
+    """Give each gradient the tensor that torch's own backward would have made."""
+    dense: dict[tuple[Backend, torch.device], list[Held]] = defaultdict(list)
+    for held in gradients:
+        held.backend.check()
+        held.record.dense_because = why
+        if held.sparse:
+            empty = torch.zeros(0, held.shape[1], device=held.device)
+            ids, values = occurrences(held.pieces) if held.pieces else (empty[:, 0].long(), empty)
+            held.formed = torch.sparse_coo_tensor(
+                ids[None], values.to(held.dtype), held.shape, check_invariants=False
+            )
+        else:
+            dense[held.backend, held.device].append(held)
+    for (backend, device), group in dense.items():
+        sums = [torch.zeros(held.shape, dtype=torch.float32, device=device) for held in group]
+        backend.update(Rule.SGD, [Target(total, held.pieces, _ADD) for total, held in zip(sums, group)])
+        for total, held in zip(sums, group):
+            held.formed = total.to(held.dtype)
+
+
+class RowGradient(Tensor):
+    held: Held
+
+    @staticmethod
+    def __new__(cls: type[RowGradient], held: Held) -> RowGradient:
+        self = torch_internals.wrapper(cls, held.shape, held.dtype, held.device)
+        self.held = held
+        return self
+
+    @property
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        return self.held.sparse if self.held.formed is None else self.held.formed.is_sparse
+
+    @property
+    def layout(self) -> torch.layout:  # type: ignore[override]
+        return torch.sparse_coo if self.is_sparse else torch.strided
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Catches what never reaches the dispatcher, such as `numpy()`, `data_ptr()` and pickling."""
+        name, kwargs = func.__name__, kwargs or {}
+        if func == Tensor.data.__set__ and isinstance(args[0], RowGradient):  # type: ignore[attr-defined]
+            # As in `module.to()`. The wrapper takes on the new dtype and device, too.
+            new = _formed(args[1], "setting .data")
+            args[0].held.formed = new.detach()
+            args = (args[0], new if not new.is_sparse else torch.zeros_like(new, layout=torch.strided))
+        elif name not in _LEFT_TO_DISPATCH:
+            return _on_formed(func, args, kwargs)
+        with torch_internals.without_torch_function():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if func is aten.detach.default:
+            return RowGradient(first.held)
+        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+            tensors = [part for tensor in first for part in _parts(tensor)]
+            for dtype in {tensor.dtype for tensor in tensors}:
+                func([tensor for tensor in tensors if tensor.dtype == dtype], *args[1:])
+            return None
+        if single := _ONE_BY_ONE.get(func):
+            results = [single(tensor, *args[1:], **kwargs) for tensor in first]
+            return results if func is aten._foreach_norm.Scalar else None
+        if _is_lazy(first) and (result := _without_forming(func, first, *args[1:], **kwargs)) is not None:
+            return result
+        if (
+            func is aten.add_.Tensor
+            and isinstance(first, RowGradient)
+            and first.is_sparse
+            and not _is_sparse(args[1])
+        ):
+            first.held.formed = first.held.form("a dense gradient being added").to_dense()
+        result = _on_formed(func, args, kwargs)
+        return first if isinstance(first, RowGradient) and result is first.held.formed else result
+
+
+_ONE_BY_ONE: dict[Any, Callable[..., Any]] = {
+    aten._foreach_zero_.default: aten.zero_,
+    aten._foreach_mul_.Tensor: aten.mul_,
+    aten._foreach_mul_.Scalar: aten.mul_,
+    aten._foreach_div_.Scalar: aten.div_,
+    aten._foreach_norm.Scalar: aten.linalg_vector_norm,
+}
+_LEFT_TO_DISPATCH = {
+    *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "element_size"),
+    *("is_floating_point", "is_complex", "_has_compatible_shallow_copy_type", "requires_grad_"),
+    *("detach", "zero_", "mul_", "div_", "__imul__", "__idiv__", "norm", "linalg_vector_norm"),
+    *("_foreach_zero_", "_foreach_mul_", "_foreach_div_", "_foreach_norm"),
+    "_amp_foreach_non_finite_check_and_unscale_",
+}
+
+
+def _without_forming(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> Tensor | None:
+    held, packet = gradient.held, func.overloadpacket
+    if packet is aten.zero_:
+        held.pieces = []
+        return gradient
+    if (
+        packet in (aten.mul_, aten.div_)
+        and not kwargs
+        and (not isinstance(args[0], Tensor) or args[0].numel() == 1)
+    ):
+        for values in held.values():
+            func(values, args[0])
+        return gradient
+    if func is aten.linalg_vector_norm.default and (not args or args[0] > 0) and len(args) < 2:
+        return func(held.nonzero_rows(), *args).to(kwargs.get("dtype") or held.dtype)
+    return None
+
+
+def _is_lazy(value: object) -> bool:
+    return isinstance(value, RowGradient) and value.held.formed is None
+
+
+def _is_sparse(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_sparse
+
+
+def _parts(tensor: Any) -> Sequence[Tensor]:
+    return tensor.held.values() if _is_lazy(tensor) else [_formed(tensor, "GradScaler")]
+
+
+def _formed(tensor: Tensor, cause: str) -> Tensor:
+    return (
+        tensor.held.form(f"its gradient was formed in full for {cause}")
+        if isinstance(tensor, RowGradient)
+        else tensor
+    )
+
+
+def _on_formed(func: Any, args: Any, kwargs: Any) -> Any:
+    cause = f"`{func.__name__.split('.')[0]}`"
+    if func is aten.add_.Tensor:
+        cause = "adding another to it, as when a regulariser or a tied layer reads the weight directly"
+    args, kwargs = tree_map_only(RowGradient, lambda gradient: _formed(gradient, cause), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _piece(
+    held: Held, ids: Tensor, offsets: Tensor, weights: Tensor | None, values: Tensor, rows: int = 0
+) -> Piece:
+    feature = Feature(0, rows or held.shape[0], held.shape[1], Pooling.SUM, NO_PADDING, len(values), 0)
+    matrix = (feature.bags, feature.width)
+    layout = Layout((held.record.name,), (feature,), (matrix,), (matrix,), held.device, held.dtype)
+    bags = Bags(layout, ids, starts([len(ids)]), offsets, weights, [weights is not None])
+    return BagGradients(bags, values.view(-1)), 0

@@ -1,0 +1,233 @@
+"""The table-batched call that stands in a graph for many lookups, and its backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import kernels, step, torch_internals
+from .call import Lookup, Output, lay_out
+from .gradient import Held, RowGradient
+from .kernels import reference
+from .kernels.interface import Backend, Bags, Inputs, Layout, Piece
+from .tables import Record, register, why_not_weight
+
+ID_DTYPES = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """A call made ready for certain tables and input shapes, which `key` sums up."""
+
+    key: object
+    backend: Backend
+    layout: Layout
+    records: list[Record]
+    sparse: list[bool]  # for each table: whether all its lookups ask for a sparse gradient
+    frozen_outputs: list[int]
+
+
+class TableBatchedLookup(nn.Module):
+    """Called with the tables, then each lookup's ids, offsets and per-sample weights (or None)."""
+
+    def __init__(
+        self, names: Sequence[str], lookups: Sequence[Lookup], outputs: Sequence[Output], kernel: str
+    ):
+        super().__init__()
+        self.names, self.lookups, self.outputs, self.kernel = names, lookups, outputs, kernel
+        self._bindings: list[_Binding | None] = [None]  # in a list, since a module is slow to assign to
+
+    def extra_repr(self) -> str:
+        return f"tables={list(self.names)}, lookups={len(self.lookups)}, outputs={len(self.outputs)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_bindings": [None]}
+
+    def forward(
+        self,
+        tables: Sequence[Tensor],
+        ids: Sequence[Tensor],
+        offsets: Sequence[Tensor | None],
+        weights: Sequence[Tensor | None],
+    ) -> Sequence[Tensor]:
+        with torch_internals.profiled("fxembed::lookup"):
+            inputs = Inputs(ids, offsets, weights)
+            binding = self._bind(tables, inputs)
+            bags = binding.backend.pack(binding.layout, inputs)
+            if not torch.is_grad_enabled():
+                return binding.backend.lookup(bags, tables)
+            return _Lookup.apply(binding, bags, *tables, *(w for w in weights if w is not None))
+
+    def _bind(self, tables: Sequence[Tensor], inputs: Inputs) -> _Binding:
+        # The kernels trust addresses and sizes, so the key has all that `_check` looks at.
+        key = (
+            [(id(t), t.shape, t.dtype, t.device, t.is_contiguous(), t.requires_grad) for t in tables],
+            [
+                (i.dtype, i.device, i.shape) if o is None else (i.dtype, i.device, o.dtype, o.device, o.shape)
+                for i, o in zip(inputs.ids, inputs.offsets)
+            ],
+            [
+                (w.dtype, w.device, w.requires_grad, w.shape == i.shape)
+                for i, _, w in zip(*inputs)
+                if w is not None
+            ],
+        )
+        if (binding := self._bindings[0]) is not None and binding.key == key:
+            return binding
+        records = [register(table, name) for table, name in zip(tables, self.names)]
+        names = [record.name for record in records]
+        for lookup, *tensors in zip(self.lookups, *inputs):
+            if problem := _check(lookup, tables[lookup.table], tables[0], *tensors):
+                raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
+        backend, why = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
+        for record in records:
+            record.call, record.kernel, record.kernel_reason = id(self), backend.name, why
+        step.install_hooks()
+        dense = {lookup.table for lookup in self.lookups if not lookup.sparse}
+        trained = [
+            tables[lookup.table].requires_grad or (w is not None and w.requires_grad)
+            for lookup, w in zip(self.lookups, inputs.weights)
+        ]
+        self._bindings[0] = binding = _Binding(
+            key,
+            backend,
+            lay_out(self.lookups, self.outputs, names, tables, inputs),
+            records,
+            [table not in dense for table in range(len(tables))],
+            [at for at, output in enumerate(self.outputs) if not any(trained[i] for i in output.lookups)],
+        )
+        return binding
+
+
+def _check(
+    lookup: Lookup, table: Tensor, first: Tensor, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> str | None:
+    """What Dynamo's guards rule out already, but a graph from another tracer may be given."""
+    if (table.device, table.dtype) != (first.device, first.dtype):
+        return "it has another device or dtype than the tables that it is batched with"
+    return why_not_weight(table) or why_not_inputs(lookup, table, ids, offsets, weights)
+
+
+def why_not_inputs(
+    lookup: Lookup, table: Tensor, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> str | None:
+    for what, tensor in (("ids", ids), ("offsets", offsets), ("per-sample weights", weights)):
+        if tensor is None:
+            continue
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return f"its {what} are a nested or sparse tensor"
+        if tensor.device != table.device:
+            return f"it is on {table.device}, but its {what} are on {tensor.device}"
+        if tensor.dtype not in ((table.dtype,) if tensor is weights else ID_DTYPES):
+            return f"its {what} have dtype {tensor.dtype}"
+    if offsets is not None and (ids.dim(), offsets.dim()) != (1, 1):
+        return "its ids and offsets are not both 1-D"
+    if type(table) in (nn.Parameter, Tensor) and weights is not None and weights.shape != ids.shape:
+        return "its per-sample weights are not shaped as its ids"
+    return None
+
+
+class _Lookup(torch.autograd.Function):
+    """Takes the tables, then the per-sample weights of the lookups that have them."""
+
+    @staticmethod
+    def forward(ctx: Any, binding: _Binding, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(binding.records)
+        outputs = binding.backend.lookup(bags, tensors[:count])
+        # Only the gradient of per-sample weights needs the tables' values to stay as they are.
+        needed = tensors if any(ctx.needs_input_grad[2 + count :]) else ()
+        ctx.save_for_backward(bags.ids, bags.offsets, bags.weights, *needed)
+        ctx.binding, ctx.tables, ctx.id_starts, ctx.weighted = (
+            binding,
+            tensors[:count],
+            bags.id_starts,
+            bags.weighted,
+        )
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[at] for at in binding.frozen_outputs))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        binding, tables, needed = ctx.binding, ctx.tables, ctx.needs_input_grad[2:]
+        ids, offsets, packed_weights, *saved = ctx.saved_tensors
+        bags, weights = (
+            Bags(binding.layout, ids, ctx.id_starts, offsets, packed_weights, ctx.weighted),
+            saved[len(tables) :],
+        )
+        if torch.is_grad_enabled():
+            return None, None, *_differentiable_backward(bags, tables, weights, needed, output_gradients)
+        gradients = binding.backend.gather(bags, output_gradients)
+        pieces: list[list[Piece]] = [[] for _ in tables]
+        for index, feature in enumerate(binding.layout.features):
+            if output_gradients[feature.output] is not None:
+                pieces[feature.table].append((gradients, index))
+        results: list[Tensor | None] = [None] * len(needed)
+        if weights:
+            flat = binding.backend.weight_gradients(gradients, tables).to(binding.layout.dtype)
+            for at, (index, like) in enumerate(zip(_weighted(bags), weights), len(tables)):
+                if needed[at] and output_gradients[binding.layout.features[index].output] is not None:
+                    results[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
+        plain, layout = torch_internals.backward_fills_every_grad(), binding.layout
+        for at, (table, record, sparse) in enumerate(zip(tables, binding.records, binding.sparse)):
+            if needed[at] and pieces[at]:
+                held = Held(
+                    record, binding.backend, table.shape, layout.dtype, layout.device, sparse, pieces[at]
+                )
+                results[at] = _deliver(table, held, plain)
+        return None, None, *results
+
+
+def _deliver(table: Tensor, held: Held, plain: bool) -> Tensor | None:
+    """Add to `table.grad` directly where autograd would only do the same; else return a real gradient."""
+    if not plain:
+        return held.form("its gradient was asked for through `autograd.grad` or `inputs=`")
+    if not table.is_leaf or torch_internals.has_gradient_hooks(table):
+        return held.form("its weight has a gradient hook, or is computed")
+    if held.sparse and torch.distributed.is_available() and torch.distributed.is_initialized():
+        return held.form("DistributedDataParallel needs a real sparse gradient")
+    present = table.grad
+    if present is None:
+        table.grad = RowGradient(held)
+    elif isinstance(present, RowGradient) and present.held.formed is None:
+        present.held.pieces += held.pieces
+        present.held.sparse &= held.sparse
+    else:
+        return held.form(
+            "it had a full gradient already: from a regulariser or a tied layer that reads the weight "
+            "directly, or kept by `zero_grad(set_to_none=False)`"
+        )
+    return None
+
+
+def _weighted(bags: Bags) -> list[int]:
+    return [index for index, weighted in enumerate(bags.weighted) if weighted]
+
+
+def _differentiable_backward(
+    bags: Bags,
+    tables: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    needed: Sequence[bool],
+    output_gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """For `create_graph=True`: redo the lookup in plain PyTorch, and let autograd differentiate that."""
+    aliases = [tensor.view_as(tensor) for tensor in (*tables, *weights)]  # stop at these, not their sources
+    if weights:
+        assert bags.weights is not None
+        bags = replace(bags, weights=bags.weights.clone())
+        for index, alias in zip(_weighted(bags), aliases[len(tables) :]):
+            bags.weights[slice(*bags.id_starts[index : index + 2])] = alias.flatten()  # type: ignore[index]
+    outputs = reference.BACKEND.lookup(bags, aliases[: len(tables)])
+    pairs = [(out, g) for out, g in zip(outputs, output_gradients) if g is not None and out.requires_grad]
+    wanted = [alias for alias, need in zip(aliases, needed) if need]
+    results = iter(
+        torch.autograd.grad(
+            [out for out, _ in pairs], wanted, [g for _, g in pairs], create_graph=True, allow_unused=True
+        )
+    )
+    return [next(results) if need else None for need in needed]

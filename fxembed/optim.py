@@ -1,0 +1,237 @@
+"""Optimizers for the row rules that torch lacks. They take all of `model.parameters()`.
+
+A table's rows move only when they occur in the batch, and by their summed gradient. Every other
+parameter gets plain Adagrad or Adam with the same settings. State is kept in at least float32.
+"""
+
+from __future__ import annotations
+
+import gc
+import zlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from .gradient import RowGradient
+from .kernels.interface import Rule, Settings, Target
+from .kernels.reference import apply_rule, occurrences
+from .step import Group, Update, UpdatesRowsItself, adam_settings, fits, run_updates
+from .tables import TableModule, own_weight, record_of
+
+__all__ = ["LazyAdam", "PartialRowWiseAdam", "RowWiseAdagrad"]
+
+STATE_FORMAT = 1
+_FOREIGN_OPTIONS = (
+    "amsgrad",
+    "betas",
+    "decoupled_weight_decay",
+    "lr_decay",
+    "maximize",
+    "momentum",
+    "nesterov",
+)
+
+
+class _RowOptimizer(UpdatesRowsItself):
+    _table_rule: ClassVar[Rule]
+    _dense_rule: ClassVar[Rule]
+    _state_keys: ClassVar[tuple[str, ...]]
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        seed = torch.initial_seed() % 2**31  # so that rounding follows `manual_seed`, yet draws nothing
+        super().__init__(params, {**defaults, "seed": seed, "format": STATE_FORMAT})
+
+    def _settings(self, group: Group, step: int) -> Settings:
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        name, options = type(self).__name__, {**self.defaults, **param_group}
+        for option in _FOREIGN_OPTIONS:
+            if option not in self.defaults and options.get(option):
+                raise ValueError(f"{name} has no option {option!r}.")
+        for option in ("lr", "eps", "weight_decay", "initial_accumulator_value"):
+            if not options.get(option, 0) >= 0:
+                raise ValueError(f"{name} needs {option} >= 0, but got {options[option]}.")
+        if "betas" in self.defaults and [0 <= beta < 1 for beta in options["betas"]] != [True, True]:
+            raise ValueError(f"{name} needs two betas in [0, 1), but got {options['betas']}.")
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, but the state stays in float32 where the table has 16 bits."""
+        name, groups = type(self).__name__, state_dict["param_groups"]
+        if any(group.get("format") != STATE_FORMAT for group in groups):
+            raise ValueError(f"This state was not saved by {name}, or was saved by a later fxembed.")
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        saved = [state_dict["state"].get(key) for group in groups for key in group["params"]]
+        loaded = [(p, state) for p, state in zip(parameters, saved) if state]
+        for p, state in loaded:
+            shapes = [state[key].shape if key in state else None for key in self._state_keys]
+            if shapes not in (_state_shapes(p, self._table_rule), _state_shapes(p, self._dense_rule)):
+                raise ValueError(f"This state does not fit {name} and a parameter of shape {list(p.shape)}.")
+        super().load_state_dict(state_dict)
+        for p, state in loaded:
+            for key in self._state_keys:
+                self.state[p][key] = state[key].to(p.device, _state_dtype(p), copy=True).contiguous()
+            self.state[p].update(step=int(state["step"]), is_table=bool(state["is_table"]))
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        everything = [(group, p) for group in self.param_groups for p in group["params"]]
+        if any(group["stochastic_rounding"] for group in self.param_groups) and all(
+            p.element_size() > 2 for _, p in everything
+        ):
+            raise ValueError(
+                "stochastic_rounding is for bfloat16 and float16, but no parameter has either dtype."
+            )
+        stepping = [(group, p, at) for at, (group, p) in enumerate(everything) if p.grad is not None]
+        self._make_states([(group, p) for group, p, _ in stepping if not self.state[p]])
+        for _, p, _ in stepping:
+            if self.state[p][self._state_keys[0]].device != p.device:
+                raise RuntimeError("A parameter has moved to another device than its optimizer state.")
+
+        fused: list[Update] = []
+        unfused = []
+        for group, p, at in stepping:
+            state, gradient = self.state[p], p.grad
+            state["step"] += 1
+            seed = 0
+            if group["stochastic_rounding"]:
+                seed = zlib.crc32(f"{group['seed']} {at} {state['step']}".encode()) // 2 | 1
+            tensors = tuple(state[key] for key in self._state_keys)
+            target = Target(p, (), self._settings(group, state["step"]), tensors, seed)
+            held = gradient.held if isinstance(gradient, RowGradient) else None
+            pieces = held.live_pieces() if held and fits(p, held.shape, held.dtype, held.device) else None
+            if held and pieces is not None and state["is_table"] and tensors[0].shape[0] == len(p):
+                fused.append((held.backend, self._table_rule, target._replace(pieces=pieces)))
+                held.record.update_fused, held.record.update_reason = True, None
+            else:
+                unfused.append((target, state["is_table"]))
+        run_updates(fused)
+        for target, is_table in unfused:
+            self._update_in_torch(target, is_table)
+        return loss
+
+    def _make_states(self, fresh: list[tuple[Group, Tensor]]) -> None:
+        if not fresh:
+            return
+        tables = _weights_of_table_modules()
+        for group, p in fresh:
+            is_table = p.dim() == 2 and (id(p) in tables or bool(record_of(p)) or p.grad.is_sparse)  # type: ignore[union-attr]
+            self.state[p].update(step=0, is_table=is_table)
+            start = group.get("initial_accumulator_value", 0.0)
+            shapes = _state_shapes(p, self._table_rule if is_table else self._dense_rule)
+            for key, shape in zip(self._state_keys, shapes):
+                self.state[p][key] = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
+
+    def _update_in_torch(self, target: Target, is_table: bool) -> None:
+        """For dense parameters, and for a table whose gradient is a real tensor."""
+        weight, gradient = target.weight, target.weight.grad
+        assert gradient is not None
+        if not is_table:
+            return apply_rule(self._dense_rule, target, ..., gradient.to_dense().to(_state_dtype(weight)))
+        if gradient.is_sparse:
+            gradient = gradient.coalesce()
+            rows, values = gradient.indices()[0], gradient.values()
+        else:
+            moved = gradient.ne(0).any(1)
+            if isinstance(gradient, RowGradient) and gradient.held.pieces:
+                moved[occurrences(gradient.held.pieces)[0]] = True
+            rows = moved.nonzero()[:, 0]
+            values = gradient[rows]
+        apply_rule(self._table_rule, target, rows, values.to(_state_dtype(weight)))
+        if record := record_of(weight):
+            record.update_fused, record.update_reason = False, record.left_alone or record.dense_because
+
+
+class RowWiseAdagrad(_RowOptimizer):
+    """Adagrad with one accumulator to a row: `s += mean(g**2)`, then `w -= lr * g / (sqrt(s) + eps)`.
+
+    `weight_decay` adds `weight_decay * w` to `g`; with `decoupled_weight_decay`, it scales `w` by
+    `1 - lr * weight_decay` instead. `stochastic_rounding` is for 16-bit parameters.
+    """
+
+    _table_rule, _dense_rule, _state_keys = Rule.ROW_WISE_ADAGRAD, Rule.ADAGRAD, ("sum",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        *,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        initial_accumulator_value: float = 0.0,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            stochastic_rounding=stochastic_rounding,
+        )
+
+    def _settings(self, group: Group, step: int) -> Settings:
+        lr, decay = float(group["lr"]), group["weight_decay"]
+        if group["decoupled_weight_decay"]:
+            return Settings(lr, group["eps"], shrink=1 - lr * decay)
+        return Settings(lr, group["eps"], l2=decay)
+
+
+class LazyAdam(_RowOptimizer):
+    """AdamW, except that the rows which a batch lacks keep their weights and moments.
+
+    Bias is corrected by the table's number of steps. `stochastic_rounding` is for 16-bit parameters.
+    """
+
+    _table_rule, _dense_rule, _state_keys = Rule.ADAM, Rule.ADAM, ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            stochastic_rounding=stochastic_rounding,
+        )
+
+    def _settings(self, group: Group, step: int) -> Settings:
+        shrink = 1 - float(group["lr"]) * group["weight_decay"]
+        return adam_settings(group, step, eps_first=False)._replace(shrink=shrink)
+
+
+class PartialRowWiseAdam(LazyAdam):
+    """`LazyAdam` with one second moment to a row, of `mean(g**2)`, for half the state."""
+
+    _table_rule = Rule.ROW_WISE_ADAM
+
+
+def _state_shapes(p: Tensor, rule: Rule) -> list[torch.Size]:
+    last = p.shape[:1] if rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM) else p.shape
+    return [p.shape, last] if rule in (Rule.ADAM, Rule.ROW_WISE_ADAM) else [last]
+
+
+def _state_dtype(p: Tensor) -> torch.dtype:
+    return torch.promote_types(p.dtype, torch.float32)
+
+
+def _weights_of_table_modules() -> set[int]:
+    """A parameter does not know its module, and which rule it gets must not hang on `transform`."""
+    return {id(own_weight(thing)) for thing in gc.get_objects() if issubclass(type(thing), TableModule)}

@@ -1,0 +1,50 @@
+"""What the passes know beyond the graph, and where they say what they left alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from ..tables import own_weight, register, table_modules, why_not_module
+
+
+@dataclass
+class Context:
+    model: nn.Module | None = None  # gives tables their names
+    kernel: str = "auto"
+    tensors: dict[fx.Node, Tensor] = field(default_factory=dict)  # the real tensors behind placeholders
+    left_alone: dict[str, str] = field(default_factory=dict)  # a reason for each table's name
+
+    def __post_init__(self) -> None:
+        self._names: dict[int, str] = {}
+        self._refusals: dict[int, str] = {}
+        if self.model is not None:
+            named = [*self.model.named_buffers(), *self.model.named_parameters()]
+            self._names = {id(tensor): name for name, tensor in named}
+            for path, module in reversed(list(table_modules(self.model))):
+                weight = own_weight(module)
+                self._names[id(weight)] = path or type(module).__name__
+                if reason := why_not_module(module):
+                    self._refusals[id(weight)] = reason
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """A copy of a graph has other nodes and tensors, so it starts afresh."""
+
+    def name(self, weight: Tensor, default: str) -> str:
+        return self._names.get(id(weight), default)
+
+    def why_not_owner(self, weight: Tensor) -> str | None:
+        """Why a module that has this weight is not covered."""
+        return self._refusals.get(id(weight))
+
+    def leave_alone(self, name: str, weight: Tensor | None, reason: str) -> None:
+        self.left_alone[name] = reason
+        if weight is not None:
+            register(weight, name).left_alone = reason
+
+
+def context_of(gm: fx.GraphModule) -> Context:
+    """The context that capture attached to the graph; or, for a pass run alone, one of the graph's own."""
+    return gm.meta.get("fxembed") or Context(gm)

@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import fx
+
+from .context import context_of
+from .effects import Effects, name_of
+from .join_outputs import JOINS, RESHAPES
+from .lookups import find_lookups
+
+
+def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
+    """Do a repeated lookup once, along with the work on its ids and the joining of its result.
+
+    Before:  a = embedding(x[:, 0], w); b = embedding(x[:, 0], w)
+    After:   a = b = embedding(x[:, 0], w)
+
+    Left alone: results that the graph returns, anything that is written to in place, and repeats
+    under another mode, such as `no_grad`.
+    """
+    lookups = {found.node for found in find_lookups(gm, context_of(gm)) if found.reason is None}
+    effects = Effects(gm, lookups)
+    upstream, downstream = set(lookups), set(lookups)
+    for node in reversed(effects.nodes):
+        if node in upstream:
+            upstream.update(node.all_input_nodes)
+    for node in effects.nodes:
+        if name_of(node) in RESHAPES | JOINS and downstream.intersection(node.all_input_nodes):
+            downstream.add(node)
+
+    first: dict[Hashable, fx.Node] = {}
+    for node in effects.nodes:
+        related = node.op != "placeholder" and (node in upstream or node in downstream)
+        if related and effects.is_stable(node) and not effects.escapes(node):
+            key = (effects.region[node], node.op, node.target, _key(node.args), _key(node.kwargs))
+            if first.setdefault(key, node) is not node:
+                node.replace_all_uses_with(first[key])
+                gm.graph.erase_node(node)
+    gm.recompile()
+    return gm
+
+
+def _key(argument: Any) -> Hashable:
+    if isinstance(argument, dict):
+        return tuple((name, _key(value)) for name, value in argument.items())
+    if isinstance(argument, slice):
+        return (slice, _key([argument.start, argument.stop, argument.step]))
+    if isinstance(argument, list | tuple):
+        return (isinstance(argument, tuple), *map(_key, argument))  # `x[0, 1]` is not `x[[0, 1]]`
+    plain = isinstance(argument, int | float | complex | str)
+    return repr(argument) if plain else id(argument)  # 1, 1.0 and True differ, as do 0.0 and -0.0

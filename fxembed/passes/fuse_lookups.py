@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+
+import networkx as nx
+from torch import fx
+
+from ..call import Output
+from ..lookup import TableBatchedLookup
+from .context import context_of
+from .effects import Effects
+from .lookups import Found, arguments, find_lookups
+
+
+def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
+    """Replace lookups that do not depend on each other, and share a device and dtype, with one call.
+
+    Before:  a = embedding(i, user); b = embedding_bag(j, item, offsets)
+    After:   a, b = batched_lookup([user, item], [i, j], [None, offsets], [None, None])
+
+    Other nodes move only as far as needed, and never past a write to what they read, a change of
+    mode, or (if they draw random numbers) each other. What is not covered stays, and is reported.
+    """
+    context, covered = context_of(gm), {}
+    for found in find_lookups(gm, context):
+        if found.reason is None:
+            covered[found.node] = found
+        else:
+            context.leave_alone(found.name, found.weight, found.reason)
+    effects = Effects(gm, set(covered))
+    order = effects.order()
+
+    depth: dict[fx.Node, int] = {}  # the most lookups on any path to a node, itself included
+    groups: dict[Hashable, list[Found]] = defaultdict(list)
+    for node in effects.nodes:
+        depth[node] = max((depth[before] for before in order.predecessors(node)), default=0) + (
+            node in covered
+        )
+        if (found := covered.get(node)) and found.weight is not None:
+            groups[depth[node], effects.region[node], found.weight.device, found.weight.dtype].append(found)
+
+    # Let each group's first node stand for it, and run everything as early in the program as it may.
+    leader = {found.node: group[0].node for group in groups.values() for found in group}
+    merged = nx.DiGraph((leader.get(a, a), leader.get(b, b)) for a, b in order.edges)
+    position = {node: at for at, node in enumerate(effects.nodes)}
+    for node in nx.lexicographical_topological_sort(merged, key=position.get):
+        if node.op != "output":
+            effects.nodes[-1].prepend(node)
+    for group in groups.values():
+        _replace(gm, group, context.kernel)
+    gm.recompile()
+    return gm
+
+
+def _replace(gm: fx.GraphModule, group: list[Found], kernel: str) -> None:
+    tables = {id(found.weight): found for found in group}
+    index = {key: at for at, key in enumerate(tables)}
+    module = TableBatchedLookup(
+        [found.name for found in tables.values()],
+        [found.lookup._replace(table=index[id(found.weight)]) for found in group],
+        [Output((at,)) for at in range(len(group))],
+        kernel,
+    )
+    name = next(name for n in itertools.count() if not hasattr(gm, name := f"batched_lookup_{n}"))
+    gm.add_submodule(name, module)
+    # Read afresh, since a lookup's ids may be the result of a group that has been replaced by now.
+    current = [arguments(found.node) for found in group]
+    with gm.graph.inserting_before(group[0].node):
+        inputs = ([given.get(key) for given in current] for key in ("input", "offsets", "per_sample_weights"))
+        call = gm.graph.call_module(name, ([found.table for found in tables.values()], *inputs))
+        results = [gm.graph.call_function(operator.getitem, (call, at)) for at in range(len(group))]
+    for found, result in zip(group, results):
+        found.node.replace_all_uses_with(result, propagate_meta=True)
+        gm.graph.erase_node(found.node)

@@ -1,0 +1,106 @@
+"""Finding the lookups in a graph, and telling which of them the kernels cover. Nothing is changed here."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from .. import kernels
+from ..call import Lookup
+from ..kernels.interface import Pooling
+from ..lookup import why_not_inputs
+from ..tables import why_not_options, why_not_weight
+from .context import Context
+from .effects import example
+
+_SIGNATURES = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
+
+
+@dataclass
+class Found:
+    node: fx.Node
+    name: str
+    table: fx.Node
+    weight: Tensor | None  # the real tensor, unless the graph computes it
+    ids: fx.Node
+    offsets: fx.Node | None
+    weights: fx.Node | None
+    lookup: Lookup  # with no table yet
+    reason: str | None = None  # why it is not covered
+
+
+def find_lookups(gm: fx.GraphModule, context: Context) -> list[Found]:
+    calls = (node for node in gm.graph.nodes if node.op == "call_function")
+    return [_describe(gm, context, node) for node in calls if node.target in _SIGNATURES]
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """A lookup's arguments, by their names in `torch.nn.functional`."""
+    bound = _SIGNATURES[node.target].bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
+    given = arguments(node)
+    table, mode, offsets = given["weight"], given.get("mode"), given.get("offsets")
+    weight = operator.attrgetter(table.target)(gm) if table.op == "get_attr" else context.tensors.get(table)
+    pooling = {None: Pooling.NONE, "sum": Pooling.SUM}.get(mode, Pooling.MEAN)
+    last = offsets is not None and given["include_last_offset"]
+    found = Found(
+        node,
+        _module_path(node) if weight is None else context.name(weight, _module_path(node)),
+        table,
+        weight,
+        given["input"],
+        offsets,
+        given.get("per_sample_weights"),
+        Lookup(-1, pooling, given["padding_idx"], last, given["sparse"]),
+    )
+    found.reason = why_not_options(given["max_norm"], given["scale_grad_by_freq"], mode) or _why_not(
+        found, context
+    )
+    return found
+
+
+def _why_not(found: Found, context: Context) -> str | None:
+    weight, lookup = found.weight, found.lookup
+    if not isinstance(weight, nn.Parameter):
+        return "its weight is computed or passed in, not a parameter"
+    if reason := context.why_not_owner(weight) or why_not_weight(weight):
+        return reason
+    if any(isinstance(option, fx.Node) for option in lookup):
+        return "its options change from call to call"
+    if lookup.padding_idx is not None and not -len(weight) <= lookup.padding_idx < len(weight):
+        return "its padding_idx is out of range"
+    if found.weights is not None and lookup.pooling != Pooling.SUM:
+        return "torch takes per-sample weights only with mode='sum'"
+    ids, offsets, weights = (example(node) for node in (found.ids, found.offsets, found.weights))
+    if any(
+        tensor is not None and is_subclass(tensor) and not tensor.is_nested
+        for tensor in (ids, offsets, weights)
+    ):
+        return "its ids are a tensor subclass"
+    if ids is not None and (reason := why_not_inputs(lookup, weight, ids, offsets, weights)):
+        return reason
+    if context.kernel == "auto":
+        try:
+            kernels.choose("auto", weight.device, weight.dtype)
+        except kernels.UnsupportedError as error:
+            return str(error).rstrip(".")
+    return None
+
+
+def is_subclass(fake: Tensor) -> bool:
+    return type(fake).__name__ not in ("FakeTensor", "Tensor")
+
+
+def _module_path(node: fx.Node) -> str:
+    """The best name that a graph has for a table which the model does not list."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return stack[-1][0].rpartition("].")[2] if stack else node.name

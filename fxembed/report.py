@@ -1,0 +1,126 @@
+"""`explain`: what was done with each table, or why not."""
+
+from __future__ import annotations
+
+import copy
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .capture import entries, restore, transform
+from .tables import Record, own_weight, record_of, table_modules, why_not_module
+
+
+class Report:
+    """Print it, or read `to_dict()`."""
+
+    def __init__(self, tables: dict[str, dict[str, Any]]) -> None:
+        self._tables = tables
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data: `["tables"][path]` describes each table, and `["calls"]` counts the batched calls."""
+        calls = {table["call"] for table in self._tables.values()} - {None}
+        return {"tables": copy.deepcopy(self._tables), "calls": len(calls)}
+
+    def __repr__(self) -> str:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+        from rich.text import Text
+
+        grid = Table("table", "shape", "lookup", "kernel", "update", box=box.SIMPLE_HEAD, show_edge=False)
+        grid.columns[0].overflow = "fold"
+        notes: dict[str, list[str]] = {}
+        for path, table in self._tables.items():
+            lookup = f"batched call {table['call']}" if table["fused"] else "as before"
+            update = {True: "fused", False: "as before", None: "no step yet"}[table["update_fused"]]
+            shape = " x ".join(f"{size:,}" for size in table["shape"])
+            grid.add_row(*map(Text, (path or "(the model)", shape, lookup, table["kernel"] or "", update)))
+            for topic, why in (("Lookup", table["reason"]), ("Update", table["update_reason"])):
+                if why and (topic == "Lookup" or why != table["reason"]):
+                    notes.setdefault(f"{topic} not fused: {why}.", []).append(path)
+        kernels = {
+            table["kernel"]: table["kernel_reason"] for table in self._tables.values() if table["kernel"]
+        }
+        fused, calls = sum(table["fused"] for table in self._tables.values()), self.to_dict()["calls"]
+
+        console = Console(
+            file=(text := io.StringIO()), width=100, markup=False, emoji=False, color_system=None
+        )
+        console.print(
+            f"fxembed: {fused} of {len(self._tables)} tables fused, in {calls} batched call{'s' * (calls != 1)}"
+        )
+        console.print(grid)
+        for kernel, why in kernels.items():
+            console.print(f"Kernel {kernel!r}: {why}.")
+        for note, paths in notes.items():
+            more = f" and {len(paths) - 4} more" if len(paths) > 4 else ""
+            console.print(f"{', '.join(paths[:4])}{more}: {note}")
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
+    """Report on each table. Given arguments, first run the model on them, leaving it as it was.
+
+    With no arguments, it reports on the calls and optimizer steps made so far.
+    """
+    transformed = bool(entries(model))
+    if args or kwargs:
+        try:
+            with _unchanged(model):
+                (model if transformed else transform(model))(*args, **kwargs)
+        finally:
+            if not transformed:
+                restore(model)
+    elif not transformed:
+        raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
+
+    weights: dict[str, tuple[Tensor, str | None]] = {}
+    for path, module in table_modules(model):
+        weight = own_weight(module)
+        weights[path] = (module.weight if weight is None else weight, why_not_module(module))
+    owned = {id(weight) for weight, _ in weights.values()}
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if id(tensor) not in owned and record_of(tensor):
+            weights[path] = (tensor, None)
+    calls: dict[object, int] = {}
+    return Report({path: _describe(weight, refusal, calls) for path, (weight, refusal) in weights.items()})
+
+
+def _describe(weight: Tensor, refusal: str | None, calls: dict[object, int]) -> dict[str, Any]:
+    record = record_of(weight) or Record("")
+    reason = refusal or record.left_alone
+    if reason is None and record.call is None:
+        reason = "no captured method has looked it up so far"
+    fused = reason is None
+    return {
+        "shape": list(weight.shape),
+        "dtype": str(weight.dtype).removeprefix("torch."),
+        "fused": fused,
+        "reason": reason,
+        "call": calls.setdefault(record.call, len(calls) + 1) if fused else None,
+        "kernel": record.kernel if fused else None,
+        "kernel_reason": record.kernel_reason if fused else None,
+        "update_fused": record.update_fused,
+        "update_reason": record.update_reason,
+        "sharding": None,
+        "overlapped": False,
+    }
+
+
+@contextmanager
+def _unchanged(model: nn.Module) -> Iterator[None]:
+    """Put back what a forward pass changes: buffers, rows under `max_norm`, and the random state."""
+    rescaled = [module.weight for _, module in table_modules(model) if module.max_norm is not None]
+    saved = [(tensor, tensor.detach().clone()) for tensor in (*model.buffers(), *rescaled)]
+    devices = list({p.device for p in model.parameters() if p.is_cuda})
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        for tensor, value in saved:
+            tensor.data.copy_(value)

@@ -1,0 +1,86 @@
+"""What is known about each table: its name, whether it is covered, and what was done with it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .kernels.interface import TABLE_DTYPES
+
+TableModule = nn.Embedding | nn.EmbeddingBag
+
+
+@dataclass
+class Record:
+    """A table's entry in the report. Modules with tied weights share one."""
+
+    name: str
+    call: object = None  # the batched call that served it last
+    kernel: str | None = None
+    kernel_reason: str | None = None
+    left_alone: str | None = None  # why a lookup of it runs as before
+    update_fused: bool | None = None  # None until its first step
+    update_reason: str | None = None
+    dense_because: str | None = None  # why its last gradient was formed in full
+
+
+_records: dict[int, Record] = {}
+
+
+def record_of(weight: Tensor) -> Record | None:
+    return _records.get(id(weight))
+
+
+def register(weight: Tensor, name: str) -> Record:
+    """The weight's record, which is made if need be and lives as long as the weight."""
+    if id(weight) not in _records:
+        _records[id(weight)] = Record(name)
+        weakref.finalize(weight, _records.pop, id(weight))
+    return _records[id(weight)]
+
+
+def table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
+    return ((path, module) for path, module in model.named_modules() if isinstance(module, TableModule))
+
+
+def own_weight(module: TableModule) -> Tensor | None:
+    """The module's weight, unless that is computed, as under a parametrization."""
+    return dict(module.named_parameters(recurse=False)).get("weight")
+
+
+def why_not_module(module: TableModule) -> str | None:
+    if type(module).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
+        return f"{type(module).__name__} is a subclass with its own forward"
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
+        return "it has a hook"
+    if (weight := own_weight(module)) is None:
+        return "its weight is computed, not a parameter"
+    mode = getattr(module, "mode", None)
+    return why_not_options(module.max_norm, module.scale_grad_by_freq, mode) or why_not_weight(weight)
+
+
+def why_not_options(max_norm: float | None, scale_grad_by_freq: bool, mode: str | None) -> str | None:
+    if max_norm is not None:
+        return "max_norm rescales rows at every lookup"
+    if scale_grad_by_freq:
+        return "scale_grad_by_freq is not covered"
+    return None if mode in (None, "sum", "mean") else f"mode={mode!r} is not covered, only sum and mean"
+
+
+def why_not_weight(weight: Tensor) -> str | None:
+    if type(weight) not in (nn.Parameter, Tensor):
+        return f"its weight is a tensor subclass, {type(weight).__name__}"
+    if weight.dtype not in TABLE_DTYPES:
+        return f"its dtype, {weight.dtype}, is not float32, bfloat16 or float16"
+    if weight.layout != torch.strided or weight.dim() != 2 or not weight.is_contiguous():
+        return "its weight is not a contiguous matrix"
+    return None if weight.numel() else "it is empty"
