@@ -22,7 +22,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from . import UnsupportedError
 from .interface import (
-    NO_PADDING,
     TABLE_DTYPES,
     BagGradients,
     Bags,
@@ -134,8 +133,7 @@ class Fbgemm(Reference):
         layout, jobs = bags.layout, {}
         outputs = layout.empty_outputs()
         for index, f in enumerate(layout.features):
-            padding = NO_PADDING if f.pooling == Pooling.NONE else f.padding
-            job = _job(tables[f.table], bags, index, padding)
+            job = _job(tables[f.table], bags, index, keep_padding=f.pooling == Pooling.NONE)
             if job.ids.numel():
                 jobs[index] = _readable(job)
             else:
@@ -154,7 +152,7 @@ class Fbgemm(Reference):
     def weight_gradients(self, gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
         bags, jobs = gradients.bags, {}
         for index, f in enumerate(bags.layout.features):
-            job = _job(tables[f.table], bags, index, NO_PADDING)
+            job = _job(tables[f.table], bags, index, keep_padding=True)
             if job.weights is not None and job.ids.numel():
                 jobs[index] = _readable(job._replace(gradient=gradients.of(index)))
         result = torch.zeros_like(bags.ids, dtype=torch.float32)
@@ -189,11 +187,10 @@ class Fbgemm(Reference):
             apply_rule(rule, target, rows, sums)
 
 
-def _job(table: Tensor, bags: Bags, index: int, padding: int) -> _Job:
-    """One feature's bags, less the ids that equal `padding`."""
+def _job(table: Tensor, bags: Bags, index: int, keep_padding: bool) -> _Job:
+    """One feature's bags. As in the reference, an id of `NO_PADDING` is padding where no other is."""
     ids, offsets, weights = bags.of(index)
-    if padding != NO_PADDING:
-        kept = ids != padding
+    if not keep_padding and not (kept := ids != bags.layout.features[index].padding).all():
         ids, offsets = ids[kept], F.pad(kept.cumsum(0), (1, 0))[offsets]
         weights = None if weights is None else weights[kept]
     return _Job(table.detach(), ids, offsets.diff(), weights)
@@ -201,7 +198,7 @@ def _job(table: Tensor, bags: Bags, index: int, padding: int) -> _Job:
 
 def _joined(table: Tensor, pieces: Sequence[Piece]) -> _Job:
     """The bags of all the pieces, end to end, so that one call sees all of a row's gradient."""
-    jobs = [_job(table, g.bags, index, g.bags.layout.features[index].padding) for g, index in pieces]
+    jobs = [_job(table, g.bags, index, keep_padding=False) for g, index in pieces]
     gradients = [g.of(index) for g, index in pieces]
     if len(jobs) == 1:
         return jobs[0]._replace(gradient=gradients[0])
