@@ -6,10 +6,10 @@ import torch
 
 from ..interface import TABLE_DTYPES
 from .faults import check
-from .lookup import gather, lookup, weight_gradients
-from .pack import pack
+from .lookups import gather, lookup, weight_gradients
+from .packing import pack
 from .primitives import INTERPRETED
-from .update import update
+from .updates import update
 
 
 class Triton:

@@ -13,8 +13,11 @@ import triton
 import triton.language as tl
 
 from ..interface import starts
+from .primitives import INTERPRETED
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+MIN_ROWS = 128 if INTERPRETED else 1  # the interpreter's time goes by the number of programs
 
 # Marks a function that `run` launches. Its first argument is the plan, which may start at any word.
 kernel = functools.partial(triton.jit, do_not_specialize_on_alignment=["plan"])
@@ -49,7 +52,7 @@ class Tiling(NamedTuple):
         # Without vectors a thread's elements lie in more rows, and each row costs it registers.
         elements = self.elements if aligned else self.elements // 4
         return {
-            "ROWS": max(32 * self.warps * elements // block, 1),
+            "ROWS": max(32 * self.warps * elements // block, min(MIN_ROWS, 2**16 // block), 1),
             "BLOCK": block,
             "DTYPE": DTYPES[dtype],
             "VECTOR": 16 // dtype.itemsize if aligned else 1,

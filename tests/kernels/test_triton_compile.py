@@ -1,0 +1,129 @@
+"""Every kernel compiles for three generations of GPU, moves rows 16 bytes at a time and spills nothing.
+
+No GPU is needed. A subprocess, free of the interpreter, runs the real back end on CPU tensors, with each
+launch turned into a compilation. So what is compiled is exactly what the host code would ask for.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fxembed import kernels
+from fxembed.kernels.interface import Pooling, Rule, Settings, Target
+
+from .cases import Case, Spec
+
+triton = pytest.importorskip("triton")
+
+ROW_KERNELS = {"lookup", "gather", "weight_gradients", "partials", "apply"}
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+# Widths of the tables in one call, their dtype, and the rules to compile.
+COMMON = [((128,), F32, list(Rule)), ((128,), BF16, [Rule.ROW_WISE_ADAGRAD])]
+UNCOMMON = [
+    ((1, 128), F32, [Rule.ADAM]),
+    ((16, 50, 2048), F32, [Rule.ADAM]),
+    ((24,), F16, [Rule.ADAM]),
+]
+
+
+@pytest.fixture(scope="module", params=[80, 90, 100], ids="sm_{}".format)
+def compiled(request):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", __name__, str(request.param)]
+    root = Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return [SimpleNamespace(**json.loads(line)) for line in result.stdout.splitlines()]
+
+
+def test_every_kernel_compiles(compiled):
+    assert {k.name for k in compiled} == ROW_KERNELS | {"pack", "entries"}
+
+
+def test_no_registers_spill(compiled):
+    assert not [k for k in compiled if k.stack]
+
+
+def test_no_atomics(compiled):
+    assert not [k for k in compiled if k.atomics]
+
+
+def test_wide_rows_move_sixteen_bytes_at_a_time(compiled):
+    wide = [k for k in compiled if k.name in ROW_KERNELS and k.arguments["BLOCK"] == 128]
+    # Only an output whose columns a table of width 1 has shifted may be accessed element by element.
+    assert all(k.arguments["VECTOR"] > 1 or (k.name == "gather" and 1 in k.widths) for k in wide)
+    for k in wide:
+        if k.arguments["VECTOR"] > 1:
+            # The 16-byte accesses that a thread needs for its share of one tile.
+            tile = k.arguments["ROWS"] * 128 // (32 * k.arguments["num_warps"] * k.arguments["VECTOR"])
+            rule = k.arguments.get("RULE")
+            states = {Rule.ADAGRAD: 1, Rule.ADAM: 2, Rule.ROW_WISE_ADAM: 1}.get(rule, 0)
+            loads, stores = {"apply": (2 + states, 1 + states), "weight_gradients": (2, 0)}.get(
+                k.name, (1, 1)
+            )
+            assert k.wide_loads >= loads * tile, k
+            assert k.wide_stores >= stores * tile or (k.name == "lookup" and 1 in k.widths), k
+
+
+def describe(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    ptx = binary.asm["ptx"]
+    return {
+        "name": binary.name.removeprefix("_").removesuffix("_kernel"),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+        "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.[bfu]32", ptx)),
+        "wide_stores": len(re.findall(r"st\.global\S*\.v4\.[bfu]32", ptx)),
+    }
+
+
+def compile_all(capability, calls):
+    """Print a line of JSON for each distinct kernel that the calls launch."""
+    from triton.backends.compiler import GPUTarget
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    launch, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, grid, warmup, **arguments):
+        binary = launch(self, *args, grid=grid, warmup=True, **arguments)
+        if binary.hash not in seen:
+            seen.add(binary.hash)
+            numbers = {name: value for name, value in arguments.items() if isinstance(value, int)}
+            print(json.dumps({**describe(binary), "widths": widths, "arguments": numbers}))
+
+    triton.JITFunction.run = compile_only
+    backend = kernels.load("triton")
+    for widths, dtype, rules in calls:
+        specs = [Spec(table, Pooling.SUM, weighted=True) for table in range(len(widths))]
+        case = Case([(9, width) for width in widths], specs, torch.device("cpu"), dtype=dtype, joined=True)
+        pieces = case.backward(backend)
+        backend.weight_gradients(pieces[0][0][0], case.tables)
+        for rule in rules:
+            states = [(torch.zeros(table.shape),) * ((rule + 1) // 2) for table in case.tables]
+            backend.update(
+                rule, [Target(t, p, Settings(1), s) for t, p, s in zip(case.tables, pieces, states)]
+            )
+
+
+if __name__ == "__main__":
+    compile_all(int(sys.argv[1]), COMMON + UNCOMMON * (sys.argv[1] == "90"))
