@@ -30,7 +30,7 @@ TURN = 20  # the models take turns of this many steps, so that other load on the
 class WideAndDeep(nn.Module):
     """Will this user rate this movie 4 or more? Two biases, plus an MLP over four embeddings."""
 
-    def __init__(self, users: int, movies: int, years: int, genres: int, width: int = 64) -> None:
+    def __init__(self, users: int, movies: int, years: int, genres: int, width: int = 128) -> None:
         super().__init__()
         self.user_bias = nn.Embedding(users, 1)
         self.movie_bias = nn.Embedding(movies, 1)
