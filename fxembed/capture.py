@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import functools
 import threading
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from . import kernels, torch_internals
-from .compiler import NotFusedError, Options, backend_for
+from .compiler import NotFusedError, Options, compile_graph
+from .dynamo import Captured
 from .passes import Pass
 from .tables import TableModule, own_weight, record_of, register, table_modules
 
 Model = TypeVar("Model", bound=nn.Module)
 PICKLE_FORMAT = 1
+_FALLBACK = "Some code runs eagerly"
 
 
 class _Running(threading.local):
-    entry: Entry | None = None
+    # While an entry runs: the tables that were looked up eagerly.
+    uncaptured: list[TableModule] | None = None
 
 
 _running = _Running()
@@ -89,10 +94,13 @@ def entries(model: nn.Module) -> list[Entry]:
 class Entry:
     """Stands in for one method, as an attribute of the model. Copies and pickles stay fused."""
 
-    def __init__(self, model: nn.Module, name: str, options: Options, previous: Callable[..., Any] | None):
+    def __init__(
+        self, model: nn.Module, name: str, options: Options, previous: Callable[..., Any] | None
+    ) -> None:
         self.model, self.name, self.options = model, name, options
         self.previous = previous  # the instance's own attribute of that name, if it had one
-        self._captured: Callable[..., Any] | None = None
+        self.notes: dict[str, None] = {}  # for the report, as an ordered set
+        self._captured: Captured | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"model": self.model, "name": self.name, "previous": self.previous}
@@ -108,37 +116,65 @@ class Entry:
         """The method as it was. `inspect.signature` looks here, too."""
         return self.previous or getattr(type(self.model), self.name).__get__(self.model)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__code__", "__name__", "__qualname__"):  # `torch.export` and others expect a function
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (
             torch.compiler.is_compiling()
-            or _running.entry is not None
+            or _running.uncaptured is not None
             or torch_internals.under_another_tracer()
         ):
             if self.previous is not None:
                 return self.previous(*args, **kwargs)
             return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
-        if self._captured is None:
-            for path, table in table_modules(self.model):
-                if (weight := own_weight(table)) is not None:
-                    register(weight, path or type(table).__name__)
-            self._captured = torch_internals.capture(self.__wrapped__, backend_for(self.model, self.options))
-        _running.entry = self
+        self._captured = self._captured or self._capture()
+        _running.uncaptured = uncaptured = []
         try:
-            return self._captured(*args, **kwargs)
+            result = self._captured(*args, **kwargs)
         finally:
-            _running.entry = None
+            _running.uncaptured = None
+        if uncaptured:
+            self._note_uncaptured(uncaptured)
+        return result
+
+    def _note_uncaptured(self, tables: list[TableModule]) -> None:
+        reasons = {}
+        for weight in map(own_weight, tables):
+            if weight is not None and (record := record_of(weight)):
+                reasons[record.name] = "it was looked up outside the captured graphs"
+                record.left_alone[weight.device, weight.dtype] = reasons[record.name]
+        if self.options.strict:
+            raise NotFusedError(reasons)
+
+    def _capture(self) -> Captured:
+        for path, table in table_modules(self.model):
+            if (weight := own_weight(table)) is not None:
+                register(weight, path or type(table).__name__)
+        model, options, notes = (
+            weakref.ref(self.model),
+            self.options,
+            self.notes,
+        )  # Dynamo keeps backends for good
+
+        def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            return compile_graph(gm, inputs, model(), options, notes)
+
+        return Captured(self.__wrapped__, fxembed, self._fell_back)
+
+    def _fell_back(self, reason: str) -> None:
+        if not any(note.startswith(_FALLBACK) for note in self.notes):
+            method = f"{type(self.model).__name__}.{self.name}"
+            warnings.warn(
+                f"fxembed: part of {method} runs eagerly, which may be slower: {reason}", stacklevel=2
+            )
+        self.notes[f"{_FALLBACK}: {reason}"] = None
 
 
-def _table_forward(table: TableModule, /, *args: Any, **kwargs: Any) -> Any:
+def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
-    if not torch.compiler.is_compiling():
-        _note_uncaptured(table)
+    if not torch.compiler.is_compiling() and _running.uncaptured is not None:
+        _running.uncaptured.append(table)
     return type(table).forward(table, *args, **kwargs)
-
-
-def _note_uncaptured(table: TableModule) -> None:
-    weight = own_weight(table)
-    if _running.entry is not None and weight is not None and (record := record_of(weight)):
-        record.left_alone = "it was looked up outside the captured graphs"
-        if _running.entry.options.strict:
-            raise NotFusedError({record.name: record.left_alone})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
-from . import torch_internals
+from . import dynamo
 from .passes import DEFAULT, Pass
 from .passes.context import Context
 
@@ -30,44 +29,52 @@ class Options:
     strict: bool = False
 
 
-def backend_for(model: nn.Module, options: Options) -> Callable[..., Any]:
-    reference = weakref.ref(model)  # Dynamo keeps its backends for good
-
-    def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _compile(gm, inputs, reference(), options)
-
-    return fxembed
-
-
-def _compile(
-    gm: fx.GraphModule, inputs: Sequence[Any], model: nn.Module | None, options: Options
+def compile_graph(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    model: nn.Module | None,
+    options: Options,
+    notes: dict[str, None],
 ) -> Callable[..., Any]:
-    context = Context(model, options.kernel)
+    """Adds to `notes`, an ordered set, whatever keeps the lookups from being one batched call."""
+    context = Context(model, options.kernel, notes=notes)
+    placeholders = gm.graph.find_nodes(op="placeholder")
     context.tensors.update(
-        (node, value)
-        for node, value in zip(gm.graph.find_nodes(op="placeholder"), inputs)
-        if isinstance(value, Tensor)
+        (node, value) for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)
     )
-    gm = _run_passes(gm, context, DEFAULT if options.passes is None else options.passes)
-    if options.strict and (reasons := context.left_alone):
+    if reason := dynamo.why_graph_ends(gm):
+        context.note(f"A graph break: {reason}")
+    try:
+        gm = _run_passes(gm, context, DEFAULT if options.passes is None else options.passes)
+    except Exception as error:
+        return _raising(error)
+    return (
+        _raising(NotFusedError(context.left_alone)) if options.strict and context.left_alone else gm.forward
+    )
 
-        def refuse(*args: Any) -> None:  # raised here, Dynamo would bury it in an error of its own
-            raise NotFusedError(reasons)
 
-        return refuse
-    return gm.forward
+def _raising(error: Exception) -> Callable[..., Any]:
+    """Raised during compilation, an error would be buried in one of Dynamo's, or be swallowed."""
+
+    def run(*args: Any) -> None:
+        raise error
+
+    return run
 
 
 def _run_passes(gm: fx.GraphModule, context: Context, passes: Sequence[Pass]) -> fx.GraphModule:
-    for node, body in torch_internals.checkpointed_regions(gm):
-        for inner, outer in zip(body.graph.find_nodes(op="placeholder"), node.args[1:]):
-            if outer in context.tensors:
+    for node, body, context_fn in dynamo.checkpointed_regions(gm):
+        target, *operands = node.args
+        for inner, outer in zip(body.graph.find_nodes(op="placeholder"), operands):
+            if isinstance(outer, fx.Node) and outer in context.tensors:
                 context.tensors[inner] = context.tensors[outer]
         # Dynamo's operator is only a mark for AOTAutograd. Run as it is, it loses the random state.
         node.target, node.kwargs = checkpoint, {**node.kwargs, "use_reentrant": False}
-        if context_fn := body.meta.get("_checkpoint_context_fn"):
-            node.update_kwarg("context_fn", context_fn)
-        setattr(gm, node.args[0].target, _run_passes(body, context, passes))
+        if context_fn:
+            gm.add_submodule(name := f"{node.name}_context_fn", _Calling(context_fn))
+            with gm.graph.inserting_before(node):
+                node.update_kwarg("context_fn", gm.graph.get_attr(name))
+        setattr(gm, target.target, _run_passes(body, context, passes))  # type: ignore[union-attr, arg-type]
     for run in passes:
         gm.meta["fxembed"] = context
         gm = run(gm) or gm
@@ -75,3 +82,11 @@ def _run_passes(gm: fx.GraphModule, context: Context, passes: Sequence[Pass]) ->
     gm.graph.lint()
     gm.recompile()
     return gm
+
+
+class _Calling(nn.Module):
+    """Lets a graph refer to a function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function

@@ -36,7 +36,7 @@ class TableBatchedLookup(nn.Module):
 
     def __init__(
         self, names: Sequence[str], lookups: Sequence[Lookup], outputs: Sequence[Output], kernel: str
-    ):
+    ) -> None:
         super().__init__()
         self.names, self.lookups, self.outputs, self.kernel = names, lookups, outputs, kernel
         self._bindings: list[_Binding | None] = [None]  # in a list, since a module is slow to assign to
@@ -80,8 +80,8 @@ class TableBatchedLookup(nn.Module):
             return binding
         records = [register(table, name) for table, name in zip(tables, self.names)]
         names = [record.name for record in records]
-        for lookup, *tensors in zip(self.lookups, *inputs):
-            if problem := _check(lookup, tables[lookup.table], tables[0], *tensors):
+        for lookup, ids, offsets, weights in zip(self.lookups, *inputs):
+            if problem := _check(lookup, tables[lookup.table], tables[0], ids, offsets, weights):
                 raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
         backend, why = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
         for record in records:

@@ -69,7 +69,7 @@ class _RowOptimizer(UpdatesRowsItself):
         loaded = [(p, state) for p, state in zip(parameters, saved) if state]
         for p, state in loaded:
             shapes = [state[key].shape if key in state else None for key in self._state_keys]
-            if shapes not in (_state_shapes(p, self._table_rule), _state_shapes(p, self._dense_rule)):
+            if shapes != _state_shapes(p, self._table_rule if state["is_table"] else self._dense_rule):
                 raise ValueError(f"This state does not fit {name} and a parameter of shape {list(p.shape)}.")
         super().load_state_dict(state_dict)
         for p, state in loaded:
@@ -78,7 +78,7 @@ class _RowOptimizer(UpdatesRowsItself):
             self.state[p].update(step=int(state["step"]), is_table=bool(state["is_table"]))
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         everything = [(group, p) for group in self.param_groups for p in group["params"]]
@@ -145,7 +145,7 @@ class _RowOptimizer(UpdatesRowsItself):
             values = gradient[rows]
         apply_rule(self._table_rule, target, rows, values.to(_state_dtype(weight)))
         if record := record_of(weight):
-            record.update_fused, record.update_reason = False, record.left_alone or record.dense_because
+            record.update_fused, record.update_reason = False, record.dense_because
 
 
 class RowWiseAdagrad(_RowOptimizer):

@@ -18,13 +18,13 @@ from .tables import Record, own_weight, record_of, table_modules, why_not_module
 class Report:
     """Print it, or read `to_dict()`."""
 
-    def __init__(self, tables: dict[str, dict[str, Any]]) -> None:
-        self._tables = tables
+    def __init__(self, tables: dict[str, dict[str, Any]], notes: list[str]) -> None:
+        self._tables, self._notes = tables, notes
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data: `["tables"][path]` describes each table, and `["calls"]` counts the batched calls."""
+        """Plain data: "tables" by path, the number of batched "calls", and "notes" on the capture."""
         calls = {table["call"] for table in self._tables.values()} - {None}
-        return {"tables": copy.deepcopy(self._tables), "calls": len(calls)}
+        return {"tables": copy.deepcopy(self._tables), "calls": len(calls), "notes": list(self._notes)}
 
     def __repr__(self) -> str:
         from rich import box
@@ -51,8 +51,9 @@ class Report:
         console = Console(
             file=(text := io.StringIO()), width=100, markup=False, emoji=False, color_system=None
         )
+        plural = "" if calls == 1 else "s"
         console.print(
-            f"fxembed: {fused} of {len(self._tables)} tables fused, in {calls} batched call{'s' * (calls != 1)}"
+            f"fxembed: {fused} of {len(self._tables)} tables fused, in {calls} batched call{plural}"
         )
         console.print(grid)
         for kernel, why in kernels.items():
@@ -60,6 +61,8 @@ class Report:
         for note, paths in notes.items():
             more = f" and {len(paths) - 4} more" if len(paths) > 4 else ""
             console.print(f"{', '.join(paths[:4])}{more}: {note}")
+        for note in self._notes:
+            console.print(f"{note}.")
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -69,15 +72,16 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     With no arguments, it reports on the calls and optimizer steps made so far.
     """
     transformed = bool(entries(model))
-    if args or kwargs:
-        try:
-            with _unchanged(model):
-                (model if transformed else transform(model))(*args, **kwargs)
-        finally:
-            if not transformed:
-                restore(model)
-    elif not transformed:
+    if not (transformed or args or kwargs):
         raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
+    its_entries = entries(model if transformed else transform(model))
+    try:
+        if args or kwargs:
+            with _unchanged(model):
+                model(*args, **kwargs)
+    finally:
+        if not transformed:
+            restore(model)
 
     weights: dict[str, tuple[Tensor, str | None]] = {}
     for path, module in table_modules(model):
@@ -88,12 +92,13 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         if id(tensor) not in owned and record_of(tensor):
             weights[path] = (tensor, None)
     calls: dict[object, int] = {}
-    return Report({path: _describe(weight, refusal, calls) for path, (weight, refusal) in weights.items()})
+    tables = {path: _describe(weight, refusal, calls) for path, (weight, refusal) in weights.items()}
+    return Report(tables, list({note: None for entry in its_entries for note in entry.notes}))
 
 
 def _describe(weight: Tensor, refusal: str | None, calls: dict[object, int]) -> dict[str, Any]:
     record = record_of(weight) or Record("")
-    reason = refusal or record.left_alone
+    reason = refusal or record.left_alone.get((weight.device, weight.dtype))
     if reason is None and record.call is None:
         reason = "no captured method has looked it up so far"
     fused = reason is None
@@ -106,7 +111,7 @@ def _describe(weight: Tensor, refusal: str | None, calls: dict[object, int]) -> 
         "kernel": record.kernel if fused else None,
         "kernel_reason": record.kernel_reason if fused else None,
         "update_fused": record.update_fused,
-        "update_reason": record.update_reason,
+        "update_reason": reason if record.update_fused is False and reason else record.update_reason,
         "sharding": None,
         "overlapped": False,
     }

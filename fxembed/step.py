@@ -104,7 +104,7 @@ def _leave_to_torch(parameters: list[tuple[Tensor, str | None]]) -> None:
     for p, held in wrapped:
         p.grad = held.formed
     for _, record, why in tables:
-        record.update_fused, record.update_reason = False, why or record.left_alone or record.dense_because
+        record.update_fused, record.update_reason = False, why or record.dense_because
 
 
 def _update_tables(optimizer: Optimizer) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +22,11 @@ class Record:
     call: object = None  # the batched call that served it last
     kernel: str | None = None
     kernel_reason: str | None = None
-    left_alone: str | None = None  # why a lookup of it runs as before
+    # Why a lookup of it runs as before, for each device and dtype that it has had.
+    left_alone: dict[tuple[torch.device, torch.dtype], str] = field(default_factory=dict)
     update_fused: bool | None = None  # None until its first step
     update_reason: str | None = None
-    dense_because: str | None = None  # why its last gradient was formed in full
+    dense_because: str = "its gradient came from outside the batched calls"  # or why it was formed in full
 
 
 _records: dict[int, Record] = {}

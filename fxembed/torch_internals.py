@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -43,7 +42,7 @@ def under_another_tracer() -> bool:
 
 
 def run_first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> None:
-    hooks = optimizer._optimizer_step_post_hooks
+    hooks: Any = optimizer._optimizer_step_post_hooks
     if next(iter(hooks.values()), None) is not hook:
         hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
 
@@ -51,42 +50,6 @@ def run_first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., N
 def profiled(name: str) -> AbstractContextManager[Any]:
     """As `torch.profiler.record_function`, at a twentieth of the cost."""
     return torch._C._profiler._RecordFunctionFast(name)
-
-
-def capture(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile`, under settings that hold for these calls alone."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:  # torch's own modules are traced only from outside
-        return function(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()  # Dynamo keeps its graphs, and counts them, by code object
-    isolation: dict[str, Any] = {}
-    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-        isolation["isolate_recompiles"] = True
-    compiled = torch.compile(call, backend=backend, **isolation)
-    patch = torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-        recompile_limit=64,  # train, eval, no_grad and batch size 1 alone reach the default of 8
-        accumulated_recompile_limit=4096,
-        allow_rnn=True,
-        optimize_ddp=False,  # it would split the graph between lookups
-        skip_nnmodule_hook_guards=False,  # or a hook added after the first call would never fire
-    )
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        revert = patch()
-        try:
-            return compiled(*args, **kwargs)
-        finally:
-            revert()
-
-    return run
-
-
-def checkpointed_regions(gm: torch.fx.GraphModule) -> Iterator[tuple[torch.fx.Node, torch.fx.GraphModule]]:
-    """Each call that Dynamo made of `torch.utils.checkpoint`, with the graph of its body."""
-    for node in gm.graph.nodes:
-        if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
-            yield node, getattr(gm, node.args[0].target)
 
 
 def storage_of(fake: Tensor) -> int:

@@ -42,6 +42,7 @@ def sources(inputs: Inputs) -> tuple[np.ndarray, list[Tensor]]:
     """SOURCE records, `[3, features]` for ids, offsets and weights; and copies made to describe them."""
     fields: list[int] = []
     copies = []
+    walk: tuple[int, ...]
     for tensors in inputs:
         for tensor in tensors:
             if tensor is None:
@@ -104,7 +105,9 @@ def pieces(gradients: BagGradients, tables: Sequence[Tensor] = ()) -> np.ndarray
 def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
     """TARGET records, and the FEATURE records of all their pieces."""
     seen: dict[BagGradients, int] = {}
-    parts, chosen, integers, total = [np.empty(0, FEATURE)], [], [], 0
+    chosen: list[int] = []
+    integers: list[int] = []
+    parts, total = [np.empty(0, FEATURE)], 0
     for weight, its_pieces, _, state, seed in given:
         first_state = state[0].data_ptr() if state else 0
         second_state = state[1].data_ptr() if len(state) > 1 else 0
@@ -117,7 +120,7 @@ def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
                 total += len(parts[-1])
             chosen.append(seen[gradients] + index)
     # As plain integers, since NumPy is slow to join and pick records.
-    fields = np.concatenate([part.view(np.int64) for part in parts]).reshape(total, len(FEATURE))
+    fields = np.concatenate([part.view(np.int64) for part in parts]).reshape(total, FEATURE.itemsize // 8)
     all_pieces = fields[chosen].reshape(-1).view(FEATURE)
     settings = np.array([number for target in given for number in target.settings], np.float64)
     halves = (np.array(integers, np.int64), settings.view(np.int64))

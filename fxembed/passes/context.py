@@ -16,6 +16,7 @@ class Context:
     kernel: str = "auto"
     tensors: dict[fx.Node, Tensor] = field(default_factory=dict)  # the real tensors behind placeholders
     left_alone: dict[str, str] = field(default_factory=dict)  # a reason for each table's name
+    notes: dict[str, None] = field(default_factory=dict)  # for the report, as an ordered set
 
     def __post_init__(self) -> None:
         self._names: dict[int, str] = {}
@@ -39,10 +40,13 @@ class Context:
         """Why a module that has this weight is not covered."""
         return self._refusals.get(id(weight))
 
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
     def leave_alone(self, name: str, weight: Tensor | None, reason: str) -> None:
         self.left_alone[name] = reason
-        if weight is not None:
-            register(weight, name).left_alone = reason
+        if weight is not None and not self.why_not_owner(weight):  # the report asks the owner afresh
+            register(weight, name).left_alone[weight.device, weight.dtype] = reason
 
 
 def context_of(gm: fx.GraphModule) -> Context:

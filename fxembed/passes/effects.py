@@ -31,7 +31,7 @@ _PURE = {
     "cuda",
     "tensor",
 }
-_CHECKS = ("_check", "_assert", "sym_constrain")
+_CHECKS = ("_check", "_assert", "sym_constrain", "_log_api_usage")
 _INPUTS = "the caller's tensors, which may overlap"
 
 
@@ -135,11 +135,7 @@ def _changed_by(gm: fx.GraphModule, node: fx.Node) -> list[fx.Node]:
     name = name_of(node)
     module = gm.get_submodule(str(node.target)) if node.op == "call_module" else None
     targets = node.kwargs.get("out")
-    if name in _IN_PLACE or (
-        name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "not_")
-    ):
-        targets = node.args[:1]
-    elif node.kwargs.get("inplace") or getattr(module, "inplace", False):
+    if _is_in_place(name) or node.kwargs.get("inplace") or getattr(module, "inplace", False):
         targets = node.args[:1]
     elif name in ("embedding", "embedding_bag"):  # unless it is a covered lookup, it may have `max_norm`
         targets = (
@@ -147,6 +143,12 @@ def _changed_by(gm: fx.GraphModule, node: fx.Node) -> list[fx.Node]:
         )
     nodes = [target for target in tree_leaves(targets) if isinstance(target, fx.Node)]
     return [target for target in nodes if example(target) is None or _tensors(target)]
+
+
+def _is_in_place(name: str) -> bool:
+    return name in _IN_PLACE or (
+        name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "not_")
+    )
 
 
 def _is_python(node: fx.Node) -> bool:
@@ -158,14 +160,20 @@ def _is_pure(node: fx.Node) -> bool:
     if node.op in ("placeholder", "get_attr"):
         return True
     name = name_of(node)
-    if not name or name in _IN_PLACE or "out" in node.kwargs or name.endswith("_norm") or "embedding" in name:
+    if (
+        not name
+        or _is_in_place(name)
+        or "out" in node.kwargs
+        or name.endswith("_norm")
+        or "embedding" in name
+    ):
         return False
     home = "torch" if node.op == "call_method" else (getattr(node.target, "__module__", None) or "torch")
     if home in ("_operator", "math"):
         return True
     if _is_python(node) and "inplace" in inspect.signature(node.target).parameters:  # type: ignore[arg-type]
         return False
-    if home.split(".")[0] not in ("torch", "builtins") or (name.endswith("_") and not name.endswith("__")):
+    if home.split(".")[0] not in ("torch", "builtins"):
         return False
     if getattr(node.target, "namespace", "aten") != "aten" or name.startswith(_CHECKS):
         return False

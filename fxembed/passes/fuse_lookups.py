@@ -3,7 +3,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable
+from typing import Any
 
 import networkx as nx
 from torch import fx
@@ -34,13 +34,18 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
     order = effects.order()
 
     depth: dict[fx.Node, int] = {}  # the most lookups on any path to a node, itself included
-    groups: dict[Hashable, list[Found]] = defaultdict(list)
+    groups: dict[Any, list[Found]] = defaultdict(list)
     for node in effects.nodes:
         depth[node] = max((depth[before] for before in order.predecessors(node)), default=0) + (
             node in covered
         )
-        if (found := covered.get(node)) and found.weight is not None:
-            groups[depth[node], effects.region[node], found.weight.device, found.weight.dtype].append(found)
+        if node in covered and (weight := covered[node].weight) is not None:
+            groups[depth[node], effects.region[node], weight.device, weight.dtype].append(covered[node])
+
+    for group in list(groups.values())[1:]:
+        context.note(
+            f"{group[0].name} is in a further batched call: {_why_apart(group[0], groups, depth, effects)}"
+        )
 
     # Let each group's first node stand for it, and run everything as early in the program as it may.
     leader = {found.node: group[0].node for group in groups.values() for found in group}
@@ -53,6 +58,17 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
         _replace(gm, group, context.kernel)
     gm.recompile()
     return gm
+
+
+def _why_apart(
+    found: Found, groups: dict[Any, list[Found]], depth: dict[fx.Node, int], effects: Effects
+) -> str:
+    _, region, device, dtype = next(iter(groups))
+    if effects.region[found.node] != region:
+        return "a change of mode, such as no_grad or autocast, comes between"
+    if depth[found.node] > 1:
+        return "its ids depend on an earlier lookup, or on a side effect that does"
+    return f"the first call is for {dtype} tables on {device}"
 
 
 def _replace(gm: fx.GraphModule, group: list[Found], kernel: str) -> None:

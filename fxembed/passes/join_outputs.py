@@ -26,7 +26,7 @@ class _Part(NamedTuple):
     chain: list[fx.Node]  # from the join's argument back to the call's output
 
     @property
-    def index(self) -> int:
+    def output(self) -> int:
         return self.chain[-1].args[1]  # type: ignore[return-value]
 
 
@@ -112,7 +112,10 @@ def _trace_back(gm: fx.GraphModule, join: fx.Node, item: fx.Node, dim: int) -> _
             rows = example(node)
             line = math.prod(value.shape[dim:])  # what the item adds to each line of the joined matrix
             whole_rows = statically_known_true(line % rows.shape[-1] == 0)
-            plain = module.outputs[node.args[1]].shape is None and rows.requires_grad == value.requires_grad
+            plain = (
+                module.outputs[_Part(source, chain).output].shape is None
+                and rows.requires_grad == value.requires_grad
+            )
             return _Part(source, chain) if plain and whole_rows else None
         if not _keeps_elements(node, example(source)):
             return None
@@ -150,9 +153,9 @@ def _join(gm: fx.GraphModule, parts: Sequence[_Part], shape: list[Any], dim: int
             return None
     assert isinstance(module, TableBatchedLookup)
     outputs = list(module.outputs)
-    outputs.append(Output(tuple(outputs[part.index].lookups[0] for part in parts), tuple(sizes), dim))
+    outputs.append(Output(tuple(outputs[part.output].lookups[0] for part in parts), tuple(sizes), dim))
     for part in parts:
-        outputs[part.index] = Output(())
+        outputs[part.output] = Output(())
     module.outputs = outputs
     with gm.graph.inserting_after(parts[0].call):
         return gm.graph.call_function(operator.getitem, (parts[0].call, len(outputs) - 1))

@@ -18,7 +18,9 @@ from ..tables import why_not_options, why_not_weight
 from .context import Context
 from .effects import example
 
-_SIGNATURES = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
+_SIGNATURES: dict[Any, inspect.Signature] = {
+    function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)
+}
 
 
 @dataclass

@@ -12,7 +12,7 @@ from .. import descriptors
 from ..interface import BagGradients, Bags, Inputs, Layout, Rule, Target
 from ..validation import validate
 from . import lookup, update
-from .launch import address, launch
+from .runtime import address, launch
 from .simd import ELEMENT
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..descriptors import FEATURE, SOURCE
 from ..interface import NO_PADDING, Pooling
-from .launch import EXTRA, FAULTS, ITEMS, RECORDS, jit, kernel, share, tasks
+from .runtime import EXTRA, FAULTS, ITEMS, RECORDS, jit, kernel, share, tasks
 from .simd import LANES, advance, first_of, load, pointer, prefetch, record, splat, store, total
 
 _ONE = np.float32(1)
@@ -66,7 +66,7 @@ def _copy_weights(source: Any, out: Any, first: int, end: int, element_type: typ
 def _any_out_of_range(ids: Any, first: int, end: int, rows: int) -> bool:
     bad = False
     for position in range(first, end):
-        bad |= np.uint64(ids[position]) >= np.uint64(rows)
+        bad |= (ids[position] < 0) | (ids[position] >= rows)
     return bad
 
 

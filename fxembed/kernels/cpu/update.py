@@ -12,18 +12,22 @@ import numpy as np
 
 from ..descriptors import FEATURE, TARGET
 from ..interface import Rule, Settings
-from .launch import EXTRA, OPTION, RECORDS, jit, kernel, tasks
 from .lookup import add_row, row_scratch, rows_ahead
+from .runtime import EXTRA, OPTION, RECORDS, jit, kernel, tasks
 from .simd import LANES, advance, first_of, load, pointer, prefetch, record, splat, sqrt, store, total
 
 _SGD, _ADAGRAD, _ROW_WISE_ADAGRAD, _ADAM, _ROW_WISE_ADAM = map(int, Rule)
 _MOST_DIGIT_BITS = 11
+# Of bfloat16 and float16: the gap between neighbouring values at 1, and the smallest normal value.
+_PRECISION: dict[type, tuple[float, float]] = {
+    np.int16: (2.0**-7, 2.0**-126),
+    np.uint16: (2.0**-10, 2.0**-14),
+}
 
 
 @kernel
 def update(table_type: type, state_type: type) -> Callable[[Any], None]:
-    # The gap between neighbouring values at 1, and the smallest normal value.
-    precision = {np.int16: (2.0**-7, 2.0**-126), np.uint16: (2.0**-10, 2.0**-14)}.get(table_type, (0.0, 0.0))
+    precision = _PRECISION.get(table_type, (0.0, 0.0))
 
     def run(job: Any) -> None:
         for index, part, parts in tasks(job):
@@ -101,7 +105,7 @@ def _update_rows(
 ) -> None:
     table_type, state_type = types
     keys, sources, weights = found
-    f = np.float32
+    f: Any = np.float32
     s = Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign))
     table, width, seed, low = pointer(t.weight, table_type), t.width, t.seed, (1 << shift) - 1
     first, second = pointer(t.first_state, state_type), pointer(t.second_state, state_type)

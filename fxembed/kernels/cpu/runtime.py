@@ -29,7 +29,8 @@ _TASKS_PER_THREAD = 2
 # A job is an int64 array: these fields, then each item's first task, then the number of tasks.
 _NEXT_TASK, _DONE, FAULTS, ITEMS, RECORDS, EXTRA, OPTION, _FIRST_TASKS = range(8)
 
-jit = numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_ONLY_FOR_KERNELS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+jit: Callable[..., Any] = numba.njit(error_model="numpy", forceinline=True, **_ONLY_FOR_KERNELS)
 
 
 def kernel(specialise: Callable[..., Callable[[Any], None]]) -> Callable[..., Any]:
