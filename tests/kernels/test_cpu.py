@@ -1,0 +1,101 @@
+"""What is particular to the CPU back end: threads, forks and the disk cache."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fxembed.kernels.cpu import BACKEND, runtime
+from fxembed.kernels.interface import Pooling, Rule, Settings, Target
+
+from .cases import Case, Spec
+from .test_conformance import check
+
+
+def big_case():
+    torch.manual_seed(0)
+    specs = [
+        Spec(0, Pooling.SUM, size=20, hot=True, weighted=True),
+        Spec(0, Pooling.NONE),
+        Spec(1, Pooling.MEAN),
+    ]
+    return Case([(50_000, 24), (40, 3)], specs, torch.device("cpu"), batch=5000, joined=True)
+
+
+def step(case):
+    tables = [table.clone() for table in case.tables]
+    targets = [
+        Target(table, pieces, Settings(0.1, 1e-8), (torch.zeros(len(table)),))
+        for table, pieces in zip(tables, case.backward(BACKEND))
+    ]
+    BACKEND.update(Rule.ROW_WISE_ADAGRAD, targets)
+    return BACKEND.lookup(BACKEND.pack(case.layout, case.inputs), tables)[0]
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_the_same_bits_on_any_number_of_threads(threads, monkeypatch, openmp):
+    if not openmp:
+        monkeypatch.setattr(runtime, "_openmp_parallel", None)
+    case, results = big_case(), []
+    for count in (1, 2, 7):
+        threads(count)
+        results.append(step(case))
+        assert torch.get_num_threads() == count
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+    check(BACKEND, case, scale=1000)
+
+
+def test_one_table_is_shared_among_as_many_threads_as_torch_has(threads, monkeypatch):
+    teams = []
+    monkeypatch.setattr(runtime, "_openmp_parallel", None)
+    monkeypatch.setattr(
+        runtime, "ThreadPoolExecutor", lambda count: teams.append(count) or ThreadPoolExecutor(count)
+    )
+    case = Case([(50_000, 24)], [Spec(size=20)], torch.device("cpu"), batch=5000)
+    threads(1)
+    step(case)
+    assert not teams
+    threads(3)
+    step(case)
+    assert set(teams) == {3} and len(teams) == 6
+
+
+def test_calls_from_several_threads_at_once():
+    case = big_case()
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(result, step(case)) for result in list(pool.map(step, [case] * 6)))
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_in_and_beside_forked_data_loader_workers(threads):
+    threads(2)
+    expected = step(case := big_case())
+    loader = torch.utils.data.DataLoader(
+        range(4), num_workers=2, collate_fn=lambda _: step(case), timeout=60, multiprocessing_context="fork"
+    )
+    assert [torch.equal(result, expected) and torch.equal(step(case), expected) for result in loader] == [
+        True
+    ] * 4
+
+
+def test_compiled_kernels_are_cached_on_disk(tmp_path):
+    code = (
+        "import numpy; from fxembed.kernels.cpu.lookup import gather; print(gather(numpy.float32).cache_hits)"
+    )
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    hits = [
+        subprocess.check_output([sys.executable, "-c", code], env=environment, timeout=200) for _ in range(2)
+    ]
+    assert list(map(int, hits)) == [0, 1]
