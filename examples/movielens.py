@@ -40,7 +40,8 @@ class WideAndDeep(nn.Module):
         self.genres = nn.EmbeddingBag(genres, width, mode="mean", padding_idx=0)
         for table in self.parameters():
             nn.init.normal_(table, std=0.01)
-        self.mlp = nn.Sequential(nn.Linear(4 * width, 64), nn.ReLU(), nn.Linear(64, 1))
+        # A smooth activation: at the kink of ReLU, a rounding difference can send two runs apart.
+        self.mlp = nn.Sequential(nn.Linear(4 * width, 64), nn.SiLU(), nn.Linear(64, 1))
 
     def forward(self, user: Tensor, movie: Tensor, year: Tensor, genres: Tensor) -> Tensor:
         x = torch.cat([self.user(user), self.movie(movie), self.year(year), self.genres(genres)], dim=1)

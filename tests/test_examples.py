@@ -40,7 +40,7 @@ def aucs(output):
 def check_movielens(output):
     plain, fused = aucs(output)
     assert min(plain, fused) > 0.77
-    assert fused == pytest.approx(plain, abs=1e-3)
+    assert fused == pytest.approx(plain, abs=1.5e-4)  # the last printed digit
     assert "100,004 ratings" in output
     assert all(table in output for table in ("user_bias", "movie_bias", "year", "genres"))
 
