@@ -97,6 +97,14 @@ SPEED_UP = [
     for tables, rows, batch in ((26, 1_000_000, 4096), (200, 200_000, 2048))
     for width, bag in ((128, 1), (128, 20), (16, 1))
 ]
+PROFILED = [
+    POOLED,
+    SINGLE,
+    replace(POOLED, ids="hot"),
+    *(w for w in BANDWIDTH[-8:] if w.bag > 1),
+    *SPEED_UP[::3],
+]
+KERNELS = ["pack", "lookup", "gather", "entries", "partials", "apply", "sort and copies"]
 
 
 class Model(nn.Module):
@@ -156,21 +164,6 @@ def seconds(work: Callable[[], object], calls: int = 20) -> float:
     return statistics.median(rounds[1:])
 
 
-def kernel_times(work: Callable[[], object]) -> str:
-    """Where the GPU's time goes, in ms a call."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(BATCHES):
-            work()
-        torch.cuda.synchronize()
-    times = dict.fromkeys(
-        ["pack", "lookup", "gather", "entries", "partials", "apply", "sort and copies"], 0.0
-    )
-    for event in profile.key_averages():
-        name = event.key.removeprefix("_").removesuffix("_kernel")
-        times[name if name in times else "sort and copies"] += event.device_time_total / BATCHES / 1e3
-    return ", ".join(f"{name} {ms:.2f}" for name, ms in times.items())
-
-
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written, per second."""
     source = torch.randn(2**29, device="cuda")
@@ -184,20 +177,37 @@ def bandwidth(training: Training, ceiling: float) -> list[str]:
     for work, size in zip((training.forward, training.step), training.least_bytes()):
         elapsed = seconds(work)
         cells += [f"{elapsed * 1e3:.2f}", f"{size / elapsed / ceiling:.0%}"]
-    return [*cells, kernel_times(training.step)]
+    return cells
 
 
 def speed_up(training: Training) -> list[str]:
     plain = seconds(training.step, calls=4)
     fxembed.transform(training.model, kernel="triton", strict=True)
     fused = seconds(training.step)
-    return [f"{plain * 1e3:.1f}", f"{fused * 1e3:.2f}", f"{plain / fused:.1f}x", kernel_times(training.step)]
+    return [f"{plain * 1e3:.1f}", f"{fused * 1e3:.2f}", f"{plain / fused:.1f}x"]
+
+
+def kernel_times(training: Training) -> list[str]:
+    """Where the GPU's time goes in a step. All but the last of `KERNELS` are kernels of ours."""
+    fxembed.transform(training.model, kernel="triton", strict=True)
+    for _ in range(BATCHES):
+        training.step()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(BATCHES):
+            training.step()
+        torch.cuda.synchronize()
+    times = dict.fromkeys(KERNELS, 0.0)
+    for event in profile.key_averages():
+        name = event.key.removeprefix("_").removesuffix("_kernel")
+        times[name if name in times else KERNELS[-1]] += event.device_time_total / BATCHES / 1e3
+    return [f"{ms:.2f}" for ms in (*times.values(), sum(times.values()))]
 
 
 def table(
     headings: list[str], workloads: Iterable[Workload], measure: Callable[[Training], list[str]]
 ) -> Iterator[str]:
-    headings = ["Tables x rows x width", "Dtype", "Batch x bag", "Ids", "Optimizer", *headings, "Kernels, ms"]
+    headings = ["Tables x rows x width", "Dtype", "Batch x bag", "Ids", "Optimizer", *headings]
     yield f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|"
     for workload in workloads:
         try:
@@ -217,6 +227,8 @@ def report() -> Iterator[str]:
     measure = functools.partial(bandwidth, ceiling=ceiling)
     yield from table(["Forward, ms", "Of copy", "Step, ms", "Of copy"], BANDWIDTH, measure)
     yield from table(["torch, ms", "fxembed, ms", "Speed-up"], SPEED_UP, speed_up)
+    # Last, since launches stay slower once the profiler has run.
+    yield from table([*KERNELS, "All kernels, ms"], PROFILED, kernel_times)
 
 
 def main() -> None:

@@ -72,14 +72,13 @@ def test_rows_beyond_32_bits():
 
 
 def test_launches_depend_on_the_widths_and_not_on_the_number_of_tables(monkeypatch):
-    class Counting:
-        def __getitem__(self, grid):
-            return lambda *args, **arguments: launched.append(arguments.get("BLOCK"))
+    def count(self, *args, **arguments):
+        launched.append(arguments.get("BLOCK"))
 
+    monkeypatch.setattr(type(updates._apply_kernel), "run", count)
     counts = []
     for tables in (2, 200):
         launched = []
-        monkeypatch.setattr(launch.Launch, "kernel", Counting())
         shapes = [(5, 1), (5, 128 - 4 * (tables > 2))] + [(5, 128)] * (tables - 2)
         case = Case(shapes, [Spec(table) for table in range(tables)], DEVICE)
         add_gradients(case.tables, case.backward(BACKEND))

@@ -64,8 +64,7 @@ def test_wide_rows_move_sixteen_bytes_at_a_time(compiled):
         if k.arguments["VECTOR"] > 1:
             # The 16-byte accesses that a thread needs for its share of one tile.
             tile = k.arguments["ROWS"] * 128 // (32 * k.arguments["num_warps"] * k.arguments["VECTOR"])
-            rule = k.arguments.get("RULE")
-            states = {Rule.ADAGRAD: 1, Rule.ADAM: 2, Rule.ROW_WISE_ADAM: 1}.get(rule, 0)
+            states = {Rule.ADAGRAD: 1, Rule.ADAM: 2, Rule.ROW_WISE_ADAM: 1}.get(k.rule, 0)
             loads, stores = {"apply": (2 + states, 1 + states), "weight_gradients": (2, 0)}.get(
                 k.name, (1, 1)
             )
@@ -109,13 +108,14 @@ def compile_all(capability, calls):
         if binary.hash not in seen:
             seen.add(binary.hash)
             numbers = {name: value for name, value in arguments.items() if isinstance(value, int)}
-            print(json.dumps({**describe(binary), "widths": widths, "arguments": numbers}))
+            print(json.dumps({**describe(binary), "widths": widths, "rule": rule, "arguments": numbers}))
 
     triton.JITFunction.run = compile_only
     backend = kernels.load("triton")
     for widths, dtype, rules in calls:
         specs = [Spec(table, Pooling.SUM, weighted=True) for table in range(len(widths))]
         case = Case([(9, width) for width in widths], specs, torch.device("cpu"), dtype=dtype, joined=True)
+        rule = None
         pieces = case.backward(backend)
         backend.weight_gradients(pieces[0][0][0], case.tables)
         for rule in rules:

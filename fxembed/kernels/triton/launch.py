@@ -12,11 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..interface import starts
 from .primitives import INTERPRETED
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
+_HOST = torch.device("cpu")
 MIN_ROWS = 128 if INTERPRETED else 1  # the interpreter's time goes by the number of programs
 
 # Marks a function that `run` launches. Its first argument is the plan, which may start at any word.
@@ -30,52 +30,62 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
 
 
-class WidthClass(NamedTuple):
-    """Records whose rows one compiled kernel can serve."""
+class WidthClass:
+    """Records whose rows one compiled kernel can serve. Fields are given by their positions."""
 
-    block: int  # the power of two that holds a row
-    whole_vectors: bool  # a row is a multiple of 16 bytes
-    members: np.ndarray
+    def __init__(self, records: np.ndarray, block: int, width: int, dtype: torch.dtype) -> None:
+        self.records, self.block, self._width, self._itemsize = records, block, width, dtype.itemsize
+        self._bits = np.bitwise_or.reduce(records).tolist()
 
-    def aligned(self, *byte_counts: np.ndarray) -> bool:
-        """Whether all the members' rows start on 16 bytes, given their addresses and strides."""
-        return self.whole_vectors and not any((counts[self.members] & 15).any() for counts in byte_counts)
+    def aligned(self, *addresses: int, stride: int | None = None) -> bool:
+        """Whether all rows at these addresses, dense or with this stride, start on 16 bytes."""
+        bits = (self._bits[self._width] | (0 if stride is None else self._bits[stride])) * self._itemsize
+        for address in addresses:
+            bits |= self._bits[address]
+        return bits % 16 == 0
 
 
 class Tiling(NamedTuple):
     """How much of a class's rows one program holds."""
 
     warps: int
-    elements: int  # to a thread, if it can load vectors
+    elements: int  # to a thread, where rows are wide and can be loaded as vectors
 
     def arguments(self, block: int, dtype: torch.dtype, aligned: bool) -> dict[str, Any]:
-        # Without vectors a thread's elements lie in more rows, and each row costs it registers.
-        elements = self.elements if aligned else self.elements // 4
+        # Elsewhere a thread's elements lie in more rows, and each row costs it registers.
+        elements = min(self.elements, max(block // 2, 8)) if aligned else min(self.elements // 4, 2 * block)
+        warps = self.warps * (1 if block >= 32 else 2)
+        rows = max(32 * warps * elements // block, min(MIN_ROWS, 2**16 // block), 1)
+        warps = min(max(block // (32 * 8), warps), 16)
         return {
-            "ROWS": max(32 * self.warps * elements // block, min(MIN_ROWS, 2**16 // block), 1),
+            "ROWS": rows,
             "BLOCK": block,
             "DTYPE": DTYPES[dtype],
             "VECTOR": 16 // dtype.itemsize if aligned else 1,
-            "num_warps": min(max(block // (32 * 8), self.warps), 16),
+            "num_warps": warps,
+            # Given no limit, ptxas sets itself a low one for these small tiles, and spills to keep to it.
+            "maxnreg": None if aligned else min(2048 // warps, 255),
         }
 
 
-def width_classes(widths: np.ndarray, dtype: torch.dtype) -> list[WidthClass]:
-    return _width_classes(widths.tobytes(), dtype.itemsize)
+def width_classes(records: np.ndarray, width: int, dtype: torch.dtype) -> list[WidthClass]:
+    """Group records by the power of two that holds a row, and by whether a row is whole vectors."""
+    groups = _groups(records[:, width].tobytes(), dtype.itemsize)
+    return [WidthClass(records.take(members, 0), block, width, dtype) for block, members in groups]
 
 
 @functools.lru_cache(maxsize=256)
-def _width_classes(widths: bytes, itemsize: int) -> list[WidthClass]:
-    classes: dict[tuple[int, bool], list[int]] = {}
+def _groups(widths: bytes, itemsize: int) -> list[tuple[int, np.ndarray]]:
+    groups: dict[tuple[int, bool], list[int]] = {}
     for index, width in enumerate(np.frombuffer(widths, np.int64).tolist()):
         if width:
-            classes.setdefault((triton.next_power_of_2(width), width * itemsize % 16 == 0), []).append(index)
-    return [WidthClass(*key, np.array(members)) for key, members in classes.items()]
+            groups.setdefault((triton.next_power_of_2(width), width * itemsize % 16 == 0), []).append(index)
+    return [(block, np.array(members)) for (block, _), members in groups.items()]
 
 
 def words(records: np.ndarray) -> np.ndarray:
     """Descriptors as a matrix of int64."""
-    return records.view(np.int64).reshape(*records.shape, len(records.dtype))
+    return records.view(np.int64).reshape(*records.shape, records.itemsize // 8)
 
 
 def run(device: torch.device, launches: Sequence[Launch]) -> None:
@@ -86,19 +96,19 @@ def run(device: torch.device, launches: Sequence[Launch]) -> None:
     """
     parts: list[Any] = []
     busy, size = [], 0
-    for launch in launches:
-        firsts = starts(-(-launch.items // launch.arguments["ROWS"]))
-        if programs := int(firsts[-1]):
-            parts += (launch.records.shape, firsts, launch.records.ravel())
-            busy.append((launch, size, programs))
-            size += 2 + firsts.size + launch.records.size
+    for function, records, items, arguments in launches:
+        ends = np.add.accumulate((items + (arguments["ROWS"] - 1)) // arguments["ROWS"])
+        if len(ends) and (programs := int(ends[-1])):
+            parts += ((*records.shape, 0), ends, records.ravel())
+            busy.append((function[(programs,)], size, arguments))
+            size += 3 + ends.size + records.size
     if not busy:
         return
     on_gpu = device.type == "cuda"
-    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
+    with torch.cuda.device(device.index) if on_gpu else contextlib.nullcontext():
         # torch's allocator does not hand pinned memory out again until the copy from it has run.
-        plans = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=on_gpu)
+        plans = torch.empty(size, dtype=torch.int64, device=_HOST, pin_memory=on_gpu)
         np.concatenate(parts, out=plans.numpy())
         plans = plans.to(device, non_blocking=True)
-        for launch, start, programs in busy:
-            launch.kernel[(programs,)](plans[start:], **launch.arguments)
+        for start, offset, arguments in busy:
+            start(plans[offset:] if offset else plans, **arguments, enable_fp_fusion=True)

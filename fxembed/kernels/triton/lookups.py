@@ -15,9 +15,8 @@ from ..interface import BagGradients, Bags, Pooling
 from .launch import Launch, Tiling, kernel, run, width_classes, words
 from .primitives import FEATURE, bag_of, load_float, locate, row_pointers, store_float, within
 
-LOOKUP = Tiling(warps=1, elements=16)
+LOOKUP = Tiling(warps=1, elements=32)
 GATHER = Tiling(warps=4, elements=16)
-UNROLL = 1
 
 UNPOOLED, MEAN = tl.constexpr(Pooling.NONE.value), tl.constexpr(Pooling.MEAN.value)
 
@@ -28,16 +27,11 @@ def lookup(bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
     features = descriptors.features(bags, tables)
     descriptors.add_outputs(features, layout, outputs)
     launches = []
-    for c in width_classes(features["width"], layout.dtype):
-        arguments = LOOKUP.arguments(c.block, layout.dtype, c.aligned(features["weight"]))
+    for c in width_classes(words(features), FEATURE.width, layout.dtype):
+        arguments = LOOKUP.arguments(c.block, layout.dtype, c.aligned(FEATURE.weight))
         # A narrow neighbour can shift these columns of an output; the tables' loads stay wide all the same.
-        arguments["OUTPUT_ALIGNED"] = c.aligned(
-            features["matrix"], features["stride"] * layout.dtype.itemsize
-        )
-        arguments["UNROLL"] = UNROLL
-        launches.append(
-            Launch(_lookup_kernel, words(features)[c.members], features["bags"][c.members], arguments)
-        )
+        arguments["OUTPUT_ALIGNED"] = c.aligned(FEATURE.matrix, stride=FEATURE.stride)
+        launches.append(Launch(_lookup_kernel, c.records, c.records[:, FEATURE.bags], arguments))
     run(layout.device, launches)
     return outputs
 
@@ -46,12 +40,11 @@ def gather(bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
     layout, result = bags.layout, BagGradients.empty(bags)
     features = descriptors.pieces(result)
     _copies = descriptors.add_gradients(features, layout, gradients)
-    items = np.where(features["matrix"], features["bags"], 0)
     launches = []
-    for c in width_classes(features["width"], layout.dtype):
-        aligned = c.aligned(features["matrix"], features["stride"] * layout.dtype.itemsize)
-        arguments = GATHER.arguments(c.block, layout.dtype, aligned)
-        launches.append(Launch(_gather_kernel, words(features)[c.members], items[c.members], arguments))
+    for c in width_classes(words(features), FEATURE.width, layout.dtype):
+        arguments = GATHER.arguments(c.block, layout.dtype, c.aligned(FEATURE.matrix, stride=FEATURE.stride))
+        items = np.where(c.records[:, FEATURE.matrix], c.records[:, FEATURE.bags], 0)
+        launches.append(Launch(_gather_kernel, c.records, items, arguments))
     run(layout.device, launches)
     return result
 
@@ -60,14 +53,12 @@ def weight_gradients(gradients: BagGradients, tables: Sequence[Tensor]) -> Tenso
     layout = gradients.bags.layout
     result = torch.empty_like(gradients.bags.ids, dtype=torch.float32)
     features = descriptors.pieces(gradients, tables)
-    items = np.where((features["weights"] != 0) & (features["bags"] > 0), features["count"], 0)
     features["matrix"] = result.data_ptr() + 4 * gradients.bags.id_starts[:-1]
+    features["count"] *= (features["weights"] != 0) & (features["bags"] > 0)
     launches = []
-    for c in width_classes(features["width"], layout.dtype):
-        arguments = GATHER.arguments(c.block, layout.dtype, c.aligned(features["weight"], features["values"]))
-        launches.append(
-            Launch(_weight_gradients_kernel, words(features)[c.members], items[c.members], arguments)
-        )
+    for c in width_classes(words(features), FEATURE.width, layout.dtype):
+        arguments = GATHER.arguments(c.block, layout.dtype, c.aligned(FEATURE.weight, FEATURE.values))
+        launches.append(Launch(_weight_gradients_kernel, c.records, c.records[:, FEATURE.count], arguments))
     run(layout.device, launches)
     return result
 
@@ -80,7 +71,6 @@ def _lookup_kernel(
     DTYPE: tl.constexpr,
     VECTOR: tl.constexpr,
     OUTPUT_ALIGNED: tl.constexpr,
-    UNROLL: tl.constexpr,
 ) -> None:
     """Pool `ROWS` bags side by side: each turn of the loop adds every bag's next row."""
     feature, bag = locate(plan, ROWS)
@@ -98,19 +88,17 @@ def _lookup_kernel(
 
     total = tl.full((ROWS, BLOCK), 0, tl.float32)
     size = tl.full((ROWS,), 0, tl.int32)
+    row = tl.load(ids + at, at < end, -1)
     turns = tl.max(end - at)
     while turns > 0:
-        for _ in tl.static_range(UNROLL):
-            row = tl.load(ids + at, at < end, -1)
-            kept = (row >= 0) & (row < rows) & (row != padding)
-            scale = tl.load(
-                weights.to(tl.pointer_type(tl.float32)) + at, tl.where(kept, weights, 0) != 0, 1.0
-            )
-            pointers = row_pointers(table + row * row_bytes, BLOCK, DTYPE, VECTOR > 1)
-            total += scale[:, None] * load_float(pointers, kept[:, None] & columns)
-            size += kept.to(tl.int32)
-            at += 1
-            turns -= 1
+        kept = (row >= 0) & (row < rows) & (row != padding)
+        pointers = row_pointers(table + row * row_bytes, BLOCK, DTYPE, VECTOR > 1)
+        scale = tl.load(weights.to(tl.pointer_type(tl.float32)) + at, tl.where(kept, weights, 0) != 0, 1.0)
+        at += 1
+        row = tl.load(ids + at, at < end, -1)  # a turn early, so that it arrives with these rows
+        total += scale[:, None] * load_float(pointers, kept[:, None] & columns)
+        size += kept.to(tl.int32)
+        turns -= 1
     if pooling == MEAN:
         total /= tl.maximum(size, 1).to(tl.float32)[:, None]
     pointers = row_pointers(_places(feature, bag, DTYPE), BLOCK, DTYPE, OUTPUT_ALIGNED)

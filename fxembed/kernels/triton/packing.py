@@ -14,16 +14,14 @@ from .primitives import FEATURE, fields, load_float, locate
 
 # A record is a FEATURE, then a SOURCE each for the ids, the offsets and the weights.
 SOURCE = fields(descriptors.SOURCE)
-IDS, OFFSETS, WEIGHTS = (
-    tl.constexpr(len(descriptors.FEATURE) + i * len(descriptors.SOURCE)) for i in range(3)
-)
+IDS, OFFSETS, WEIGHTS = (tl.constexpr(len(FEATURE.value) + i * len(SOURCE.value)) for i in range(3))
 
 
 def pack(layout: Layout, inputs: Inputs) -> Bags:
     bags = Bags.empty(layout, inputs)
     features = descriptors.features(bags)
     sources, _copies = descriptors.sources(inputs)
-    records = np.hstack([words(features), *words(sources)])
+    records = np.concatenate([words(features), *words(sources)], 1)
     items = np.maximum(features["count"], features["bags"] + 1)
     faults = monitor(bags.ids.device)
     arguments = {

@@ -20,12 +20,10 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 def fields(record: np.dtype, *extra: str) -> tl.constexpr:
     """Each field's position in a record that `extra` fields follow, as attributes that kernels can read."""
-    names = [*(record.names or ()), *extra]
-    positions = namedtuple("positions", names)(*range(len(names)))  # type: ignore[misc]
-    result = tl.constexpr(positions)
-    vars(result).update(
-        positions._asdict()
-    )  # the compiler looks inside a constexpr; the interpreter does not
+    positions = {name: position for position, name in enumerate([*(record.names or ()), *extra])}
+    # The compiler looks for attributes in a constexpr's value, and the interpreter in the constexpr itself.
+    result = tl.constexpr(namedtuple("positions", positions)(**positions))
+    vars(result).update(positions)
     return result
 
 

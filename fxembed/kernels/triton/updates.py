@@ -10,12 +10,12 @@ of the next smaller size, and takes the place of the first of them. There are no
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from .. import descriptors
 from ..interface import Rule, Target, starts
@@ -24,7 +24,7 @@ from .launch import DTYPES, Launch, Tiling, kernel, run, width_classes, words
 from .primitives import bag_of, fields, load_float, locate, row_pointers, store_float, within
 
 APPLY = Tiling(warps=1, elements=16)
-PARTIALS = Tiling(warps=1, elements=16)
+PARTIALS = Tiling(warps=1, elements=32)
 
 CHUNK = tl.constexpr(16)
 CHUNK_SIZES = tl.constexpr(0x1111_1111_1111_1111)  # the powers of CHUNK, as bits
@@ -35,10 +35,6 @@ MAX_CHUNKS = 64  # a table's largest chunks are large enough that there are no m
 PIECE = fields(descriptors.FEATURE, "start", "first_key")
 TARGET = fields(descriptors.TARGET, "start", "first_key", "partials")
 
-ADAGRAD, ADAM = tl.constexpr(Rule.ADAGRAD.value), tl.constexpr(Rule.ADAM.value)
-ROW_WISE_ADAGRAD = tl.constexpr(Rule.ROW_WISE_ADAGRAD.value)
-ROW_WISE_ADAM = tl.constexpr(Rule.ROW_WISE_ADAM.value)
-
 
 def update(rule: Rule, targets: Sequence[Target]) -> None:
     if not targets:
@@ -47,57 +43,66 @@ def update(rule: Rule, targets: Sequence[Target]) -> None:
     faults = monitor(device)
     faults.updated = True
     tables, pieces = descriptors.targets(targets)
-    counts, first_keys = tables["count"], starts(tables["rows"] + 1)
-    if not counts.any():
+    counts = tables["count"]
+    # For each table, then in total: the first entry, the first key and the first float of the partial sums.
+    sizes = (counts, tables["rows"] + 1, (counts // CHUNK.value + 1) * ((tables["width"] + 3) & -4))
+    firsts = np.zeros((len(tables) + 1, 3), np.int64)
+    np.add.accumulate(sizes, 1, out=firsts[1:].T)
+    count, keys, floats = firsts[-1].tolist()
+    if not count:
         return
-    entries = _sorted_entries(tables, pieces, first_keys, device)
+    entries = _sorted_entries(tables, pieces, firsts[:-1, 1], keys, device)
+    partials = torch.empty(floats, dtype=torch.float32, device=device)
+    firsts[:, 2] = partials.data_ptr() + 4 * firsts[:, 2]
+    records = np.concatenate([words(tables), firsts[:-1]], 1)
 
-    partial_starts = starts(-(-counts // CHUNK.value) * (-(-tables["width"] // 4) * 4))
-    partials = torch.empty(int(partial_starts[-1]), dtype=torch.float32, device=device)
-    extra = (starts(counts)[:-1], first_keys[:-1], partials.data_ptr() + 4 * partial_starts[:-1])
-    records = np.column_stack([words(tables), *extra])
-    states = [DTYPES[state.dtype] for state in targets[0].state] + [tl.float32] * 2
-    rule_arguments = {"flag": faults.flag, "RULE": rule.value, "FIRST": states[0], "SECOND": states[1]}
-    first_wide, second_wide = rule not in (Rule.SGD, Rule.ROW_WISE_ADAGRAD), rule == Rule.ADAM
-    addresses = tables["weight"] | tables["first_state"] * first_wide | tables["second_state"] * second_wide
-    values_aligned = not (pieces["values"] & 15).any()
+    row_wise = rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM)
+    *moment, squares = [DTYPES[state.dtype] for state in targets[0].state] or [None]
+    rule_arguments = {"MOMENT": moment[0] if moment else None, "SQUARES": squares, "ROW_WISE": row_wise}
+    matrices = (TARGET.weight, TARGET.first_state, TARGET.second_state)[
+        : 1 + len(targets[0].state) - row_wise
+    ]
+    values_aligned = np.bitwise_or.reduce(pieces["values"]) % 16 == 0
 
     launches = []
-    for c in width_classes(tables["width"], dtype):
-        its_records, its_counts = records[c.members], counts[c.members]
-        aligned = values_aligned and c.aligned(addresses)
-        span, longest = 1, int(its_counts.max())
+    for c in width_classes(records, TARGET.width, dtype):
+        counts, aligned = c.records[:, TARGET.count], bool(values_aligned) and c.aligned(*matrices)
+        span, longest = 1, int(counts.max())
         while span == 1 or longest > span * MAX_CHUNKS:
             arguments = {**entries, "span": span, **PARTIALS.arguments(c.block, torch.float32, aligned)}
             span *= CHUNK.value
-            launches.append(Launch(_partials_kernel, its_records, -(-its_counts // span), arguments))
-        arguments = {**entries, "span": span, **rule_arguments, **APPLY.arguments(c.block, dtype, aligned)}
-        launches.append(Launch(_apply_kernel, its_records, its_counts, arguments))
+            launches.append(Launch(_partials_kernel, c.records, (counts + (span - 1)) // span, arguments))
+        arguments = {**entries, "span": span, "flag": faults.flag, **APPLY.arguments(c.block, dtype, aligned)}
+        launches.append(Launch(_apply_kernel, c.records, counts, arguments | rule_arguments))
     run(device, launches)
 
 
 def _sorted_entries(
-    tables: np.ndarray, pieces: np.ndarray, first_keys: np.ndarray, device: torch.device
-) -> dict[str, Any]:
-    """An entry for each id: sorted `keys`, their `order`, and by that each gradient's address and scale."""
+    tables: np.ndarray, pieces: np.ndarray, first_keys: np.ndarray, key_count: int, device: torch.device
+) -> dict[str, Tensor | None]:
+    """For each id, in the order of the keys: its key, its gradient's address and its per-sample weight."""
     piece_starts = starts(pieces["count"])
     count = int(piece_starts[-1])
-    keys = torch.empty(count, dtype=torch.int32 if first_keys[-1] < 2**31 else torch.int64, device=device)
+    keys = torch.empty(count, dtype=torch.int32 if key_count < 2**31 else torch.int64, device=device)
     sources = torch.empty(count, dtype=torch.int64, device=device)
-    weighted = int(pieces["weights"].any())
-    scales = torch.empty(count if weighted else 1, dtype=torch.float32, device=device)
-    arguments = {"keys": keys, "sources": sources, "scales": scales, "weighted": weighted}
+    scales = torch.empty(count, dtype=torch.float32, device=device) if pieces["weights"].any() else None
 
     pieces["rows"] = tables["rows"].repeat(tables["pieces"])
-    records = np.column_stack([words(pieces), piece_starts[:-1], first_keys[:-1].repeat(tables["pieces"])])
-    run(device, [Launch(_entries_kernel, records, pieces["count"], {**arguments, "ROWS": 512})])
-    arguments["keys"], arguments["order"] = keys.sort(stable=True)
-    return arguments
+    extra = (piece_starts[:-1, None], first_keys.repeat(tables["pieces"])[:, None])
+    arguments = {"keys": keys, "sources": sources, "scales": scales, "ROWS": 512}
+    run(
+        device,
+        [Launch(_entries_kernel, np.concatenate([words(pieces), *extra], 1), pieces["count"], arguments)],
+    )
+    keys, order = keys.sort(stable=True)
+    # Reordering them here spares every step of every walk two loads that wait for each other.
+    scales = None if scales is None else scales.take(order)
+    return {"keys": keys, "sources": sources.take(order), "scales": scales}
 
 
-@kernel(do_not_specialize=["weighted"])
+@kernel
 def _entries_kernel(
-    plan: tl.tensor, keys: tl.tensor, sources: tl.tensor, scales: tl.tensor, weighted: int, ROWS: tl.constexpr
+    plan: tl.tensor, keys: tl.tensor, sources: tl.tensor, scales: tl.tensor | None, ROWS: tl.constexpr
 ) -> None:
     piece, at = locate(plan, ROWS)
     live = at < tl.load(piece + PIECE.count)
@@ -111,20 +116,18 @@ def _entries_kernel(
     else:
         kept &= False
     tl.store(keys + entry, tl.load(piece + PIECE.first_key) + tl.where(kept, row, rows), live)
-    if weighted != 0:
+    if scales is not None:
         weights = tl.load(piece + PIECE.weights)
         scale = tl.load(weights.to(tl.pointer_type(tl.float32)) + at, tl.where(live, weights, 0) != 0, 1.0)
         tl.store(scales + entry, scale, live)
 
 
-@kernel(do_not_specialize=["weighted", "span"])
+@kernel(do_not_specialize=["span"])
 def _partials_kernel(
     plan: tl.tensor,
     keys: tl.tensor,
-    order: tl.tensor,
     sources: tl.tensor,
-    scales: tl.tensor,
-    weighted: int,
+    scales: tl.tensor | None,
     span: int,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -134,94 +137,84 @@ def _partials_kernel(
     """Make the partial sums of chunks of `span * CHUNK` entries from those of `span` entries."""
     target, chunk = locate(plan, ROWS)
     at = chunk * span * CHUNK
-    key, row, starts_run = _classify(target, keys, at)
+    key, source, row, starts_run = _read_entries(target, keys, sources, at)
     active = (row >= 0) & ~starts_run
     width = tl.load(target + TARGET.width)
-    columns = within(width, BLOCK, VECTOR)
     end = tl.minimum(at + span * CHUNK, tl.load(target + TARGET.count))
-    total = _walk(
-        target, keys, order, sources, scales, weighted, key, at, end, active, span, False, BLOCK, VECTOR
-    )
+    total = _walk(target, keys, sources, scales, key, source, at, end, active, span, False, BLOCK, VECTOR)
     slot = tl.load(target + TARGET.partials) + chunk * span * width * 4
-    tl.store(row_pointers(slot, BLOCK, DTYPE, VECTOR > 1), total, active[:, None] & columns)
+    tl.store(
+        row_pointers(slot, BLOCK, DTYPE, VECTOR > 1), total, active[:, None] & within(width, BLOCK, VECTOR)
+    )
 
 
-@kernel(do_not_specialize=["weighted", "span"])
+@kernel(do_not_specialize=["span"])
 def _apply_kernel(
     plan: tl.tensor,
     keys: tl.tensor,
-    order: tl.tensor,
     sources: tl.tensor,
-    scales: tl.tensor,
-    weighted: int,
+    scales: tl.tensor | None,
     span: int,
     flag: tl.tensor,
-    RULE: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
+    MOMENT: tl.constexpr,
+    SQUARES: tl.constexpr,
+    ROW_WISE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DTYPE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Move the rows whose runs start among `ROWS` entries. `FIRST` and `SECOND` are the states' dtypes."""
+    """Move the rows whose runs start among `ROWS` entries.
+
+    The rule is given by its states' dtypes: SGD has none, Adagrad has `SQUARES`, and Adam also `MOMENT`.
+    """
     target, at = locate(plan, ROWS)
-    key, row, starts_run = _classify(target, keys, at)
-    owner = tl.where(tl.load(flag) == 0, row, -1) >= 0
-    owner &= starts_run
-    if tl.max(owner.to(tl.int32)) == 0:
-        return
+    key, source, row, starts_run = _read_entries(target, keys, sources, at)
+    owner = starts_run & (tl.where(tl.load(flag) == 0, row, -1) >= 0)
     width = tl.load(target + TARGET.width)
     mask = owner[:, None] & within(width, BLOCK, VECTOR)
 
     # The row and its state are asked for first, so that they arrive during the walk.
     weight_at = _table_rows(target + TARGET.weight, row * width, BLOCK, DTYPE, VECTOR > 1)
     w = load_float(weight_at, mask)
-    if RULE == ADAM or RULE == ROW_WISE_ADAM:
-        moment_at = _table_rows(target + TARGET.first_state, row * width, BLOCK, FIRST, VECTOR > 1)
+    squares_field = target + TARGET.first_state
+    if MOMENT is not None:
+        moment_at = _table_rows(target + TARGET.first_state, row * width, BLOCK, MOMENT, VECTOR > 1)
         moment = load_float(moment_at, mask)
-    if RULE == ADAGRAD:
-        squares_at = _table_rows(target + TARGET.first_state, row * width, BLOCK, FIRST, VECTOR > 1)
-    elif RULE == ADAM:
-        squares_at = _table_rows(target + TARGET.second_state, row * width, BLOCK, SECOND, VECTOR > 1)
-    elif RULE == ROW_WISE_ADAGRAD:
-        squares_at = _table_rows(target + TARGET.first_state, row, 1, FIRST, False)
-    elif RULE == ROW_WISE_ADAM:
-        squares_at = _table_rows(target + TARGET.second_state, row, 1, SECOND, False)
-    ROW_WISE: tl.constexpr = RULE == ROW_WISE_ADAGRAD or RULE == ROW_WISE_ADAM
-    squares_mask = owner[:, None] if ROW_WISE else mask
-    if RULE != 0:
+        squares_field = target + TARGET.second_state
+    if SQUARES is not None:
+        if ROW_WISE:
+            squares_at, squares_mask = _table_rows(squares_field, row, 1, SQUARES, False), owner[:, None]
+        else:
+            squares_at, squares_mask = (
+                _table_rows(squares_field, row * width, BLOCK, SQUARES, VECTOR > 1),
+                mask,
+            )
         squares = load_float(squares_at, squares_mask)
 
     count = tl.load(target + TARGET.count)
-    g = _walk(
-        target, keys, order, sources, scales, weighted, key, at, count, owner, span, True, BLOCK, VECTOR
-    )
+    g = _walk(target, keys, sources, scales, key, source, at, count, owner, span, True, BLOCK, VECTOR)
 
-    settings = target.to(tl.pointer_type(tl.float64))
-    g *= tl.load(settings + TARGET.sign).to(tl.float32)
-    l2 = tl.load(settings + TARGET.l2).to(tl.float32)
+    g *= _setting(target + TARGET.sign)
+    l2 = _setting(target + TARGET.l2)
     if l2 != 0:
         g += l2 * w
     step = g
-    if RULE != 0:
+    if SQUARES is not None:
         square = g * g
         if ROW_WISE:
             square = tl.sum(square, 1, keep_dims=True) / width.to(tl.float32)
             tl.debug_barrier()  # all threads of a row read its one number before one of them writes it
-        if RULE == ADAM or RULE == ROW_WISE_ADAM:
-            step = moment + tl.load(settings + TARGET.rate1).to(tl.float32) * (g - moment)
+        if MOMENT is not None:
+            step = moment + _setting(target + TARGET.rate1) * (g - moment)
             store_float(moment_at, step, mask)
-            squares += tl.load(settings + TARGET.rate2).to(tl.float32) * (square - squares)
+            squares += _setting(target + TARGET.rate2) * (square - squares)
         else:
             squares += square
         store_float(squares_at, squares, squares_mask)
-        step /= tl.sqrt(squares) + tl.load(settings + TARGET.eps).to(tl.float32)
-    w = (
-        tl.load(settings + TARGET.shrink).to(tl.float32) * w
-        - tl.load(settings + TARGET.lr).to(tl.float32) * step
-    )
-    if DTYPE != tl.float32:
+        step /= tl.sqrt(squares) + _setting(target + TARGET.eps)
+    w = _setting(target + TARGET.shrink) * w - _setting(target + TARGET.lr) * step
+    if DTYPE.primitive_bitwidth == 16:
         seed = tl.load(target + TARGET.seed)
         if seed != 0:
             w = _round_stochastically(w, seed, row, BLOCK, DTYPE)
@@ -229,25 +222,27 @@ def _apply_kernel(
 
 
 @triton.jit
-def _classify(target: tl.tensor, keys: tl.tensor, at: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each entry's key, its row (negative if it is to be skipped), and whether it starts a run."""
-    keys += tl.load(target + TARGET.start) + at
+def _read_entries(
+    target: tl.tensor, keys: tl.tensor, sources: tl.tensor, at: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Each entry's key, its source, its row (negative if it is to be skipped) and whether it starts a run."""
+    entry = tl.load(target + TARGET.start) + at
     live = at < tl.load(target + TARGET.count)
-    key = tl.load(keys, live, -1)
+    key = tl.load(keys + entry, live, -1)
+    source = tl.load(sources + entry, live, 0)
+    before = tl.load(keys + entry - 1, live & (at > 0), -1)
     row = key - tl.load(target + TARGET.first_key)
-    row = tl.where(row < tl.load(target + TARGET.rows), row, -1)
-    return key, row, key != tl.load(keys - 1, live & (at > 0), -1)
+    return key, source, tl.where(row < tl.load(target + TARGET.rows), row, -1), key != before
 
 
 @triton.jit
 def _walk(
     target: tl.tensor,
     keys: tl.tensor,
-    order: tl.tensor,
     sources: tl.tensor,
-    scales: tl.tensor,
-    weighted: tl.tensor,
+    scales: tl.tensor | None,
     key: tl.tensor,
+    source: tl.tensor,
     at: tl.tensor,
     end: tl.tensor,
     active: tl.tensor,
@@ -262,23 +257,30 @@ def _walk(
     width = tl.load(target + TARGET.width)
     columns = within(width, BLOCK, VECTOR)
     total = tl.full((at.shape[0], BLOCK), 0, tl.float32)
-    reach = tl.full(at.shape, 1, tl.int64) * (1 if STARTS_RUN else span)  # a run's start has no partial sum
+    first = at if STARTS_RUN else at - 1  # no chunk has a partial sum for a run that starts with it
     going = tl.max(active.to(tl.int32))
     while going != 0:
-        whole = (reach > 1) & (at & (CHUNK - 1) == 0)
-        single = active & ~whole
-        entry = tl.load(order + start + at, single, 0)
-        # The largest chunk that starts here is given by the lowest bit that is set.
+        # The entries that this turn covers: the largest chunk that starts here goes by the lowest set bit.
         lowest = at & -at
-        following = at + tl.where(whole, tl.minimum((2 * lowest - (lowest >> 3)) & CHUNK_SIZES, span), 1)
-        goes_on = tl.load(keys + start + following, active & (following < end), -1) == key
-        scale = tl.load(scales + entry, tl.where(single, weighted, 0) != 0, 1.0)
-        source = tl.where(whole, partials + at * width // (CHUNK // 4), tl.load(sources + entry, single, 0))
+        size = tl.minimum((2 * lowest - (lowest >> 3)) & CHUNK_SIZES, span)
+        size = tl.where((lowest >= CHUNK) & (at != first), size, 1)
+        source = tl.where(size > 1, partials + at // CHUNK * width * 4, source)
         pointers = row_pointers(source, BLOCK, tl.float32, VECTOR > 1)
-        total += scale[:, None] * tl.load(pointers, active[:, None] & columns, 0.0)
-        at, active, reach = following, active & goes_on, tl.maximum(reach, span)
+        if scales is not None:
+            scale = tl.load(scales + start + at, active & (size == 1), 1.0)
+        at += size
+        following = tl.load(keys + start + at, active & (at < end), -1)
+        source = tl.load(sources + start + at, active & (at < end), 0)
+        gradient = tl.load(pointers, active[:, None] & columns, 0.0)
+        total += gradient if scales is None else scale[:, None] * gradient
+        active &= following == key
         going = tl.max(active.to(tl.int32))
     return total
+
+
+@triton.jit
+def _setting(field: tl.tensor) -> tl.tensor:
+    return tl.load(field).to(tl.float64, bitcast=True).to(tl.float32)
 
 
 @triton.jit
@@ -297,7 +299,7 @@ def _round_stochastically(
     noise = _hash(_hash(seed.to(tl.uint32)) + row.to(tl.uint32))
     noise = _hash(noise[:, None] + tl.arange(0, BLOCK).to(tl.uint32)[None, :])
     shift = 0.0
-    if DTYPE == tl.float16:  # its subnormals are spaced as its smallest normal numbers are: round them there
+    if DTYPE.is_fp16():  # its subnormals are spaced as its smallest normal numbers are: round them there
         shift = tl.where(tl.abs(x) < 2.0**-14, tl.where(x < 0, -(2.0**-14), 2.0**-14), 0.0)
     bits = ((x + shift).to(tl.uint32, bitcast=True) + (noise >> (32 - LOST))) >> LOST << LOST
     return tl.where(x == x, bits.to(tl.float32, bitcast=True) - shift, x)
