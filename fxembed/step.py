@@ -154,8 +154,11 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _can_write(weight: Tensor, gradient: RowGradient, state: dict[str, Any]) -> bool:
-    like = (gradient.held.shape, gradient.held.dtype, gradient.held.device)
-    return fits(weight, *like) and all(fits(state[key], *like) for key in _MATRICES if key in state)
+    shape, dtype, device = gradient.held.shape, gradient.held.dtype, gradient.held.device
+    for key in _MATRICES:
+        if key in state and not fits(state[key], shape, dtype, device):
+            return False
+    return fits(weight, shape, dtype, device)
 
 
 Planned = tuple[Rule, Settings, tuple[Tensor, ...]]
@@ -184,7 +187,7 @@ def _why_not_adagrad(optimizer: Optimizer, group: Group) -> str | None:
 
 def _plan_adagrad(optimizer: Optimizer, tables: list[tuple[Group, Tensor]]) -> list[Planned]:
     states = [optimizer.state[p] for _, p in tables]
-    torch_internals.add_to_each([state["step"] for state in states], 1)
+    torch_internals.add_one_to_each([state["step"] for state in states])
     planned: list[Planned] = []
     for (group, _), state in zip(tables, states):
         lr = float(group["lr"])

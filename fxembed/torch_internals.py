@@ -13,7 +13,14 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
-add_to_each = torch._foreach_add_
+
+
+def add_one_to_each(counters: list[Tensor]) -> None:
+    if all(counter.is_cpu for counter in counters):
+        # Given a number, torch would wrap it in a new tensor for each of them.
+        torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1)
+    else:
+        torch._foreach_add_(counters, 1)
 
 
 def wrapper(cls: type[Any], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
