@@ -156,6 +156,13 @@ def test_a_fault_raises_without_any_update(late_checks, device_catches_up):
             BACKEND.pack(good.layout, good.inputs)
 
 
+def test_a_fault_is_raised_even_if_its_ids_are_gone(late_checks):
+    _, bad = good_and_bad()
+    BACKEND.pack(bad.layout, bad.inputs).ids.zero_()
+    with pytest.raises(IndexError, match="overwritten"):
+        BACKEND.check()
+
+
 @pytest.mark.parametrize("offsets", [[0, 2**40, 3], [-(2**40), 1, 2], [5, 3, 0], [2**63 - 1, -(2**63), 1]])
 def test_bad_offsets_are_harmless_until_they_are_raised(late_checks, offsets):
     specs = [Spec(0, Pooling.MEAN, padding=1), Spec(0, Pooling.SUM, weighted=True)]

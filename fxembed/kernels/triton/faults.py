@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 from collections import deque
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -25,8 +25,8 @@ class Monitor:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         with torch.inference_mode(False):
-            self.flag = torch.zeros(1, dtype=torch.int32, device=device)
             self.host_flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+            self.flag = self.host_flag.to(device, copy=True)  # a blocking copy, so that any stream may use it
         self.updated = False  # since the last `pack`
         self._seen = self.host_flag.numpy()
         self._pending: deque[tuple[Any, Bags]] = deque()
@@ -65,7 +65,7 @@ class Monitor:
         """An event that completes with the work queued so far, or None if that is done already."""
         return torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
 
-    def _raise(self, suspects: list[Bags]) -> None:
+    def _raise(self, suspects: list[Bags]) -> NoReturn:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # updates queued on any stream must still find the flag set
         self._pending.clear()
@@ -73,6 +73,9 @@ class Monitor:
         self.host_flag.zero_()
         for bags in suspects:
             validate(bags)
+        raise IndexError(
+            f"A lookup on {self.device} had a bad id or offset, which has since been overwritten."
+        )
 
 
 _monitors: dict[torch.device, Monitor] = {}

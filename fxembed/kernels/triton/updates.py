@@ -59,14 +59,13 @@ def update(rule: Rule, targets: Sequence[Target]) -> None:
     row_wise = rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM)
     *moment, squares = [DTYPES[state.dtype] for state in targets[0].state] or [None]
     rule_arguments = {"MOMENT": moment[0] if moment else None, "SQUARES": squares, "ROW_WISE": row_wise}
-    matrices = (TARGET.weight, TARGET.first_state, TARGET.second_state)[
-        : 1 + len(targets[0].state) - row_wise
-    ]
-    values_aligned = np.bitwise_or.reduce(pieces["values"]) % 16 == 0
+    addresses = [TARGET.weight, TARGET.first_state, TARGET.second_state]
+    matrices = addresses[: 1 + len(targets[0].state) - row_wise]  # a row-wise state needs no alignment
+    values_aligned = not np.bitwise_or.reduce(pieces["values"]) % 16
 
     launches = []
     for c in width_classes(records, TARGET.width, dtype):
-        counts, aligned = c.records[:, TARGET.count], bool(values_aligned) and c.aligned(*matrices)
+        counts, aligned = c.records[:, TARGET.count], values_aligned and c.aligned(*matrices)
         span, longest = 1, int(counts.max())
         while span == 1 or longest > span * MAX_CHUNKS:
             arguments = {**entries, "span": span, **PARTIALS.arguments(c.block, torch.float32, aligned)}
@@ -89,11 +88,9 @@ def _sorted_entries(
 
     pieces["rows"] = tables["rows"].repeat(tables["pieces"])
     extra = (piece_starts[:-1, None], first_keys.repeat(tables["pieces"])[:, None])
+    records = np.concatenate([words(pieces), *extra], 1)
     arguments = {"keys": keys, "sources": sources, "scales": scales, "ROWS": 512}
-    run(
-        device,
-        [Launch(_entries_kernel, np.concatenate([words(pieces), *extra], 1), pieces["count"], arguments)],
-    )
+    run(device, [Launch(_entries_kernel, records, pieces["count"], arguments)])
     keys, order = keys.sort(stable=True)
     # Reordering them here spares every step of every walk two loads that wait for each other.
     scales = None if scales is None else scales.take(order)
