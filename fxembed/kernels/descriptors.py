@@ -63,7 +63,7 @@ def sources(inputs: Inputs) -> tuple[np.ndarray, list[Tensor]]:
 def features(bags: Bags, tables: Sequence[Tensor] = ()) -> np.ndarray:
     """FEATURE records that say where the packed inputs are, and the tables if they are given."""
     layout = bags.layout
-    result = _template(layout).copy()
+    result = _template(layout).copy().view(FEATURE)
     first = bags.id_starts[:-1]
     result["count"] = bags.id_starts[1:] - first
     result["ids"] = bags.ids.data_ptr() + 8 * first
@@ -137,5 +137,5 @@ def _template(layout: Layout) -> np.ndarray:
             result[name] = column
         result["offsets"] = 8 * layout.offset_starts[:-1]
         result["stride"] = [layout.matrices[f.output][1] for f in layout.features]
-        layout.cache["features"] = result
+        layout.cache["features"] = result.view(np.int64)  # NumPy is slow to copy records
     return layout.cache["features"]

@@ -91,9 +91,7 @@ def test_in_and_beside_forked_data_loader_workers(threads):
 
 
 def test_compiled_kernels_are_cached_on_disk(tmp_path):
-    code = (
-        "import numpy; from fxembed.kernels.cpu.lookup import gather; print(gather(numpy.float32).cache_hits)"
-    )
+    code = "import numpy, fxembed.kernels.cpu.lookup as k; print(k.gather(8, numpy.float32).cache_hits)"
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     hits = [
         subprocess.check_output([sys.executable, "-c", code], env=environment, timeout=200) for _ in range(2)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from ..interface import BagGradients, Bags, Inputs, Layout, Rule, Target
 from ..validation import validate
 from . import lookup, update
 from .runtime import address, launch
-from .simd import ELEMENT
+from .simd import ELEMENT, lanes_for
 
 
 class Cpu:
@@ -37,14 +39,14 @@ class Cpu:
         outputs = bags.layout.empty_outputs()
         records = descriptors.features(bags, tables)
         descriptors.add_outputs(records, bags.layout, outputs)
-        launch(lookup.lookup(ELEMENT[bags.layout.dtype]), records, _floats_read(records))
+        _launch_by_width(lookup.lookup, [ELEMENT[bags.layout.dtype]], records, "count")
         return outputs
 
     def gather(self, bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
         result = BagGradients.empty(bags)
         records = descriptors.pieces(result)
         _copies = descriptors.add_gradients(records, bags.layout, gradients)
-        launch(lookup.gather(ELEMENT[bags.layout.dtype]), records, records["bags"] * records["width"])
+        _launch_by_width(lookup.gather, [ELEMENT[bags.layout.dtype]], records, "bags")
         return result
 
     def weight_gradients(self, gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
@@ -52,18 +54,30 @@ class Cpu:
         result = torch.empty_like(bags.ids, dtype=torch.float32)
         records = descriptors.pieces(gradients, tables)
         records["weights"] = np.where(bags.weighted, result.data_ptr() + 4 * bags.id_starts[:-1], 0)
-        launch(lookup.weight_gradients(ELEMENT[bags.layout.dtype]), records, _floats_read(records))
+        _launch_by_width(lookup.weight_gradients, [ELEMENT[bags.layout.dtype]], records, "count")
         return result
 
     def update(self, rule: Rule, targets: Sequence[Target]) -> None:
         weight, _, _, state, _ = targets[0]
-        compiled = update.update(ELEMENT[weight.dtype], ELEMENT[state[0].dtype if state else torch.float32])
+        constants = [int(rule), ELEMENT[weight.dtype], ELEMENT[state[0].dtype if state else torch.float32]]
         records, pieces = descriptors.targets(targets)
-        launch(compiled, records, _floats_read(records), address(pieces), rule)
+        _launch_by_width(update.update, constants, records, "count", address(pieces))
 
 
-def _floats_read(records: np.ndarray) -> np.ndarray:
-    return records["count"] * (records["width"] + 16)  # a row costs at least a cache line
+def _launch_by_width(
+    kernel: Callable[..., Any], constants: list[Any], records: np.ndarray, rows: str, extra: int = 0
+) -> None:
+    """One launch for each number of lanes. The field `rows` says how many rows a record reads."""
+    for lanes, chosen in _by_lanes(records["width"].tobytes()):
+        part = records[chosen]
+        launch(kernel(lanes, *constants), part, part[rows] * (part["width"] + 16), extra)
+
+
+@functools.lru_cache(256)
+def _by_lanes(widths: bytes) -> list[tuple[int, Any]]:
+    lanes = np.array([lanes_for(width) for width in np.frombuffer(widths, np.int64).tolist()])
+    kinds = np.unique(lanes).tolist()
+    return [(kind, lanes == kind if len(kinds) > 1 else slice(None)) for kind in kinds]
 
 
 BACKEND = Cpu()

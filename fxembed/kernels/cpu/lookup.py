@@ -10,9 +10,10 @@ import numpy as np
 from ..descriptors import FEATURE, SOURCE
 from ..interface import NO_PADDING, Pooling
 from .runtime import EXTRA, FAULTS, ITEMS, RECORDS, jit, kernel, share, tasks
-from .simd import LANES, advance, first_of, load, pointer, prefetch, record, splat, store, total
+from .simd import REGISTER, advance, lanes_of, load, pointer, prefetch, record, store, total, zeros
 
 _ONE = np.float32(1)
+_SUM, _MEAN = int(Pooling.SUM), int(Pooling.MEAN)
 
 
 @kernel
@@ -52,14 +53,16 @@ def _copy_strided(source: Any, start: Any, out: Any, first: int, end: int) -> No
 
 @jit
 def _copy_weights(source: Any, out: Any, first: int, end: int, element_type: type) -> None:
-    start = pointer(source.address, element_type)
+    start, like = pointer(source.address, element_type), zeros(REGISTER)
     if source.columns == source.count and source.stride == 1:
-        for position in range(first, end, LANES):
-            store(out, position, end, load(start, position, end))
+        for position in range(first, end, REGISTER):
+            store(
+                advance(out, position), end - position, load(advance(start, position), end - position, like)
+            )
         return
     for position in range(first, end):
         row, column = divmod(position, source.columns)
-        out[position] = total(load(advance(start, row * source.row_stride + column * source.stride), 0, 1))
+        out[position] = total(load(advance(start, row * source.row_stride + column * source.stride), 1, like))
 
 
 @jit
@@ -88,83 +91,66 @@ def _pack_offsets(f: Any, source: Any) -> bool:
 
 
 @kernel
-def lookup(table_type: type) -> Callable[[Any], None]:
+def lookup(lanes: int, table_type: type) -> Callable[[Any], None]:
     def run(job: Any) -> None:
+        zero = zeros(lanes)
         for index, part, parts in tasks(job):
             f = record(job[RECORDS], index, FEATURE)
             first, end = share(f.bags, part, parts)
-            _pool(
-                f,
-                pointer(f.weight, table_type),
-                pointer(f.matrix, table_type),
-                row_scratch(f.width),
-                first,
-                end,
-            )
+            for column in range(0, f.width, lanes):
+                table = advance(pointer(f.weight, table_type), column)
+                matrix = advance(pointer(f.matrix, table_type), column)
+                if f.width - column >= lanes and not f.weights:  # the common case, with no test in its loop
+                    _pool(f, table, matrix, first, end, lanes, False, zero)
+                else:
+                    _pool(f, table, matrix, first, end, min(f.width - column, lanes), f.weights != 0, zero)
 
     return run
 
 
 @jit
-def _pool(f: Any, table: Any, matrix: Any, scratch: Any, first: int, end: int) -> None:
-    sums = first_of(scratch)
+def _pool(
+    f: Any, table: Any, matrix: Any, first: int, end: int, columns: int, weighted: bool, zero: Any
+) -> None:
     ids, offsets, weights = (
         pointer(f.ids, np.int64),
         pointer(f.offsets, np.int64),
         pointer(f.weights, np.float32),
     )
-    width, weighted, mean, last = f.width, f.weights != 0, f.pooling == Pooling.MEAN.value, f.count - 1
-    skipped = NO_PADDING if f.pooling == Pooling.NONE.value else f.padding
-    run, stride, ahead = f.run, f.stride, rows_ahead(width)
+    width, run, stride, mean, last = f.width, f.run, f.stride, f.pooling == _MEAN, f.count - 1
+    skipped, ahead = f.padding if f.pooling in (_SUM, _MEAN) else NO_PADDING, rows_ahead(lanes_of(zero))
     for bag in range(first, end):
-        out, start, stop = advance(matrix, _place(bag, run, stride, width)), offsets[bag], offsets[bag + 1]
-        prefetch(advance(matrix, _place(bag + 4, run, stride, width)), width)
-        if stop - start == 1 and not weighted and ids[start] != skipped:
-            prefetch(advance(table, ids[min(start + ahead, last)] * width), width)
-            row = advance(table, ids[start] * width)
-            for column in range(0, width, LANES):
-                store(out, column, width, load(row, column, width))
-            continue
-        for column in range(0, width, LANES):
-            store(sums, column, column + LANES, splat(0))
-        size = 0
-        for position in range(start, stop):
-            prefetch(advance(table, ids[min(position + ahead, last)] * width), width)
+        prefetch(advance(matrix, _place(bag + 4, run, stride, width)), columns, zero)
+        pooled, size = zero, 0
+        for position in range(offsets[bag], offsets[bag + 1]):
+            prefetch(advance(table, ids[min(position + ahead, last)] * width), columns, zero)
             if ids[position] != skipped:
-                add_row(
-                    sums,
-                    advance(table, ids[position] * width),
-                    weights[position] if weighted else _ONE,
-                    width,
-                )
+                row = load(advance(table, ids[position] * width), columns, zero)
+                pooled += weights[position] * row if weighted else row
                 size += 1
-        scale = _ONE / np.float32(size) if mean and size else _ONE
-        for column in range(0, width, LANES):
-            store(out, column, width, load(sums, column, column + LANES) * scale)
+        if mean and size > 1:
+            pooled = pooled / np.float32(size)
+        store(advance(matrix, _place(bag, run, stride, width)), columns, pooled)
 
 
 @kernel
-def gather(table_type: type) -> Callable[[Any], None]:
+def gather(lanes: int, table_type: type) -> Callable[[Any], None]:
     def run(job: Any) -> None:
+        like = zeros(lanes)
         for index, part, parts in tasks(job):
             f = record(job[RECORDS], index, FEATURE)
-            if f.matrix:
-                first, end = share(f.bags, part, parts)
-                _gather(f, pointer(f.matrix, table_type), pointer(f.values, np.float32), first, end)
+            matrix, values = pointer(f.matrix, table_type), pointer(f.values, np.float32)
+            width, run, stride, mean = f.width, f.run, f.stride, f.pooling == _MEAN
+            first, end = share(f.bags if f.matrix else 0, part, parts)
+            for bag in range(first, end):
+                row, out = advance(matrix, _place(bag, run, stride, width)), advance(values, bag * width)
+                coming = advance(matrix, _place(bag + rows_ahead(lanes), run, stride, width))
+                scale = _ONE / np.float32(max(_bag_size(f, bag), 1)) if mean else _ONE
+                for c in range(0, width, lanes):
+                    prefetch(advance(coming, c), width - c, like)
+                    store(advance(out, c), width - c, load(advance(row, c), width - c, like) * scale)
 
     return run
-
-
-@jit
-def _gather(f: Any, matrix: Any, values: Any, first: int, end: int) -> None:
-    width, run, stride, mean = f.width, f.run, f.stride, f.pooling == Pooling.MEAN.value
-    ahead = rows_ahead(width)
-    for bag in range(first, end):
-        prefetch(advance(matrix, _place(bag + ahead, run, stride, width)), width)
-        row, out = advance(matrix, _place(bag, run, stride, width)), advance(values, bag * width)
-        scale = _ONE / np.float32(max(_bag_size(f, bag), 1)) if mean else _ONE
-        for column in range(0, width, LANES):
-            store(out, column, width, load(row, column, width) * scale)
 
 
 @jit
@@ -178,10 +164,11 @@ def _bag_size(f: Any, bag: int) -> int:
 
 
 @kernel
-def weight_gradients(table_type: type) -> Callable[[Any], None]:
+def weight_gradients(lanes: int, table_type: type) -> Callable[[Any], None]:
     """Each record's `weights` says where its results go."""
 
     def run(job: Any) -> None:
+        zero = zeros(lanes)
         for index, part, parts in tasks(job):
             f = record(job[RECORDS], index, FEATURE)
             ids, offsets = pointer(f.ids, np.int64), pointer(f.offsets, np.int64)
@@ -190,34 +177,22 @@ def weight_gradients(table_type: type) -> Callable[[Any], None]:
             for bag in range(first, end):
                 gradient = advance(pointer(f.values, np.float32), bag * width)
                 for position in range(offsets[bag], offsets[bag + 1]):
-                    prefetch(
-                        advance(table, ids[min(position + rows_ahead(width), f.count - 1)] * width), width
-                    )
-                    row, products = advance(table, ids[position] * width), splat(0)
-                    for column in range(0, width, LANES):
-                        products += load(row, column, width) * load(gradient, column, width)
+                    row, products = advance(table, ids[position] * width), zero
+                    coming = advance(table, ids[min(position + rows_ahead(lanes), f.count - 1)] * width)
+                    for c in range(0, width, lanes):
+                        prefetch(advance(coming, c), width - c, zero)
+                        products += load(advance(row, c), width - c, zero) * load(
+                            advance(gradient, c), width - c, zero
+                        )
                     out[position] = 0 if ids[position] == f.padding else total(products)
 
     return run
 
 
 @jit
-def row_scratch(width: int) -> np.ndarray:
-    return np.empty(width + LANES, np.float32)  # Numba aligns it to a vector
-
-
-@jit
-def add_row(sums: Any, row: Any, weight: np.float32, width: int) -> None:
-    """`sums += weight * row`, where `sums` is padded to whole vectors."""
-    for column in range(0, width, LANES):
-        whole = column + LANES
-        store(sums, column, whole, load(sums, column, whole) + weight * load(row, column, width))
-
-
-@jit
-def rows_ahead(width: int) -> int:
+def rows_ahead(lanes: int) -> int:
     """How far ahead to prefetch: enough cache lines to hide the latency of memory."""
-    return max(2, min(24, 1024 // max(width, 1)))
+    return min(24, 1024 // lanes)
 
 
 @jit

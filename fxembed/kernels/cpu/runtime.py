@@ -26,34 +26,37 @@ from .simd import advance, fetch_and_add
 _WORK_PER_THREAD = 20_000  # floats; below this, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 2
 
-# A job is an int64 array: these fields, then each item's first task, then the number of tasks.
-_NEXT_TASK, _DONE, FAULTS, ITEMS, RECORDS, EXTRA, OPTION, _FIRST_TASKS = range(8)
+# A job is an int64 array: these fields, then where each record's tasks end.
+_NEXT_TASK, _DONE, FAULTS, ITEMS, RECORDS, EXTRA, _ENDS = range(7)
 
 _ONLY_FOR_KERNELS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 jit: Callable[..., Any] = numba.njit(error_model="numpy", forceinline=True, **_ONLY_FOR_KERNELS)
 
 
 def kernel(specialise: Callable[..., Callable[[Any], None]]) -> Callable[..., Any]:
-    """Turn a function from element types to a kernel's body into one that returns it compiled."""
+    """Turn a function from constants to a kernel's body into one that returns the body compiled."""
 
     @functools.cache
-    def compiled(*element_types: type) -> Any:
-        body = specialise(*element_types)
+    def compiled(*constants: int | type) -> Any:
+        body = specialise(*constants)
         # The name keys the disk cache. Variants that shared one would race on its index, and Numba
         # by itself notices a change only in the body's own file.
-        body.__qualname__ = "_".join([specialise.__name__, *(t.__name__ for t in element_types), _VERSION])
+        parts = [getattr(part, "__name__", str(part)) for part in (specialise, *constants)]
+        body.__qualname__ = "_".join([*parts, _VERSION])
         signature = numba.void(numba.types.CPointer(numba.int64))
         return numba.cfunc(signature, cache=True, error_model="numpy")(body)
 
     return compiled
 
 
-def launch(compiled: Any, records: np.ndarray, work: np.ndarray, extra: int = 0, option: int = 0) -> int:
+def launch(compiled: Any, records: np.ndarray, work: np.ndarray, extra: int = 0) -> int:
     """Run a kernel over `records`, splitting those with much `work`. Returns its count of faults."""
     amount = int(work.sum())
     threads = max(1, min(1 if _forked else torch.get_num_threads(), amount // _WORK_PER_THREAD))
-    parts = work * (threads * _TASKS_PER_THREAD - 1 if threads > 1 else 0) // max(amount, 1) + 1
-    job = np.concatenate([(0, 0, 0, len(records), address(records), extra, option), interface.starts(parts)])
+    job = np.empty(_ENDS + len(records), np.int64)
+    job[:_ENDS] = (0, 0, 0, len(records), address(records), extra)
+    splits = threads * _TASKS_PER_THREAD - 1 if threads > 1 else 0
+    np.add.accumulate(work * splits // (amount or 1) + 1, out=job[_ENDS:])
     if threads == 1:
         _C_KERNEL(compiled.address)(address(job))
     elif _openmp_parallel:
@@ -70,12 +73,13 @@ def launch(compiled: Any, records: np.ndarray, work: np.ndarray, extra: int = 0,
 @jit
 def tasks(job: Any) -> Iterator[tuple[int, int, int]]:
     """This thread's tasks: a record's index, which part of it to do, and how many parts it has."""
-    first_tasks, index = advance(job, _FIRST_TASKS), 0
+    ends, index = advance(job, _ENDS), 0
     task = fetch_and_add(job, 1)
-    while task < first_tasks[job[ITEMS]]:
-        while first_tasks[index + 1] <= task:
+    while task < ends[job[ITEMS] - 1]:
+        while ends[index] <= task:
             index += 1
-        yield index, task - first_tasks[index], first_tasks[index + 1] - first_tasks[index]
+        first = ends[index - 1] if index else 0
+        yield index, task - first, ends[index] - first
         fetch_and_add(advance(job, _DONE), 1)
         task = fetch_and_add(job, 1)
 

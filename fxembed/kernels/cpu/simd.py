@@ -1,13 +1,15 @@
-"""Raw pointers and vectors of eight floats, for Numba.
+"""Raw pointers and vectors of floats, for Numba.
 
-LLVM vectorises a loop over a row well only when it knows the width, and compiling for each width
-would cost seconds apiece. With explicit vectors, one compilation serves every width.
+Rows come from memory as fast as the processor can look ahead, which it does best when a row takes
+few instructions and no loop. So a kernel is compiled for a number of lanes, and holds that many of a
+row's columns in registers. A few powers of two serve every width.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,22 +22,28 @@ from numba.extending import models, overload, register_model
 # Each takes a typing context first, which its callers do not pass.
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
-LANES = 8
+REGISTER = 8  # lanes
+MOST_LANES = 128
 # Numba has no 16-bit floats, so an integer type stands for each.
 ELEMENT = {torch.float32: np.float32, torch.bfloat16: np.int16, torch.float16: np.uint16}
 
-_I32, _FLOAT = ir.IntType(32), ir.FloatType()
-_FLOATS, _INTS, _SHORTS, _HALVES = (
-    ir.VectorType(element, LANES) for element in (_FLOAT, _I32, ir.IntType(16), ir.HalfType())
-)
+_I16, _I32, _I64, _FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
-class _VectorType(types.Type):
-    pass
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"fxembed_vector{lanes}")
+        self.lanes = lanes
+
+    def of(self, element: Any) -> Any:
+        return ir.VectorType(element, self.lanes)
 
 
-VECTOR = _VectorType("fxembed_vector")
-register_model(_VectorType)(lambda manager, type_: models.PrimitiveModel(manager, type_, _FLOATS))
+register_model(Vector)(lambda manager, vector: models.PrimitiveModel(manager, vector, vector.of(_FLOAT)))
+
+
+def lanes_for(width: int) -> int:
+    return min(max(1 << (width - 1).bit_length(), REGISTER), MOST_LANES)
 
 
 @intrinsic
@@ -73,85 +81,116 @@ def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, start: Any, count: Any) -> Any:
-    """Start to fetch every cache line under `count` elements."""
+def zeros(_: Any, lanes: Any) -> Any:
+    """A vector of a constant number of lanes. The functions below take one as `like`, for its size."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    result = Vector(lanes.literal_value)
+    return result(lanes), lambda *_: result.of(_FLOAT)(None)
+
+
+@intrinsic
+def lanes_of(_: Any, like: Any) -> Any:
+    return types.int64(like), lambda *_: _I64(like.lanes)
+
+
+@intrinsic
+def prefetch(_: Any, start: Any, count: Any, like: Any) -> Any:
+    """Start to fetch what `load` would read."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        long = ir.IntType(64)
-        first = builder.and_(builder.ptrtoint(args[0], long), long(-64))
-        end = builder.ptrtoint(builder.gep(args[0], [args[1]]), long)
-        with cgutils.for_range_slice(builder, first, end, long(64)) as (address, _):
+        def fetch(address: Any) -> None:
             line = builder.inttoptr(address, cgutils.voidptr_t)
             _call(builder, "prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
 
-    return types.void(start, types.int64), emit
+        first, size = builder.ptrtoint(args[0], _I64), start.dtype.bitwidth // 8
+        with builder.if_else(_is_whole(builder, args[1], like), likely=True) as (whole, partial):
+            with whole:
+                for offset in range(0, like.lanes * size, 64):
+                    fetch(builder.add(first, _I64(offset)))
+            with partial:
+                end = builder.ptrtoint(builder.gep(args[0], [args[1]]), _I64)
+                with cgutils.for_range_slice(builder, builder.and_(first, _I64(-64)), end, _I64(64)) as (
+                    line,
+                    _,
+                ):
+                    fetch(line)
+
+    return types.void(start, types.int64, like), emit
 
 
 @intrinsic
-def load(_: Any, row: Any, column: Any, width: Any) -> Any:
-    """`row[column : column + LANES]` as floats. Those past `width` are not read, and are zero."""
+def load(_: Any, start: Any, count: Any, like: Any) -> Any:
+    """A vector of floats from `start`. Lanes past `count` are not read, and are zero."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        raw = _FLOATS if row.dtype == types.float32 else _SHORTS
-        slot = cgutils.alloca_once(builder, raw)
-        address, whole, mask = _locate(builder, raw, *args)
-        with builder.if_else(whole, likely=True) as (full, partial):
-            with full:
-                builder.store(builder.load(address, align=1), slot)
+        raw = like.of(_FLOAT if start.dtype == types.float32 else _I16)
+        result, buffer = cgutils.alloca_once(builder, raw), cgutils.alloca_once(builder, raw)
+        with builder.if_else(_is_whole(builder, args[1], like), likely=True) as (whole, partial):
+            with whole:
+                builder.store(builder.load(builder.bitcast(args[0], raw.as_pointer()), align=1), result)
             with partial:
-                name = f"masked.load.{_suffix(raw)}.p0"
-                builder.store(_call(builder, name, raw, address, _I32(1), mask, raw(None)), slot)
-        value = builder.load(slot)
-        if row.dtype == types.int16:
-            return builder.bitcast(builder.shl(builder.zext(value, _INTS), _ints(16)), _FLOATS)
-        return builder.fpext(builder.bitcast(value, _HALVES), _FLOATS) if row.dtype == types.uint16 else value
+                builder.store(raw(None), buffer)
+                with _by_register(builder, raw, args[0], args[1], buffer) as (small, memory, slot, mask):
+                    name = f"masked.load.{_suffix(small)}.p0"
+                    builder.store(_call(builder, name, small, memory, _I32(1), mask, small(None)), slot)
+                builder.store(builder.load(buffer), result)
+        value, floats, ints = builder.load(result), like.of(_FLOAT), like.of(_I32)
+        if start.dtype == types.int16:
+            return builder.bitcast(builder.shl(builder.zext(value, ints), ints(16)), floats)
+        if start.dtype == types.uint16:
+            return builder.fpext(builder.bitcast(value, like.of(ir.HalfType())), floats)
+        return value
 
-    return VECTOR(row, types.int64, types.int64), emit
+    return like(start, types.int64, like), emit
 
 
 @intrinsic
-def store(_: Any, row: Any, column: Any, width: Any, vector: Any) -> Any:
+def store(_: Any, start: Any, count: Any, vector: Any) -> Any:
     """The reverse of `load`, rounding to the nearest, ties to even."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        value = args[3]
-        if row.dtype == types.uint16:
-            value = builder.bitcast(builder.fptrunc(value, _HALVES), _SHORTS)
-        elif row.dtype == types.int16:
-            bits = builder.bitcast(value, _INTS)
-            odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
-            rounded = builder.lshr(builder.add(bits, builder.add(odd, _ints(0x7FFF))), _ints(16))
+        value, ints = args[2], vector.of(_I32)
+        if start.dtype == types.uint16:
+            value = builder.bitcast(builder.fptrunc(value, vector.of(ir.HalfType())), vector.of(_I16))
+        elif start.dtype == types.int16:
+            bits = builder.bitcast(value, ints)
+            odd = builder.and_(builder.lshr(bits, ints(16)), ints(1))
+            rounded = builder.lshr(builder.add(bits, builder.add(odd, ints(0x7FFF))), ints(16))
             is_nan = builder.fcmp_unordered("uno", value, value)
-            value = builder.trunc(builder.select(is_nan, _ints(0x7FC0), rounded), _SHORTS)
-        address, whole, mask = _locate(builder, value.type, *args[:3])
-        with builder.if_else(whole, likely=True) as (full, partial):
-            with full:
-                builder.store(value, address, align=1)
+            value = builder.trunc(builder.select(is_nan, ints(0x7FC0), rounded), vector.of(_I16))
+        buffer = cgutils.alloca_once(builder, value.type)
+        with builder.if_else(_is_whole(builder, args[1], vector), likely=True) as (whole, partial):
+            with whole:
+                builder.store(value, builder.bitcast(args[0], value.type.as_pointer()), align=1)
             with partial:
-                name = f"masked.store.{_suffix(value.type)}.p0"
-                _call(builder, name, ir.VoidType(), value, address, _I32(1), mask)
+                builder.store(value, buffer)
+                with _by_register(builder, value.type, args[0], args[1], buffer) as (
+                    small,
+                    memory,
+                    slot,
+                    mask,
+                ):
+                    name = f"masked.store.{_suffix(small)}.p0"
+                    _call(builder, name, ir.VoidType(), builder.load(slot), memory, _I32(1), mask)
 
-    return types.void(row, types.int64, types.int64, VECTOR), emit
-
-
-@intrinsic
-def splat(_: Any, number: Any) -> Any:
-    return VECTOR(types.float32), lambda _c, b, _, args: _broadcast(b, args[0])
+    return types.void(start, types.int64, vector), emit
 
 
 @intrinsic
 def sqrt(_: Any, vector: Any) -> Any:
-    return VECTOR(VECTOR), lambda _c, b, _, args: _call(b, f"sqrt.{_suffix(_FLOATS)}", _FLOATS, args[0])
+    floats = vector.of(_FLOAT)
+    return vector(vector), lambda _c, b, _, args: _call(b, f"sqrt.{_suffix(floats)}", floats, args[0])
 
 
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        result = _call(builder, f"vector.reduce.fadd.{_suffix(_FLOATS)}", _FLOAT, _FLOAT(-0.0), args[0])
+        result = _call(builder, f"vector.reduce.fadd.{_suffix(args[0].type)}", _FLOAT, _FLOAT(-0.0), args[0])
         result.fastmath.add("reassoc")
         return result
 
-    return types.float32(VECTOR), emit
+    return types.float32(vector), emit
 
 
 def _arithmetic(functions: tuple[Callable[..., Any], ...], instruction: str) -> None:
@@ -159,14 +198,22 @@ def _arithmetic(functions: tuple[Callable[..., Any], ...], instruction: str) -> 
 
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
+        vector = left if isinstance(left, Vector) else right
+
         def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            operands = (x if x.type == _FLOATS else _broadcast(builder, x) for x in args)
+            operands = (_broadcast(builder, x, vector.lanes) if x.type == _FLOAT else x for x in args)
             return getattr(builder, instruction)(*operands, flags=("contract",))
 
-        return VECTOR(*(side if side == VECTOR else types.float32 for side in (left, right))), emit
+        return vector(*(side if side == vector else types.float32 for side in (left, right))), emit
+
+    def implementation(x: Any, y: Any) -> Any:
+        def operate(x: Any, y: Any) -> Any:
+            return apply(x, y)
+
+        return operate if isinstance(x, Vector) or isinstance(y, Vector) else None
 
     for function in functions:
-        overload(function)(lambda x, y: (lambda x, y: apply(x, y)) if VECTOR in (x, y) else None)
+        overload(function)(implementation)
 
 
 _arithmetic((operator.add, operator.iadd), "fadd")
@@ -175,25 +222,31 @@ _arithmetic((operator.mul,), "fmul")
 _arithmetic((operator.truediv,), "fdiv")
 
 
-def _locate(builder: Any, vector_type: Any, row: Any, column: Any, width: Any) -> tuple[Any, Any, Any]:
-    """A vector's address, whether all of it lies inside the row, and which lanes do."""
-    left = builder.sub(width, column)
-    mask = builder.icmp_signed("<", _INTS(list(range(LANES))), _broadcast(builder, builder.trunc(left, _I32)))
-    address = builder.bitcast(builder.gep(row, [column]), vector_type.as_pointer())
-    return address, builder.icmp_signed(">=", left, left.type(LANES)), mask
+def _is_whole(builder: Any, count: Any, vector: Vector) -> Any:
+    return builder.icmp_signed(">=", count, _I64(vector.lanes))
 
 
-def _broadcast(builder: Any, scalar: Any) -> Any:
-    empty = ir.VectorType(scalar.type, LANES)(None)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, _I32(0)), empty, _INTS(None))
+@contextmanager
+def _by_register(builder: Any, raw: Any, start: Any, count: Any, buffer: Any) -> Iterator[tuple[Any, ...]]:
+    """A loop over `count` elements. Gives a register's type, its places in memory and buffer, and a mask."""
+    small, lanes = ir.VectorType(raw.element, REGISTER), ir.VectorType(_I32, REGISTER)(list(range(REGISTER)))
+    with cgutils.for_range_slice(builder, _I64(0), count, _I64(REGISTER)) as (column, _):
+        left = _broadcast(builder, builder.trunc(builder.sub(count, column), _I32), REGISTER)
+        places = (
+            builder.gep(builder.bitcast(base, raw.element.as_pointer()), [column]) for base in (start, buffer)
+        )
+        memory, slot = (builder.bitcast(place, small.as_pointer()) for place in places)
+        yield small, memory, slot, builder.icmp_signed("<", lanes, left)
 
 
-def _ints(number: int) -> Any:
-    return _INTS([number] * LANES)
+def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.VectorType(scalar.type, lanes)(None)
+    first = builder.insert_element(empty, scalar, _I32(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(_I32, lanes)(None))
 
 
 def _suffix(vector_type: Any) -> str:
-    return f"v{LANES}{vector_type.element.intrinsic_name}"
+    return f"v{vector_type.count}{vector_type.element.intrinsic_name}"
 
 
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 
 from ..descriptors import FEATURE, TARGET
 from ..interface import Rule, Settings
-from .lookup import add_row, row_scratch, rows_ahead
-from .runtime import EXTRA, OPTION, RECORDS, jit, kernel, tasks
-from .simd import LANES, advance, first_of, load, pointer, prefetch, record, splat, sqrt, store, total
+from .lookup import rows_ahead
+from .runtime import EXTRA, RECORDS, jit, kernel, tasks
+from .simd import advance, first_of, lanes_of, load, pointer, prefetch, record, sqrt, store, total, zeros
 
 _SGD, _ADAGRAD, _ROW_WISE_ADAGRAD, _ADAM, _ROW_WISE_ADAM = map(int, Rule)
 _MOST_DIGIT_BITS = 11
@@ -26,7 +26,7 @@ _PRECISION: dict[type, tuple[float, float]] = {
 
 
 @kernel
-def update(table_type: type, state_type: type) -> Callable[[Any], None]:
+def update(lanes: int, rule: int, table_type: type, state_type: type) -> Callable[[Any], None]:
     precision = _PRECISION.get(table_type, (0.0, 0.0))
 
     def run(job: Any) -> None:
@@ -34,22 +34,39 @@ def update(table_type: type, state_type: type) -> Callable[[Any], None]:
             t = record(job[RECORDS], index, TARGET)
             scratch = (
                 np.empty(3 * t.count + (1 << _MOST_DIGIT_BITS), np.int64),
-                np.empty(t.count, np.float32),
-                row_scratch(t.width),
+                np.empty(t.width + lanes + t.count, np.float32),
             )
-            _update_part(job, t, part, parts, scratch, (table_type, state_type), precision)
+            tensors = (
+                pointer(t.weight, table_type),
+                pointer(t.first_state, state_type),
+                pointer(t.second_state, state_type),
+            )
+            _update_part(rule, t, job[EXTRA], part, parts, scratch, tensors, precision, zeros(lanes))
 
     return run
 
 
 @jit
-def _update_part(job: Any, t: Any, part: int, parts: int, scratch: Any, types: Any, precision: Any) -> None:
-    keys, weights, sums = first_of(scratch[0]), first_of(scratch[1]), first_of(scratch[2])
+def _update_part(
+    rule: int,
+    t: Any,
+    pieces: int,
+    part: int,
+    parts: int,
+    scratch: Any,
+    tensors: Any,
+    precision: Any,
+    zero: Any,
+) -> None:
+    keys, sums, lanes, width = first_of(scratch[0]), first_of(scratch[1]), lanes_of(zero), t.width
     spare, sources, counts = advance(keys, t.count), advance(keys, 2 * t.count), advance(keys, 3 * t.count)
-    shift = _bits(t.count)
-    count = _collect(t, job[EXTRA], part, parts, shift, (keys, sources, weights))
-    keys = _sort(keys, spare, counts, count, shift, _bits(t.rows - 1))
-    _update_rows(job[OPTION], t, (keys, sources, weights), count, shift, sums, types, precision)
+    weights, shift = advance(sums, width + lanes), _bits(t.count)
+    count = _collect(t, pieces, part, parts, shift, (keys, sources, weights))
+    found = (_sort(keys, spare, counts, count, shift, _bits(t.rows - 1)), sources, weights)
+    if width == lanes:  # the common case, with no loop over columns
+        _update_rows(rule, t, found, count, shift, sums, tensors, precision, lanes, zero)
+    else:
+        _update_rows(rule, t, found, count, shift, sums, tensors, precision, width, zero)
 
 
 @jit
@@ -101,55 +118,54 @@ def _sort(keys: Any, spare: Any, counts: Any, count: int, shift: int, bits: int)
 
 @jit
 def _update_rows(
-    rule: int, t: Any, found: Any, count: int, shift: int, sums: Any, types: Any, precision: Any
+    rule: int,
+    t: Any,
+    found: Any,
+    count: int,
+    shift: int,
+    sums: Any,
+    tensors: Any,
+    precision: Any,
+    width: int,
+    zero: Any,
 ) -> None:
-    table_type, state_type = types
-    keys, sources, weights = found
+    (keys, sources, weights), (table, first, second) = found, tensors
     f: Any = np.float32
     s = Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign))
-    table, width, seed, low = pointer(t.weight, table_type), t.width, t.seed, (1 << shift) - 1
-    first, second = pointer(t.first_state, state_type), pointer(t.second_state, state_type)
     first_width = 0 if rule == _SGD else 1 if rule == _ROW_WISE_ADAGRAD else width
     second_width = width if rule == _ADAM else 1 if rule == _ROW_WISE_ADAM else 0
-    ahead, fresh = rows_ahead(width + first_width + second_width), True
-    for i in range(count):
-        coming = keys[min(i + ahead, count - 1)]
-        prefetch(pointer(sources[coming & low], np.float32), width)
-        if coming >> shift != keys[min(i + ahead, count) - 1] >> shift or i + ahead == count - 1:
-            prefetch(advance(table, (coming >> shift) * width), width)
-            prefetch(advance(first, (coming >> shift) * first_width), first_width)
-            prefetch(advance(second, (coming >> shift) * second_width), second_width)
-
-        row, gradient, weight = (
-            keys[i] >> shift,
-            pointer(sources[keys[i] & low], np.float32),
-            weights[keys[i] & low],
-        )
-        last = i + 1 == count or keys[i + 1] >> shift != row
-        if not (fresh and last and weight == 1):
-            if fresh:
-                for column in range(0, width, LANES):
-                    store(sums, column, column + LANES, weight * load(gradient, column, width))
-            else:
-                add_row(sums, gradient, weight, width)
-            gradient = sums
-        if last:
-            state = (advance(first, row * first_width), advance(second, row * second_width))
-            rounding = (seed and (seed << 32) + row * width, precision[0], precision[1])
-            _move_row(rule, s, gradient, advance(table, row * width), state, width, sums, rounding)
-        fresh = last
+    seed, low, lanes, start = t.seed, (1 << shift) - 1, lanes_of(zero), 0
+    while start < count:
+        row, stop = keys[start] >> shift, start
+        for c in range(0, width, lanes):
+            summed, stop = zero, start
+            while stop < count and keys[stop] >> shift == row:
+                coming = keys[min(stop + rows_ahead(lanes), count - 1)]
+                prefetch(advance(pointer(sources[coming & low], np.float32), c), width - c, zero)
+                prefetch(advance(table, (coming >> shift) * width + c), width - c, zero)
+                if first_width > c:
+                    prefetch(advance(first, (coming >> shift) * first_width + c), first_width - c, zero)
+                if second_width > c:
+                    prefetch(advance(second, (coming >> shift) * second_width + c), second_width - c, zero)
+                at = keys[stop] & low
+                summed += weights[at] * load(advance(pointer(sources[at], np.float32), c), width - c, zero)
+                stop += 1
+            store(advance(sums, c), lanes, s.sign * summed)
+        state = advance(first, row * first_width), advance(second, row * second_width)
+        rounding = (seed and (seed << 32) + row * width, precision[0], precision[1])
+        _move_row(rule, s, sums, advance(table, row * width), state, width, rounding, zero)
+        start = stop
 
 
 @jit
 def _move_row(
-    rule: int, s: Any, gradient: Any, row: Any, state: Any, width: int, sums: Any, rounding: Any
+    rule: int, s: Any, sums: Any, row: Any, state: Any, width: int, rounding: Any, zero: Any
 ) -> None:
-    first, second = state
-    lr = s.lr
+    (first, second), lr, lanes = state, s.lr, lanes_of(zero)
     if rule in (_ROW_WISE_ADAGRAD, _ROW_WISE_ADAM):
-        squares = splat(0)
-        for c in range(0, width, LANES):
-            g = s.sign * load(gradient, c, width) + s.l2 * load(row, c, width)
+        squares = zero
+        for c in range(0, width, lanes):
+            g = load(advance(sums, c), lanes, zero) + s.l2 * load(advance(row, c), width - c, zero)
             squares += g * g
         square = total(squares) / np.float32(width)
         if rule == _ROW_WISE_ADAGRAD:
@@ -157,31 +173,32 @@ def _move_row(
         else:
             second[0] = statistic = np.float32(second[0]) + s.rate2 * (square - np.float32(second[0]))
         lr /= np.sqrt(statistic) + s.eps
-    for c in range(0, width, LANES):
-        w = load(row, c, width)
-        step = g = s.sign * load(gradient, c, width) + s.l2 * w
+    for c in range(0, width, lanes):
+        left = width - c
+        w = load(advance(row, c), left, zero)
+        step = g = load(advance(sums, c), lanes, zero) + s.l2 * w
         if rule == _ADAGRAD:
-            v = load(first, c, width) + g * g
-            store(first, c, width, v)
+            v = load(advance(first, c), left, zero) + g * g
+            store(advance(first, c), left, v)
             step = g / (sqrt(v) + s.eps)
         elif rule >= _ADAM:
-            m = load(first, c, width)
+            m = load(advance(first, c), left, zero)
             step = m + s.rate1 * (g - m)
-            store(first, c, width, step)
+            store(advance(first, c), left, step)
             if rule == _ADAM:
-                v = load(second, c, width)
+                v = load(advance(second, c), left, zero)
                 v += s.rate2 * (g * g - v)
-                store(second, c, width, v)
+                store(advance(second, c), left, v)
                 step = step / (sqrt(v) + s.eps)
         w = s.shrink * w - lr * step
         if rounding[1] and rounding[0]:
-            store(sums, c, c + LANES, w)  # over the part of the gradient that is done with
-            for column in range(c, c + LANES):
+            store(advance(sums, c), lanes, w)  # over the part of the gradient that is done with
+            for column in range(c, min(c + lanes, width)):
                 sums[column] = _round_stochastically(
                     sums[column], rounding[0] + column, rounding[1], rounding[2]
                 )
-            w = load(sums, c, c + LANES)
-        store(row, c, width, w)
+            w = load(advance(sums, c), lanes, zero)
+        store(advance(row, c), left, w)
 
 
 @jit
