@@ -27,7 +27,7 @@ NO_PADDING = -1
 
 
 class Pooling(enum.IntEnum):
-    NONE = 0
+    NONE = 0  # a sum that counts the padding row too, so with one id to a bag, no pooling at all
     SUM = 1
     MEAN = 2
 
@@ -43,7 +43,9 @@ class Feature(NamedTuple):
     rows: int
     width: int
     pooling: Pooling
-    padding: int  # this row gets no gradient, and counts for nothing in a pooled bag
+    padding: (
+        int  # this id gives no gradient, even if it is NO_PADDING, and counts for nothing in SUM and MEAN
+    )
     bags: int
     output: int  # position among the call's outputs
     column: int = 0
@@ -210,5 +212,5 @@ class Backend(Protocol):
 def starts(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
     """Where each item starts when they are laid end to end, then the total."""
     result = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=result[1:])
+    np.add.accumulate(sizes, out=result[1:])
     return result

@@ -42,16 +42,10 @@ class Reference:
         outputs = layout.empty_outputs()
         for index, f in enumerate(layout.features):
             ids, _, weights = bags.of(index)
-            rows = tables[f.table][ids].float()
-            if f.pooling == Pooling.NONE:
-                pooled = torch.where((ids == f.padding)[:, None], rows.detach(), rows)
-            else:
-                kept = ids != f.padding
-                rows = rows if weights is None else rows * weights[:, None]
-                pooled = rows.new_zeros(f.bags, f.width).index_add(
-                    0, bag_of_each_id(bags, index)[kept], rows[kept]
-                )
-                pooled = pooled / divisors(bags, index)
+            rows, padding = tables[f.table][ids].float(), (ids == f.padding)[:, None]
+            rows = torch.where(padding, rows.detach() if f.pooling == Pooling.NONE else 0, rows)
+            rows = rows if weights is None else rows * weights[:, None]
+            pooled = _add_rows(f.bags, bag_of_each_id(bags, index), rows) / divisors(bags, index)
             place = columns(outputs[f.output], layout, f)
             place.copy_(pooled.view(place.shape))
         return outputs
@@ -77,14 +71,13 @@ class Reference:
             if target.pieces:
                 ids, values = occurrences(target.pieces)
                 rows, inverse = ids.unique(return_inverse=True)
-                sums = values.new_zeros(len(rows), values.shape[1])
-                # On a GPU `index_put_` sorts where `index_add_` races; on the CPU it is the reverse.
-                summed = (
-                    sums.index_put_((inverse,), values, True)
-                    if sums.is_cuda
-                    else sums.index_add_(0, inverse, values)
-                )
-                apply_rule(rule, target, rows, summed)
+                apply_rule(rule, target, rows, _add_rows(len(rows), inverse, values))
+
+
+def _add_rows(count: int, places: Tensor, values: Tensor) -> Tensor:
+    sums = values.new_zeros(count, values.shape[1])
+    # On a GPU `index_put` sorts where `index_add` races; on the CPU it is the reverse.
+    return sums.index_put((places,), values, True) if sums.is_cuda else sums.index_add(0, places, values)
 
 
 def apply_rule(rule: Rule, target: Target, rows: Tensor | EllipsisType, gradient: Tensor) -> None:

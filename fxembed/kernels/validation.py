@@ -10,7 +10,8 @@ def validate(bags: Bags) -> None:
     for index, feature in enumerate(bags.layout.features):
         name = bags.layout.names[feature.table]
         ids, offsets, _ = bags.of(index)
-        if problem := _offsets_problem(offsets.tolist(), len(ids)):
+        if offsets[0] != 0 or offsets[-1] != len(ids) or (offsets[1:] < offsets[:-1]).any():
+            problem = _offsets_problem(offsets.tolist(), len(ids))
             raise BadOffsetsError(f"Malformed offsets for table {name!r}: {problem}.")
         bad = ids[(ids < 0) | (ids >= feature.rows)]
         if len(bad):
@@ -23,7 +24,7 @@ class BadOffsetsError(ValueError, RuntimeError):
     """Also a RuntimeError, since that is what torch raises and callers may already catch."""
 
 
-def _offsets_problem(offsets: list[int], count: int) -> str | None:
+def _offsets_problem(offsets: list[int], count: int) -> str:
     if len(offsets) == 1 and offsets[0] != 0:
         return f"they describe no bag, yet end at {offsets[0]}"
     if offsets[0] != 0:
@@ -33,6 +34,4 @@ def _offsets_problem(offsets: list[int], count: int) -> str | None:
             return f"offsets[{position}] is {offset}, but there are only {count} ids"
         if offset < before:
             return f"offsets[{position}] is {offset}, less than the {before} before it"
-    if offsets[-1] != count:
-        return f"the last is {offsets[-1]}, but include_last_offset needs the number of ids, {count}"
-    return None
+    return f"the last is {offsets[-1]}, but include_last_offset needs the number of ids, {count}"

@@ -10,7 +10,7 @@ from fxembed.kernels.interface import NO_PADDING, Feature, Inputs, Layout, Pooli
 
 @dataclass
 class Spec:
-    """One feature. `size` ids to a bag; if it is None, from 0 to 5 with offsets."""
+    """One feature. `size` ids to a bag; if it is None, one if unpooled, or else from 0 to 5 with offsets."""
 
     table: int = 0
     pooling: Pooling = Pooling.SUM
@@ -55,6 +55,8 @@ class Case:
             ids, table = ids.cpu().long(), tables[spec.table]
             if spec.pooling == Pooling.NONE or f.bags == 0:
                 rows = F.embedding(ids, table, padding)
+                rows = rows if w is None else rows * w[..., None]
+                rows = rows if spec.size is None else rows.sum(1)
             else:
                 offsets = (
                     torch.arange(f.bags) * spec.size if offsets is None else offsets.cpu().long()[: f.bags]
@@ -97,10 +99,10 @@ def _leaf(tensor):
 
 def _draw(spec, rows, bags, dtype):
     offsets = None
-    if spec.pooling == Pooling.NONE:
-        shape = (bags,)
-    elif spec.size is not None:
+    if spec.size is not None:
         shape = (bags, spec.size)
+    elif spec.pooling == Pooling.NONE:
+        shape = (bags,)
     else:
         ends = F.pad(torch.randint(6, (bags,)).cumsum(0), (1, 0)).to(spec.id_dtype)
         shape, offsets = (int(ends[-1]),), ends if spec.last_offset else ends[:-1]

@@ -80,6 +80,18 @@ def test_a_feature_whose_bags_are_all_empty(backend, device):
     check(backend, Case([(5, 4), (5, 4)], [Spec(0, MEAN, size=0), Spec(1, SUM)], device))
 
 
+def test_a_sum_of_unpooled_rows_counts_the_padding_row_but_does_not_train_it(backend, device):
+    case = Case(
+        [(4, 5)], [Spec(0, NONE, size=3, padding=1), Spec(0, NONE, size=6, padding=1, weighted=True)], device
+    )
+    outputs, (gradient,), _ = case.expected()
+    for actual, expected in zip(backend.lookup(backend.pack(case.layout, case.inputs), case.tables), outputs):
+        assert_near(actual, expected)
+    total = torch.zeros_like(case.tables[0])
+    backend.update(Rule.SGD, [Target(total, case.backward(backend)[0], Settings(lr=-1))])
+    assert_near(total, gradient)
+
+
 def test_a_hot_id_in_a_big_table(backend, device):
     specs = [Spec(0, SUM, size=9, hot=True), Spec(0, NONE, hot=True), Spec(1, MEAN, hot=True)]
     check(backend, Case([(70_000, 8), (3, 8)], specs, device, batch=300), scale=20)
@@ -172,7 +184,7 @@ def stepped(rule, s, weight, state, gradient, occurring):
     return [torch.where(occurring[:, None], after, before).squeeze(1) for after, before in pairs]
 
 
-def check_update(backend, cases, rule, state_dtype):
+def check_update(backend, cases, rule, state_dtype, alike=False):
     tables = cases[0].tables
     pieces = [case.backward(backend) for case in cases]
     gradients = [case.expected()[1] for case in cases]
@@ -180,6 +192,7 @@ def check_update(backend, cases, rule, state_dtype):
     for t, table in enumerate(tables):
         decay = {"l2": 0.1 * (t % 3 == 1), "shrink": 1 - 0.1 * (t % 3 == 2), "sign": -1.0 if t == 3 else 1.0}
         s = Settings(lr=0.1 + t / 10, eps=0.05, rate1=0.1, rate2=0.3, **decay)
+        s = Settings(0.1, 0.05, 0.1, 0.3) if alike else s
         state = make_state(rule, table, state_dtype)
         targets.append(Target(table, [piece for p in pieces for piece in p[t]], s, state))
         occurring = torch.stack([case.occurring(t) for case in cases]).any(0)
@@ -202,6 +215,12 @@ def test_each_row_is_updated_once_with_its_summed_gradient(backend, device, rule
 @pytest.mark.parametrize("dtype", TABLE_DTYPES[1:], ids=str)
 def test_state_in_the_tables_own_dtype(backend, device, rule, dtype):
     check_update(backend, [Case(SHAPES[1:4], [Spec(0), Spec(1), Spec(2)], device, dtype=dtype)], rule, dtype)
+
+
+@RULES
+def test_tables_with_the_same_shape_and_settings(backend, device, rule):
+    case = Case([(30, 8)] * 3, [Spec(0), Spec(1, MEAN), Spec(2, NONE)], device)
+    check_update(backend, [case], rule, torch.float32, alike=True)
 
 
 @RULES
