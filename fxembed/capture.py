@@ -131,7 +131,8 @@ class Entry:
                 return self.previous(*args, **kwargs)
             return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
         self._captured = self._captured or self._capture()
-        _running.uncaptured = uncaptured = []
+        uncaptured: list[TableModule] = []
+        _running.uncaptured = uncaptured
         try:
             result = self._captured(*args, **kwargs)
         finally:

@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import gc
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from .gradient import RowGradient
@@ -22,6 +25,8 @@ from .step import Group, Update, UpdatesRowsItself, adam_settings, fits, run_upd
 from .tables import TableModule, own_weight, record_of
 
 __all__ = ["LazyAdam", "PartialRowWiseAdam", "RowWiseAdagrad"]
+
+Tensors = list[Tensor]
 
 STATE_FORMAT = 1
 _FOREIGN_OPTIONS = (
@@ -45,6 +50,11 @@ class _RowOptimizer(UpdatesRowsItself):
         super().__init__(params, {**defaults, "seed": seed, "format": STATE_FORMAT})
 
     def _settings(self, group: Group, step: int) -> Settings:
+        raise NotImplementedError
+
+    def _update_dense(
+        self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
+    ) -> None:
         raise NotImplementedError
 
     def add_param_group(self, param_group: Group) -> None:
@@ -81,40 +91,72 @@ class _RowOptimizer(UpdatesRowsItself):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        everything = [(group, p) for group in self.param_groups for p in group["params"]]
-        if any(group["stochastic_rounding"] for group in self.param_groups) and all(
-            p.element_size() > 2 for _, p in everything
+        self._check_rounding()
+        fresh, stepping, position = [], [], 0
+        for group in self.param_groups:
+            for p in group["params"]:
+                position += 1
+                if (gradient := p.grad) is not None:
+                    stepping.append((group, p, gradient, state := self.state[p], position))
+                    if not state:
+                        fresh.append((group, p))
+                    elif not _holds(state[self._state_keys[0]], p):
+                        raise RuntimeError(
+                            "A parameter has changed its shape or device since its first step."
+                        )
+        self._make_states(fresh)
+
+        fused: list[Update] = []
+        unfused, dense = [], defaultdict(list)
+        settings: dict[tuple[int, int], Settings] = {}
+        for group, p, gradient, state, position in stepping:
+            state["step"] = step = state["step"] + 1
+            if not state["is_table"] and p.element_size() > 2:
+                dense[id(group)].append(p)
+                continue
+            if (key := (id(group), step)) not in settings:
+                settings[key] = self._settings(group, step)
+            seed = (
+                zlib.crc32(f"{group['seed']} {position} {step}".encode()) // 2 | 1
+                if group["stochastic_rounding"]
+                else 0
+            )
+            tensors = tuple(map(state.get, self._state_keys))
+            held = gradient.held if isinstance(gradient, RowGradient) and state["is_table"] else None
+            if (
+                held
+                and fits(p, held.shape, held.dtype, held.device)
+                and (pieces := held.live_pieces()) is not None
+            ):
+                fused.append(
+                    (held.backend, self._table_rule, Target(p, pieces, settings[key], tensors, seed))
+                )
+                held.record.update_fused, held.record.update_reason = True, None
+            else:
+                unfused.append((Target(p, (), settings[key], tensors, seed), state["is_table"]))
+        run_updates(fused)
+        for target, is_table in unfused:
+            self._update_in_torch(target, is_table)
+        for group in self.param_groups:
+            if parameters := dense.get(id(group)):
+                states = [self.state[p] for p in parameters]
+                self._update_dense(
+                    group,
+                    parameters,
+                    [p.grad.to_dense() for p in parameters],
+                    [[state[key] for state in states] for key in self._state_keys],
+                    [torch.tensor(state["step"] - 1.0, device="cpu") for state in states],
+                )
+        return loss
+
+    def _check_rounding(self) -> None:
+        groups = self.param_groups
+        if any(group["stochastic_rounding"] for group in groups) and all(
+            p.element_size() > 2 for group in groups for p in group["params"]
         ):
             raise ValueError(
                 "stochastic_rounding is for bfloat16 and float16, but no parameter has either dtype."
             )
-        stepping = [(group, p, at) for at, (group, p) in enumerate(everything) if p.grad is not None]
-        self._make_states([(group, p) for group, p, _ in stepping if not self.state[p]])
-        for _, p, _ in stepping:
-            if self.state[p][self._state_keys[0]].device != p.device:
-                raise RuntimeError("A parameter has moved to another device than its optimizer state.")
-
-        fused: list[Update] = []
-        unfused = []
-        for group, p, at in stepping:
-            state, gradient = self.state[p], p.grad
-            state["step"] += 1
-            seed = 0
-            if group["stochastic_rounding"]:
-                seed = zlib.crc32(f"{group['seed']} {at} {state['step']}".encode()) // 2 | 1
-            tensors = tuple(state[key] for key in self._state_keys)
-            target = Target(p, (), self._settings(group, state["step"]), tensors, seed)
-            held = gradient.held if isinstance(gradient, RowGradient) else None
-            pieces = held.live_pieces() if held and fits(p, held.shape, held.dtype, held.device) else None
-            if held and pieces is not None and state["is_table"] and tensors[0].shape[0] == len(p):
-                fused.append((held.backend, self._table_rule, target._replace(pieces=pieces)))
-                held.record.update_fused, held.record.update_reason = True, None
-            else:
-                unfused.append((target, state["is_table"]))
-        run_updates(fused)
-        for target, is_table in unfused:
-            self._update_in_torch(target, is_table)
-        return loss
 
     def _make_states(self, fresh: list[tuple[Group, Tensor]]) -> None:
         if not fresh:
@@ -129,7 +171,7 @@ class _RowOptimizer(UpdatesRowsItself):
                 self.state[p][key] = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
 
     def _update_in_torch(self, target: Target, is_table: bool) -> None:
-        """For dense parameters, and for a table whose gradient is a real tensor."""
+        """For a 16-bit dense parameter, and for a table whose gradient is a real tensor."""
         weight, gradient = target.weight, target.weight.grad
         assert gradient is not None
         if not is_table:
@@ -184,6 +226,19 @@ class RowWiseAdagrad(_RowOptimizer):
             return Settings(lr, group["eps"], shrink=1 - lr * decay)
         return Settings(lr, group["eps"], l2=decay)
 
+    def _update_dense(
+        self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
+    ) -> None:
+        s = self._settings(group, 0)
+        for p in parameters if s.shrink != 1 else ():
+            p.mul_(s.shrink)
+        options: Group = {
+            "has_complex": any(p.is_complex() for p in parameters),
+            "lr_decay": 0,
+            "maximize": False,
+        }
+        adagrad(parameters, grads, state[0], steps, lr=s.lr, eps=s.eps, weight_decay=s.l2, **options)
+
 
 class LazyAdam(_RowOptimizer):
     """AdamW, except that the rows which a batch lacks keep their weights and moments.
@@ -216,11 +271,32 @@ class LazyAdam(_RowOptimizer):
         shrink = 1 - float(group["lr"]) * group["weight_decay"]
         return adam_settings(group, step, eps_first=False)._replace(shrink=shrink)
 
+    def _update_dense(
+        self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
+    ) -> None:
+        options = {name: group[name] for name in ("lr", "eps", "weight_decay")}
+        options.update(beta1=group["betas"][0], beta2=group["betas"][1], amsgrad=False, maximize=False)
+        adamw(
+            parameters,
+            grads,
+            state[0],
+            state[1],
+            [],
+            steps,
+            has_complex=any(p.is_complex() for p in parameters),
+            **options,
+        )
+
 
 class PartialRowWiseAdam(LazyAdam):
     """`LazyAdam` with one second moment to a row, of `mean(g**2)`, for half the state."""
 
     _table_rule = Rule.ROW_WISE_ADAM
+
+
+def _holds(state: Tensor, p: Tensor) -> bool:
+    shape = state.shape
+    return state.device == p.device and (shape == p.shape or shape == p.shape[:1])
 
 
 def _state_shapes(p: Tensor, rule: Rule) -> list[torch.Size]:
