@@ -1,7 +1,7 @@
 """The Triton back end on a GPU: its share of copy bandwidth, and its speed beside torch's sparse path.
 
 Every figure is of an ordinary `nn.EmbeddingBag` model after `fxembed.transform`, with id checks and host
-time included. docs/gpu.md explains the method. The largest workload needs 70 GB of GPU memory; those that
+time included. docs/gpu.md explains the method. The largest workload needs 75 GB of GPU memory; those that
 do not fit are reported as such.
 """
 
@@ -104,6 +104,13 @@ PROFILED = [
     *(w for w in BANDWIDTH[-8:] if w.bag > 1),
     *SPEED_UP[::3],
 ]
+# Larger steps, in which the host's share is small.
+BANDWIDTH += [
+    replace(w, rows=rows, batch=2 * w.batch, optimizer=name)
+    for w in (POOLED, SINGLE)
+    for name, rows in (("row-wise Adagrad", 8_000_000), ("Adagrad", 4_000_000))
+]
+SPEED_UP += [replace(w, batch=4 * w.batch) for w in SPEED_UP if w.bag > 1]
 KERNELS = ["pack", "lookup", "gather", "entries", "partials", "apply", "sort and copies"]
 
 

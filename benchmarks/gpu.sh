@@ -16,6 +16,8 @@ parallel=()
 python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses auto --maxprocesses 12)
 
 status=0
-OMP_NUM_THREADS=1 python3 -m pytest -m gpu -q --tb=short "${parallel[@]}" 2>&1 | tee "$folder/gpu-tests.log" || status=1
+# The examples have no GPU tests, and need more packages even to be imported.
+OMP_NUM_THREADS=1 python3 -m pytest -m gpu --ignore tests/test_examples.py -q --tb=short "${parallel[@]}" 2>&1 |
+    tee "$folder/gpu-tests.log" || status=1
 python3 benchmarks/gpu.py --output "$folder/gpu.md" || status=1
 exit $status
