@@ -22,6 +22,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import buffers
+
 TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NO_PADDING = -1
 
@@ -75,7 +77,7 @@ class Layout:
         return starts([-(-f.bags * f.width // 16) * 16 for f in self.features])
 
     def empty_outputs(self) -> list[Tensor]:
-        return [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in self.shapes]
+        return [buffers.empty(shape, self.dtype, self.device) for shape in self.shapes]
 
 
 class Inputs(NamedTuple):
@@ -105,10 +107,10 @@ class Bags:
         count, device = int(id_starts[-1]), layout.device
         return cls(
             layout,
-            torch.empty(count, dtype=torch.int64, device=device),
+            buffers.empty((count,), torch.int64, device),
             id_starts,
-            torch.empty(int(layout.offset_starts[-1]), dtype=torch.int64, device=device),
-            torch.empty(count, dtype=torch.float32, device=device) if any(weighted) else None,
+            buffers.empty((int(layout.offset_starts[-1]),), torch.int64, device),
+            buffers.empty((count,), torch.float32, device) if any(weighted) else None,
             weighted,
         )
 
@@ -130,7 +132,7 @@ class BagGradients:
     @classmethod
     def empty(cls, bags: Bags) -> BagGradients:
         size = int(bags.layout.value_starts[-1])
-        return cls(bags, torch.empty(size, dtype=torch.float32, device=bags.layout.device))
+        return cls(bags, buffers.empty((size,), torch.float32, bags.layout.device))
 
     def of(self, feature: int) -> Tensor:
         """A view of one feature's values, `[bags, width]`."""

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import fxembed
 from fxembed.kernels.cpu import BACKEND, runtime
 from fxembed.kernels.interface import Pooling, Rule, Settings, Target
 
@@ -88,6 +89,19 @@ def test_in_and_beside_forked_data_loader_workers(threads):
     assert [torch.equal(result, expected) and torch.equal(step(case), expected) for result in loader] == [
         True
     ] * 4
+
+
+def test_a_large_output_is_reused_only_once_nothing_refers_to_it():
+    model = fxembed.transform(torch.nn.Embedding(9, 64))
+    ids = torch.randint(9, (2000,))
+    first = model(ids).relu_()
+    address, alias = first.data_ptr(), first.detach()[1:].numpy()
+    expected = alias.copy()
+    del first
+    second = model(ids.flip(0))
+    assert second.data_ptr() != address and (alias == expected).all()
+    del alias
+    assert model(ids).data_ptr() == address
 
 
 def test_compiled_kernels_are_cached_on_disk(tmp_path):
