@@ -2,6 +2,8 @@
 
 from . import optim, passes
 from .capture import restore, transform
+from .convert import td_to_kjt
+from .jagged import KeyedJagged
 from .report import Report, explain
 
-__all__ = ["Report", "explain", "optim", "passes", "restore", "transform"]
+__all__ = ["KeyedJagged", "Report", "explain", "optim", "passes", "restore", "td_to_kjt", "transform"]

@@ -19,6 +19,7 @@ class Lookup(NamedTuple):
     padding_idx: int | None = None
     include_last_offset: bool = False
     sparse: bool = False
+    summed: bool = False  # with `Pooling.NONE`: the rows are added up along the ids' last axis
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,13 @@ def lay_out(
             column += run * width if bags else 0
         if shape[dim] == -1:
             shape[dim] = column // math.prod(shape[dim + 1 :])
+        if (column != math.prod(shape[dim:]) and lines) or any(
+            features[i].bags not in (0, lines * features[i].run) for i in output.lookups
+        ):
+            joined = [names[lookups[index].table] for index in output.lookups]
+            raise ValueError(
+                f"The lookups in {joined} no longer have the shapes that their graph was traced with."
+            )
         shapes.append(torch.Size(shape))
         matrices.append((lines, math.prod(shape[dim:])))
     ordered = tuple(features[index] for index in range(len(lookups)))
@@ -74,4 +82,4 @@ def lay_out(
 def _bag_shape(lookup: Lookup, ids: Tensor, offsets: Tensor | None) -> Sequence[int]:
     if offsets is not None:
         return (len(offsets) - lookup.include_last_offset,)
-    return ids.shape if lookup.pooling == Pooling.NONE else ids.shape[:-1]
+    return ids.shape if lookup.pooling == Pooling.NONE and not lookup.summed else ids.shape[:-1]

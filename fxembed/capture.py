@@ -7,16 +7,18 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
 
-from . import kernels, torch_internals
+from . import torch_internals
 from .compiler import NotFusedError, Options, compile_graph
 from .dynamo import Captured
 from .passes import Pass
 from .tables import TableModule, own_weight, record_of, register, table_modules
+from .torchrec_modules import collection_forward, is_collection, note_key_orders
 
 Model = TypeVar("Model", bound=nn.Module)
 PICKLE_FORMAT = 1
@@ -24,8 +26,8 @@ _FALLBACK = "Some code runs eagerly"
 
 
 class _Running(threading.local):
-    # While an entry runs: the tables that were looked up eagerly.
-    uncaptured: list[TableModule] | None = None
+    active = False  # whether an entry is running
+    uncaptured: list[TableModule]  # the tables that it has looked up eagerly
 
 
 _running = _Running()
@@ -36,6 +38,7 @@ def transform(
     *,
     methods: Sequence[str] = ("forward",),
     kernel: str = "auto",
+    compile: bool = False,
     passes: Sequence[Pass] | None = None,
     strict: bool = False,
 ) -> Model:
@@ -48,27 +51,27 @@ def transform(
 
     methods: the entry points to capture.
     kernel: "auto", "cpu", "triton", "fbgemm" or "reference". One asked for by name runs or raises.
+    compile: hand the dense layers to Inductor, as `torch.compile` would.
     passes: the graph passes to run, in place of `fxembed.passes.DEFAULT`.
     strict: raise when a lookup is left alone, where `explain` would give the reason.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"transform takes an nn.Module, but got {type(model).__name__}.")
-    if kernel not in kernels.NAMES:
-        raise ValueError(f"kernel={kernel!r} is not one of {', '.join(map(repr, kernels.NAMES))}.")
     methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
     for name in methods:
         if not callable(method := getattr(model, name, None)) or isinstance(method, nn.Module):
             raise ValueError(f"{type(model).__name__} has no method {name!r} to capture.")
-    if kernel != "auto":
-        kernels.load(kernel)
+    options = Options(kernel, None if passes is None else tuple(passes), strict, {} if compile else None)
+    options.check()
 
     restore(model)
-    options = Options(kernel, None if passes is None else tuple(passes), strict)
     for name in methods:
         vars(model)[name] = Entry(model, name, options, vars(model).get(name))
-    for _, table in table_modules(model):
-        if "forward" not in vars(table):
-            vars(table)["forward"] = functools.partial(_table_forward, table)
+    for module in model.modules():
+        if "forward" not in vars(module) and isinstance(module, TableModule):
+            vars(module)["forward"] = functools.partial(_table_forward, module)
+        elif "forward" not in vars(module) and is_collection(module):
+            vars(module)["forward"] = functools.partial(collection_forward, module)
     return model
 
 
@@ -79,7 +82,7 @@ def restore(model: Model) -> Model:
             if isinstance(value, Entry) and value.previous is not None:
                 vars(module)[name] = value.previous
             elif isinstance(value, Entry) or (
-                isinstance(value, functools.partial) and value.func is _table_forward
+                isinstance(value, functools.partial) and value.func in (_table_forward, collection_forward)
             ):
                 del vars(module)[name]
     return model
@@ -100,7 +103,8 @@ class Entry:
         self.model, self.name, self.options = model, name, options
         self.previous = previous  # the instance's own attribute of that name, if it had one
         self.notes: dict[str, None] = {}  # for the report, as an ordered set
-        self._captured: Captured | None = None
+        self._captured: dict[bool, Captured] = {}  # by whether the caller is under `torch.compile`
+        self._has_collections = False
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"model": self.model, "name": self.name, "previous": self.previous}
@@ -121,22 +125,37 @@ class Entry:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        compiling = torch.compiler.is_compiling()
         if (
-            torch.compiler.is_compiling()
-            or _running.uncaptured is not None
-            or torch_internals.under_another_tracer()
+            _running.active
+            or torch.compiler.is_exporting()
+            or (not compiling and torch_internals.under_another_tracer())
         ):
-            if self.previous is not None:
-                return self.previous(*args, **kwargs)
-            return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
-        self._captured = self._captured or self._capture()
+            return self._original(*args, **kwargs)
+        return self._run_outside_dynamo(args, kwargs) if compiling else self._run(False, args, kwargs)
+
+    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+
+    @torch_internals.outside_dynamo
+    def _run_outside_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An outer `torch.compile` would hand the lookups to Inductor, so it has to stop here."""
+        return self._run(True, args, kwargs)
+
+    def _run(self, compiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if compiling not in self._captured:
+            self._captured[compiling] = self._capture(compiling)
+        if self._has_collections:
+            note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []
-        _running.uncaptured = uncaptured
+        _running.active, _running.uncaptured = True, uncaptured
         try:
-            result = self._captured(*args, **kwargs)
+            result = self._captured[compiling](*args, **kwargs)
         finally:
-            _running.uncaptured = None
+            _running.active = False
         if uncaptured:
             self._note_uncaptured(uncaptured)
         return result
@@ -150,20 +169,21 @@ class Entry:
         if self.options.strict:
             raise NotFusedError(reasons)
 
-    def _capture(self) -> Captured:
+    def _capture(self, compiling: bool) -> Captured:
+        self._has_collections = any(map(is_collection, self.model.modules()))
         for path, table in table_modules(self.model):
             if (weight := own_weight(table)) is not None:
                 register(weight, path or type(table).__name__)
-        model, options, notes = (
-            weakref.ref(self.model),
-            self.options,
-            self.notes,
-        )  # Dynamo keeps backends for good
+        model, notes = weakref.ref(self.model), self.notes  # Dynamo keeps backends for good
+        options = replace(self.options, inductor={}) if compiling else self.options
 
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return compile_graph(gm, inputs, model(), options, notes)
 
-        return Captured(self.__wrapped__, fxembed, self._fell_back)
+        function = self.__wrapped__
+        if self.name == "forward" and self.previous is None and is_collection(self.model):
+            function = functools.partial(collection_forward, self.model)
+        return Captured(function, fxembed, self._fell_back)
 
     def _fell_back(self, reason: str) -> None:
         if not any(note.startswith(_FALLBACK) for note in self.notes):
@@ -176,6 +196,6 @@ class Entry:
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
-    if not torch.compiler.is_compiling() and _running.uncaptured is not None:
+    if not torch.compiler.is_compiling() and _running.active:
         _running.uncaptured.append(table)
     return type(table).forward(table, *args, **kwargs)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
-from . import dynamo
+from . import dynamo, kernels
+from .convert import unpack_entries
+from .inductor import Calling, compile_dense_stage
+from .lookup import TableBatchedLookup
 from .passes import DEFAULT, Pass
 from .passes.context import Context
 
@@ -25,8 +30,30 @@ class NotFusedError(RuntimeError):
 @dataclass(frozen=True)
 class Options:
     kernel: str = "auto"
-    passes: tuple[Pass, ...] | None = None
+    passes: Sequence[Pass] | None = None
     strict: bool = False
+    inductor: dict[str, Any] | None = None  # its settings, if it is to compile the dense stage
+
+    def check(self) -> None:
+        if self.kernel not in kernels.NAMES:
+            raise ValueError(f"kernel={self.kernel!r} is not one of {', '.join(map(repr, kernels.NAMES))}.")
+        if self.kernel != "auto":
+            kernels.load(self.kernel)
+
+
+def backend(
+    gm: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`torch.compile(model, backend="fxembed")`. The `options` that are not `transform`'s are Inductor's."""
+    settings = dict(options or {})
+    ours = {name: settings.pop(name) for name in ("kernel", "passes", "strict") if name in settings}
+    chosen = Options(**ours, inductor=dynamo.inductor_settings(mode, settings))
+    chosen.check()
+    return compile_graph(gm, inputs, None, chosen, {})
 
 
 def compile_graph(
@@ -48,9 +75,40 @@ def compile_graph(
         gm = _run_passes(gm, context, DEFAULT if options.passes is None else options.passes)
     except Exception as error:
         return _raising(error)
-    return (
-        _raising(NotFusedError(context.left_alone)) if options.strict and context.left_alone else gm.forward
-    )
+    if options.strict and context.left_alone:
+        return _raising(NotFusedError(context.left_alone))
+    for module in gm.modules():
+        if isinstance(module, TableBatchedLookup):
+            module.guarded = True
+    dynamo.forget_counts(_id_lists(gm))
+    if options.inductor is not None:
+        try:
+            compile_dense_stage(gm, context.tensors, options.inductor)
+        except Exception as error:
+            if dynamo.asks_for_retrace(error):
+                raise
+            context.note(
+                note
+                := f"Inductor failed, so the dense layers run eagerly: {str(error).strip().splitlines()[0]}"
+            )
+            warnings.warn(f"fxembed: {note}", stacklevel=2)
+    _checkpoint_eagerly(gm)
+    gm.recompile()
+    return gm.forward
+
+
+def _id_lists(gm: fx.GraphModule) -> list[fx.Node]:
+    """The inputs that are lists of ids with offsets and no weights, and that only our own calls read."""
+    lists = set()
+    for node in gm.graph.nodes:
+        if node.target is unpack_entries or node.target is torch.ops.fxembed.td_to_kjt.default:
+            ids, offsets, _, weights = node.args
+        elif node.op == "call_module" and isinstance(gm.get_submodule(node.target), TableBatchedLookup):
+            _, ids, offsets, weights = node.args
+        else:
+            continue
+        lists |= {i for i, o, w in zip(ids, offsets, weights) if o is not None and w is None}
+    return [node for node in lists if node.op == "placeholder" and len(node.users) == 1]
 
 
 def _raising(error: Exception) -> Callable[..., Any]:
@@ -63,30 +121,26 @@ def _raising(error: Exception) -> Callable[..., Any]:
 
 
 def _run_passes(gm: fx.GraphModule, context: Context, passes: Sequence[Pass]) -> fx.GraphModule:
-    for node, body, context_fn in dynamo.checkpointed_regions(gm):
-        target, *operands = node.args
-        for inner, outer in zip(body.graph.find_nodes(op="placeholder"), operands):
+    for node, name, _ in dynamo.checkpointed_regions(gm):
+        for inner, outer in zip(getattr(gm, name).graph.find_nodes(op="placeholder"), node.args[1:]):
             if isinstance(outer, fx.Node) and outer in context.tensors:
                 context.tensors[inner] = context.tensors[outer]
-        # Dynamo's operator is only a mark for AOTAutograd. Run as it is, it loses the random state.
-        node.target, node.kwargs = checkpoint, {**node.kwargs, "use_reentrant": False}
-        if context_fn:
-            gm.add_submodule(name := f"{node.name}_context_fn", _Calling(context_fn))
-            with gm.graph.inserting_before(node):
-                node.update_kwarg("context_fn", gm.graph.get_attr(name))
-        setattr(gm, target.target, _run_passes(body, context, passes))  # type: ignore[union-attr, arg-type]
+        setattr(gm, name, _run_passes(getattr(gm, name), context, passes))
     for run in passes:
         gm.meta["fxembed"] = context
         gm = run(gm) or gm
     gm.meta.pop("fxembed", None)  # it holds the real tensors, which a cached graph must not keep alive
     gm.graph.lint()
-    gm.recompile()
     return gm
 
 
-class _Calling(nn.Module):
-    """Lets a graph refer to a function."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
+def _checkpoint_eagerly(gm: fx.GraphModule) -> None:
+    """Dynamo's operator is only a mark for AOTAutograd. Run as it is, it loses the random state."""
+    for node, name, context_fn in dynamo.checkpointed_regions(gm):
+        node.target, node.kwargs = checkpoint, {**node.kwargs, "use_reentrant": False}
+        if context_fn:
+            gm.add_submodule(f"{name}_context_fn", Calling(context_fn))
+            with gm.graph.inserting_before(node):
+                node.update_kwarg("context_fn", gm.graph.get_attr(f"{name}_context_fn"))
+        _checkpoint_eagerly(body := getattr(gm, name))
+        body.recompile()

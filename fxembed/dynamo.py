@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
+import re
+import textwrap
 import threading
 import types
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 _SETTINGS = {
     "recompile_limit": 64,  # train, eval, no_grad and batch size 1 alone reach the default of 8
@@ -18,6 +22,7 @@ _SETTINGS = {
     "allow_rnn": True,
     "optimize_ddp": False,  # it would split the graph between lookups
     "skip_nnmodule_hook_guards": False,  # or a hook added after the first call would never fire
+    "use_lamba_guard_for_object_aliasing": False,  # that guard is slow, and each table has one
     "suppress_errors": True,  # a frame that Dynamo fails on runs as before, and raises what it did before
 }
 
@@ -34,22 +39,27 @@ class Captured:
         from torch._dynamo import config, utils
 
         self._function, self._backend, self._on_fallback = function, backend, on_fallback
-        self._utils, self._patch = utils, config._make_closure_patcher(**_SETTINGS)
+        settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+        self._utils, self._patch = utils, config._make_closure_patcher(**settings)
         self._compiled = self._compile()
+        self.crash: str | None = None
+        self.blind_to: set[str] = set()  # see `forget_counts`
+        _fold_numpy_constants()
         for logger in ("convert_frame", "variables.tensor"):
             logging.getLogger(f"torch._dynamo.{logger}").addFilter(_outside_our_calls)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        failures, revert = self._failures(), self._patch()
-        _calls.depth += 1
+        failures, revert, outer = self._failures(), self._patch(), _calls.running
+        _calls.running = self
         try:
-            result = self._compiled(*args, **kwargs)
+            with _blind_to(self.blind_to):
+                result = self._compiled(*args, **kwargs)
         except BaseException:
             if self._failures() != failures:  # Dynamo would give up for good over one bad batch
                 self._compiled = self._compile()
             raise
         finally:
-            _calls.depth -= 1
+            _calls.running = outer
             revert()
         if self._failures() > failures:
             self._on_fallback(self._last_failure())
@@ -74,12 +84,13 @@ class Captured:
         return frames["total"] - frames["ok"]
 
     def _last_failure(self) -> str:
-        failed = (
-            attempt for attempt in reversed(self._utils.get_compilation_metrics()) if attempt.fail_reason
-        )
-        if (last := next(failed, None)) is None:
-            return "Dynamo gave up on a frame"
-        return _located(last.fail_reason or "", last.fail_user_frame_filename, last.fail_user_frame_lineno)
+        crash, self.crash = self.crash, None
+        for attempt in reversed(self._utils.get_compilation_metrics()):
+            if attempt.fail_reason and not crash:
+                return _located(
+                    attempt.fail_reason, attempt.fail_user_frame_filename, attempt.fail_user_frame_lineno
+                )
+        return textwrap.shorten(crash or "Dynamo gave up on a frame", 300)
 
 
 def why_graph_ends(gm: fx.GraphModule) -> str | None:
@@ -91,12 +102,74 @@ def why_graph_ends(gm: fx.GraphModule) -> str | None:
     return _located(reason.reason, frame and frame.filename, frame and frame.lineno)
 
 
-def checkpointed_regions(gm: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule, Any]]:
-    """Each call that Dynamo made of `torch.utils.checkpoint`, the graph of its body, and its `context_fn`."""
+def checkpointed_regions(gm: fx.GraphModule) -> Iterator[tuple[fx.Node, str, Any]]:
+    """Each call that Dynamo made of `torch.utils.checkpoint`, its body's attribute, and its `context_fn`."""
     for node in gm.graph.nodes:
         if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
-            body = getattr(gm, node.args[0].target)
-            yield node, body, body.meta.get("_checkpoint_context_fn")
+            name = node.args[0].target
+            yield node, name, getattr(gm, name).meta.get("_checkpoint_context_fn")
+
+
+def forget_counts(id_lists: list[fx.Node]) -> None:
+    """Once one of these inputs holds 0 ids or 1, make later graphs blind to the sizes of them all.
+
+    Dynamo specialises on those two sizes, so rare features would need a graph for each combination.
+    """
+    sizes = [node.meta["example_value"].shape[0] for node in id_lists]
+    if _calls.running and any(isinstance(size, int) and size < 2 for size in sizes):
+        for source in (node.meta["grapharg"].source.name for node in id_lists):
+            # A nested tensor's values take their size from the tensor that it is a view of.
+            _calls.running.blind_to |= {source, re.sub(r"\._values$", "._base", source)}
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def run_inductor(gm: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(gm, inputs, config_patches=settings)  # type: ignore[return-value]
+
+
+def asks_for_retrace(error: Exception) -> bool:
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+@functools.cache
+def _fold_numpy_constants() -> None:
+    """In our calls, let `x[:, bounds[0] : bounds[1]]` be traced where `bounds` is an array of constants.
+
+    Dynamo would break the graph there. `capture_scalar_outputs` also mends that, but it guesses at
+    shapes, and wrongly where a slice has one column.
+    """
+    from torch._dynamo.variables import ConstantVariable, NumpyNdarrayVariable
+    from torch._subclasses import FakeTensorMode
+
+    call_method, may_be_constant = NumpyNdarrayVariable.call_method, FakeTensorMode.may_turn_const
+
+    def call_or_fold(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        constant = getattr(self.proxy.node.meta.get("example_value"), "constant", None)
+        if _calls.running and name == "item" and not args and constant is not None and constant.numel() == 1:
+            return ConstantVariable.create(constant.item())
+        return call_method(self, tx, name, args, kwargs)
+
+    def may_be_small_constant(self: Any, tensor: Tensor) -> bool:
+        if _calls.running and type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == torch.int64:
+            return tensor.layout == torch.strided and tensor.numel() <= 8
+        return may_be_constant(self, tensor)
+
+    NumpyNdarrayVariable.call_method = call_or_fold  # type: ignore[method-assign]
+    FakeTensorMode.may_turn_const = may_be_small_constant  # type: ignore[method-assign, assignment]
+
+
+def _blind_to(sources: set[str]) -> AbstractContextManager[Any]:
+    if not sources:
+        return nullcontext()
+    patterns = ",".join(
+        f"{re.escape(source)}$".replace("\\ ", "\\s").replace(",", "\\x2c") for source in sources
+    )
+    return torch.compiler.config.patch(unbacked_sources=patterns)  # type: ignore[attr-defined]
 
 
 def _located(reason: str, file: str | None, line: int | None) -> str:
@@ -112,7 +185,7 @@ def _with_own_code(function: Any) -> types.FunctionType:
 
 
 class _Calls(threading.local):
-    depth = 0
+    running: Captured | None = None
 
 
 _calls = _Calls()
@@ -120,4 +193,8 @@ _calls = _Calls()
 
 def _outside_our_calls(record: logging.LogRecord) -> bool:
     """Dynamo's warnings run to pages and advise settings that are ours. The report has their gist."""
-    return not _calls.depth or record.levelno != logging.WARNING
+    if _calls.running is None or record.levelno != logging.WARNING:
+        return True
+    if record.exc_info:
+        _calls.running.crash = f"Dynamo failed with {record.exc_info[1]!r}"
+    return False

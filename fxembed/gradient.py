@@ -57,6 +57,11 @@ class Held:
         assert self.formed is not None
         return self.formed
 
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether a kernel may write to the tensor as to one like this gradient."""
+        alike = tensor.shape == self.shape and tensor.dtype is self.dtype and tensor.device == self.device
+        return alike and tensor.is_contiguous()
+
     def values(self) -> list[Tensor]:
         return [gradients.of(index) for gradients, index in self.pieces]
 
@@ -107,11 +112,12 @@ def form_all(gradients: Iterable[Held], why: str) -> None:
 
 
 class RowGradient(Tensor):
+    __slots__ = ("held",)
     held: Held
 
-    @staticmethod
-    def __new__(cls: type[RowGradient], held: Held) -> RowGradient:
-        self = torch_internals.wrapper(cls, held.shape, held.dtype, held.device)
+    @classmethod
+    def of(cls, held: Held) -> RowGradient:
+        self = torch_internals.wrapper(cls, held.shape, dtype=held.dtype, device=held.device)
         self.held = held
         return self
 
@@ -141,7 +147,7 @@ class RowGradient(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if func is aten.detach.default:
-            return RowGradient(first.held)
+            return RowGradient.of(first.held)
         if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
             tensors = [part for tensor in first for part in _parts(tensor)]
             for dtype in {tensor.dtype for tensor in tensors}:

@@ -13,7 +13,7 @@ from . import kernels, step, torch_internals
 from .call import Lookup, Output, lay_out
 from .gradient import Held, RowGradient
 from .kernels import reference
-from .kernels.interface import Backend, Bags, Inputs, Layout, Piece
+from .kernels.interface import Backend, BagGradients, Bags, Inputs, Layout, Piece, Pooling
 from .tables import Record, register, why_not_weight
 
 ID_DTYPES = (torch.int32, torch.int64)
@@ -29,6 +29,7 @@ class _Binding:
     records: list[Record]
     sparse: list[bool]  # for each table: whether all its lookups ask for a sparse gradient
     frozen_outputs: list[int]
+    shapes: list[torch.Size]  # of the tables
 
 
 class TableBatchedLookup(nn.Module):
@@ -39,6 +40,7 @@ class TableBatchedLookup(nn.Module):
     ) -> None:
         super().__init__()
         self.names, self.lookups, self.outputs, self.kernel = names, lookups, outputs, kernel
+        self.guarded = False  # whether Dynamo vouches for the arguments' types, devices and strides
         self._bindings: list[_Binding | None] = [None]  # in a list, since a module is slow to assign to
 
     def extra_repr(self) -> str:
@@ -60,22 +62,16 @@ class TableBatchedLookup(nn.Module):
             bags = binding.backend.pack(binding.layout, inputs)
             if not torch.is_grad_enabled():
                 return binding.backend.lookup(bags, tables)
-            return _Lookup.apply(binding, bags, *tables, *(w for w in weights if w is not None))
+            return _Lookup.apply(binding, bags, *tables, *[w for w in weights if w is not None])
 
     def _bind(self, tables: Sequence[Tensor], inputs: Inputs) -> _Binding:
-        # The kernels trust addresses and sizes, so the key has all that `_check` looks at.
-        key = (
-            [(id(t), t.shape, t.dtype, t.device, t.is_contiguous(), t.requires_grad) for t in tables],
-            [
-                (i.dtype, i.device, i.shape) if o is None else (i.dtype, i.device, o.dtype, o.device, o.shape)
-                for i, o in zip(inputs.ids, inputs.offsets)
-            ],
-            [
-                (w.dtype, w.device, w.requires_grad, w.shape == i.shape)
-                for i, _, w in zip(*inputs)
-                if w is not None
-            ],
-        )
+        ids_or_offsets = [ids if offsets is None else offsets for ids, offsets in zip(*inputs[:2])]
+        key: list[object] = [list(map(id, tables)), [tensor.shape for tensor in ids_or_offsets]]
+        if not self.guarded:  # the kernels trust addresses and sizes, so add all that `_check` looks at
+            given = [tensor for tensors in (tables, *inputs) for tensor in tensors if tensor is not None]
+            key += [(t.dtype, t.device, t.dim(), t.requires_grad, t.layout) for t in given]
+            key += [(table.shape, table.is_contiguous()) for table in tables]
+            key += [w.shape == i.shape for i, _, w in zip(*inputs) if w is not None]
         if (binding := self._bindings[0]) is not None and binding.key == key:
             return binding
         records = [register(table, name) for table, name in zip(tables, self.names)]
@@ -99,6 +95,7 @@ class TableBatchedLookup(nn.Module):
             records,
             [table not in dense for table in range(len(tables))],
             [at for at, output in enumerate(self.outputs) if not any(trained[i] for i in output.lookups)],
+            [table.shape for table in tables],
         )
         return binding
 
@@ -120,13 +117,17 @@ def why_not_inputs(
             continue
         if tensor.is_nested or tensor.layout != torch.strided:
             return f"its {what} are a nested or sparse tensor"
+        if not torch_internals.is_plain(tensor):
+            return f"its {what} are a tensor subclass"
         if tensor.device != table.device:
             return f"it is on {table.device}, but its {what} are on {tensor.device}"
         if tensor.dtype not in ((table.dtype,) if tensor is weights else ID_DTYPES):
             return f"its {what} have dtype {tensor.dtype}"
     if offsets is not None and (ids.dim(), offsets.dim()) != (1, 1):
         return "its ids and offsets are not both 1-D"
-    if type(table) in (nn.Parameter, Tensor) and weights is not None and weights.shape != ids.shape:
+    if offsets is None and lookup.pooling != Pooling.NONE and ids.dim() != 2:
+        return "its ids have no offsets, and are not 2-D"
+    if weights is not None and not torch_internals.is_fake(ids) and weights.shape != ids.shape:
         return "its per-sample weights are not shaped as its ids"
     return None
 
@@ -162,46 +163,54 @@ class _Lookup(torch.autograd.Function):
         if torch.is_grad_enabled():
             return None, None, *_differentiable_backward(bags, tables, weights, needed, output_gradients)
         gradients = binding.backend.gather(bags, output_gradients)
-        pieces: list[list[Piece]] = [[] for _ in tables]
-        for index, feature in enumerate(binding.layout.features):
-            if output_gradients[feature.output] is not None:
-                pieces[feature.table].append((gradients, index))
         results: list[Tensor | None] = [None] * len(needed)
         if weights:
             flat = binding.backend.weight_gradients(gradients, tables).to(binding.layout.dtype)
             for at, (index, like) in enumerate(zip(_weighted(bags), weights), len(tables)):
                 if needed[at] and output_gradients[binding.layout.features[index].output] is not None:
                     results[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
-        plain, layout = torch_internals.backward_fills_every_grad(), binding.layout
-        for at, (table, record, sparse) in enumerate(zip(tables, binding.records, binding.sparse)):
-            if needed[at] and pieces[at]:
-                held = Held(
-                    record, binding.backend, table.shape, layout.dtype, layout.device, sparse, pieces[at]
-                )
-                results[at] = _deliver(table, held, plain)
+        _deliver(binding, tables, gradients, output_gradients, needed, results)
         return None, None, *results
 
 
-def _deliver(table: Tensor, held: Held, plain: bool) -> Tensor | None:
-    """Add to `table.grad` directly where autograd would only do the same; else return a real gradient."""
-    if not plain:
-        return held.form("its gradient was asked for through `autograd.grad` or `inputs=`")
-    if not table.is_leaf or torch_internals.has_gradient_hooks(table):
-        return held.form("its weight has a gradient hook, or is computed")
-    if held.sparse and torch.distributed.is_available() and torch.distributed.is_initialized():
-        return held.form("DistributedDataParallel needs a real sparse gradient")
-    present = table.grad
-    if present is None:
-        table.grad = RowGradient(held)
-    elif isinstance(present, RowGradient) and present.held.formed is None:
-        present.held.pieces += held.pieces
-        present.held.sparse &= held.sparse
-    else:
-        return held.form(
-            "it had a full gradient already: from a regulariser or a tied layer that reads the weight "
-            "directly, or kept by `zero_grad(set_to_none=False)`"
-        )
-    return None
+def _deliver(
+    binding: _Binding,
+    tables: Sequence[Tensor],
+    gradients: BagGradients,
+    output_gradients: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    results: list[Tensor | None],
+) -> None:
+    """Add to each `table.grad` directly where autograd would only do the same; else fill in `results`."""
+    backend, dtype, device = binding.backend, binding.layout.dtype, binding.layout.device
+    all_pieces: list[list[Piece]] = [[] for _ in tables]
+    for index, feature in enumerate(binding.layout.features):
+        if output_gradients[feature.output] is not None:
+            all_pieces[feature.table].append((gradients, index))
+    plain = torch_internals.backward_fills_every_grad()
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    for at, (table, record, shape, sparse, pieces) in enumerate(
+        zip(tables, binding.records, binding.shapes, binding.sparse, all_pieces)
+    ):
+        if not (pieces and needed[at]):
+            continue
+        held = Held(record, backend, shape, dtype, device, sparse, pieces)
+        if not plain:
+            results[at] = held.form("its gradient was asked for through `autograd.grad` or `inputs=`")
+        elif torch_internals.is_watched(table):
+            results[at] = held.form("its weight has a gradient hook, or is computed")
+        elif sparse and distributed:
+            results[at] = held.form("DistributedDataParallel needs a real sparse gradient")
+        elif (present := table.grad) is None:
+            table.grad = RowGradient.of(held)
+        elif type(present) is RowGradient and present.held.formed is None:
+            present.held.pieces += pieces
+            present.held.sparse &= sparse
+        else:
+            results[at] = held.form(
+                "it had a full gradient already: from a regulariser or a tied layer that reads the weight "
+                "directly, or kept by `zero_grad(set_to_none=False)`"
+            )
 
 
 def _weighted(bags: Bags) -> list[int]:

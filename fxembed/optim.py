@@ -21,7 +21,7 @@ from torch.optim.optimizer import ParamsT
 from .gradient import RowGradient
 from .kernels.interface import Rule, Settings, Target
 from .kernels.reference import apply_rule, occurrences
-from .step import Group, Update, UpdatesRowsItself, adam_settings, fits, run_updates
+from .step import Group, Update, UpdatesRowsItself, adam_settings, run_updates
 from .tables import TableModule, own_weight, record_of
 
 __all__ = ["LazyAdam", "PartialRowWiseAdam", "RowWiseAdagrad"]
@@ -123,15 +123,8 @@ class _RowOptimizer(UpdatesRowsItself):
             )
             tensors = tuple(map(state.get, self._state_keys))
             held = gradient.held if isinstance(gradient, RowGradient) and state["is_table"] else None
-            if (
-                held
-                and fits(p, held.shape, held.dtype, held.device)
-                and (pieces := held.live_pieces()) is not None
-            ):
-                fused.append(
-                    (held.backend, self._table_rule, Target(p, pieces, settings[key], tensors, seed))
-                )
-                held.record.update_fused, held.record.update_reason = True, None
+            if held and held.fits(p) and (pieces := held.live_pieces()) is not None:
+                fused.append((held, self._table_rule, Target(p, pieces, settings[key], tensors, seed)))
             else:
                 unfused.append((Target(p, (), settings[key], tensors, seed), state["is_table"]))
         run_updates(fused)

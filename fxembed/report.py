@@ -71,7 +71,10 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
     With no arguments, it reports on the calls and optimizer steps made so far.
     """
+    model = getattr(model, "_orig_mod", model)  # behind `torch.compile`
     transformed = bool(entries(model))
+    if not (transformed or args or kwargs) and any(map(record_of, model.parameters())):
+        return _report(model, [])  # the "fxembed" backend has served it
     if not (transformed or args or kwargs):
         raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
     its_entries = entries(model if transformed else transform(model))
@@ -82,7 +85,10 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     finally:
         if not transformed:
             restore(model)
+    return _report(model, list({note: None for entry in its_entries for note in entry.notes}))
 
+
+def _report(model: nn.Module, notes: list[str]) -> Report:
     weights: dict[str, tuple[Tensor, str | None]] = {}
     for path, module in table_modules(model):
         weight = own_weight(module)
@@ -93,7 +99,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
             weights[path] = (tensor, None)
     calls: dict[object, int] = {}
     tables = {path: _describe(weight, refusal, calls) for path, (weight, refusal) in weights.items()}
-    return Report(tables, list({note: None for entry in its_entries for note in entry.notes}))
+    return Report(tables, notes)
 
 
 def _describe(weight: Tensor, refusal: str | None, calls: dict[object, int]) -> dict[str, Any]:

@@ -19,14 +19,15 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import torch_internals
-from .gradient import RowGradient, form_all
-from .kernels.interface import Backend, Rule, Settings, Target
+from .gradient import Held, RowGradient, form_all
+from .kernels.interface import Piece, Rule, Settings, Target
 from .tables import record_of
 
 Group = dict[str, Any]
-Update = tuple[Backend, Rule, Target]
+Update = tuple[Held, Rule, Target]
+_Table = tuple[Tensor, RowGradient, list[Piece], Any]  # a weight, its gradient, that in pieces, and its state
 
-_hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
+_hidden: weakref.WeakKeyDictionary[Optimizer, list[_Table]] = weakref.WeakKeyDictionary()
 
 
 class UpdatesRowsItself(Optimizer):
@@ -36,9 +37,10 @@ class UpdatesRowsItself(Optimizer):
 def run_updates(updates: Iterable[Update]) -> None:
     """Apply the updates, in as few kernel calls as their rules, devices and dtypes allow."""
     batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)
-    for backend, rule, target in updates:
-        weight, state = target.weight, target.state
-        batches[backend, rule, weight.device, weight.dtype, state[0].dtype if state else None].append(target)
+    for held, rule, target in updates:
+        state_dtype = target.state[0].dtype if target.state else None
+        batches[held.backend, rule, held.device, held.dtype, state_dtype].append(target)
+        held.record.update_fused, held.record.update_reason = True, None
     for (backend, rule, *_), targets in batches.items():
         with torch_internals.profiled("fxembed::update"):
             backend.update(rule, targets)
@@ -53,13 +55,6 @@ def adam_settings(group: Group, step: float, eps_first: bool) -> Settings:
     root = math.sqrt(1 - beta2**step)
     eps = group["eps"] * (1 if eps_first else root)
     return Settings(float(group["lr"]) * root / (1 - beta1**step), eps, 1 - beta1, 1 - beta2)
-
-
-def fits(tensor: Tensor, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether a kernel may write to the tensor as to one of this description."""
-    return (
-        tensor.shape == shape and tensor.dtype == dtype and tensor.device == device and tensor.is_contiguous()
-    )
 
 
 @functools.cache
@@ -109,59 +104,61 @@ def _leave_to_torch(parameters: list[tuple[Tensor, str | None]]) -> None:
 
 def _update_tables(optimizer: Optimizer) -> None:
     why_not, plan = _STOCK[type(optimizer)]
-    chosen, others = [], []
+    chosen: list[tuple[Group, list[_Table]]] = []
+    others: list[tuple[Tensor, str | None]] = []
     for group in optimizer.param_groups:
-        parameters, why = group["params"], why_not(optimizer, group)
+        parameters, why, tables = group["params"], why_not(optimizer, group), []
         if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
             why = "the optimizer is differentiable, or lists a parameter twice"
         for p in parameters:
             gradient = p.grad
-            if (
-                why
-                or not isinstance(gradient, RowGradient)
-                or (pieces := gradient.held.live_pieces()) is None
-            ):
+            if why or type(gradient) is not RowGradient or (pieces := gradient.held.live_pieces()) is None:
                 others.append((p, why))
-            elif _can_write(p, gradient, optimizer.state.get(p, {})):
-                chosen.append((group, p, gradient, pieces))
+            elif why_not_state := _why_not_state(
+                p, gradient.held, state := optimizer.state.get(p), optimizer
+            ):
+                others.append((p, why_not_state))
             else:
-                others.append(
-                    (p, "its weight or optimizer state has another shape, dtype or device than its gradient")
-                )
+                tables.append((p, gradient, pieces, state))
+        if tables:
+            chosen.append((group, tables))
     _leave_to_torch(others)
 
     # `GradScaler` leaves unscaling and skipping to an optimizer made with `fused=True`.
     if chosen and not getattr(optimizer, "found_inf", False):
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            for _, p, gradient, _ in chosen:
-                gradient.div_(scale.to(p.device))
-        rules = plan(optimizer, [(group, p) for group, p, _, _ in chosen])
-        updates = []
-        for (group, p, gradient, pieces), (rule, settings, state) in zip(chosen, rules):
-            settings = settings._replace(sign=-1.0) if group.get("maximize") else settings
-            updates.append((gradient.held.backend, rule, Target(p, pieces, settings, state)))
-            gradient.held.record.update_fused, gradient.held.record.update_reason = True, None
+        scale, updates = getattr(optimizer, "grad_scale", None), []
+        for group, tables in chosen:
+            rule, planned = plan(optimizer, group, tables)
+            for (p, gradient, pieces, _), (settings, tensors) in zip(tables, planned):
+                if scale is not None:
+                    gradient.div_(scale.to(p.device))
+                updates.append((gradient.held, rule, Target(p, pieces, settings, tensors)))
         run_updates(updates)
-    _hidden[optimizer] = [(p, gradient) for _, p, gradient, _ in chosen]
-    for _, p, _, _ in chosen:
-        p.grad = None
+    _hidden[optimizer] = hidden = [table for _, tables in chosen for table in tables]
+    for table in hidden:
+        table[0].grad = None
     torch_internals.run_first_after_step(optimizer, _after_step)
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for p, gradient in _hidden.pop(optimizer, ()):
+    for p, gradient, _, _ in _hidden.pop(optimizer, ()):
         p.grad = gradient
 
 
-def _can_write(weight: Tensor, gradient: RowGradient, state: dict[str, Any]) -> bool:
-    shape, dtype, device = gradient.held.shape, gradient.held.dtype, gradient.held.device
-    for key in _MATRICES:
-        if key in state and not fits(state[key], shape, dtype, device):
-            return False
-    return fits(weight, shape, dtype, device)
+def _why_not_state(weight: Tensor, held: Held, state: Any, optimizer: Optimizer) -> str | None:
+    if not state and type(optimizer) is Adagrad:
+        return "Adagrad has yet to make the state of a group that was added to it"
+    for key in _MATRICES if state else ():
+        if key in state and not held.fits(state[key]):
+            return "its optimizer state has another shape, dtype or device than its gradient"
+    return None if held.fits(weight) else "its weight has another shape, dtype or device than its gradient"
 
 
-Planned = tuple[Rule, Settings, tuple[Tensor, ...]]
+Plan = tuple[Rule, list[tuple[Settings, tuple[Tensor, ...]]]]
+
+
+def _sign(group: Group) -> float:
+    return -1.0 if group.get("maximize") else 1.0
 
 
 def _why_not_sgd(optimizer: Optimizer, group: Group) -> str | None:
@@ -171,8 +168,8 @@ def _why_not_sgd(optimizer: Optimizer, group: Group) -> str | None:
     return None
 
 
-def _plan_sgd(optimizer: Optimizer, tables: list[tuple[Group, Tensor]]) -> list[Planned]:
-    return [(Rule.SGD, Settings(float(group["lr"])), ()) for group, _ in tables]
+def _plan_sgd(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
+    return Rule.SGD, [(Settings(float(group["lr"]), sign=_sign(group)), ())] * len(tables)
 
 
 def _why_not_adagrad(optimizer: Optimizer, group: Group) -> str | None:
@@ -180,21 +177,19 @@ def _why_not_adagrad(optimizer: Optimizer, group: Group) -> str | None:
         return "Adagrad with weight_decay also moves the rows that a batch lacks"
     if not group["eps"]:
         return "Adagrad with eps=0 divides by zero in the rows that a batch lacks"
-    if any(p.grad is not None and not optimizer.state.get(p) for p in group["params"]):
-        return "Adagrad has yet to make the state of a group that was added to it"
     return None
 
 
-def _plan_adagrad(optimizer: Optimizer, tables: list[tuple[Group, Tensor]]) -> list[Planned]:
-    states = [optimizer.state[p] for _, p in tables]
+def _plan_adagrad(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
+    states, settings = (
+        [table[3] for table in tables],
+        Settings(float(group["lr"]), group["eps"], sign=_sign(group)),
+    )
     torch_internals.add_one_to_each([state["step"] for state in states])
-    planned: list[Planned] = []
-    for (group, _), state in zip(tables, states):
-        lr = float(group["lr"])
-        if group["lr_decay"]:
-            lr /= 1 + (float(state["step"]) - 1) * group["lr_decay"]
-        planned.append((Rule.ADAGRAD, Settings(lr, group["eps"]), (state["sum"],)))
-    return planned
+    if not (decay := group["lr_decay"]):
+        return Rule.ADAGRAD, [(settings, (state["sum"],)) for state in states]
+    rates = [settings.lr / (1 + (float(state["step"]) - 1) * decay) for state in states]
+    return Rule.ADAGRAD, [(settings._replace(lr=lr), (state["sum"],)) for lr, state in zip(rates, states)]
 
 
 def _why_not_sparse_adam(optimizer: Optimizer, group: Group) -> str | None:
@@ -202,20 +197,20 @@ def _why_not_sparse_adam(optimizer: Optimizer, group: Group) -> str | None:
     return "SparseAdam refuses dense gradients" if dense else None
 
 
-def _plan_sparse_adam(optimizer: Optimizer, tables: list[tuple[Group, Tensor]]) -> list[Planned]:
-    planned: list[Planned] = []
-    for group, p in tables:
+def _plan_sparse_adam(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
+    planned: list[tuple[Settings, tuple[Tensor, ...]]] = []
+    for p, *_ in tables:
         state = optimizer.state[p]
         if not state:
             state.update(step=0, exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
         state["step"] += 1
-        settings = adam_settings(group, float(state["step"]), eps_first=True)
-        planned.append((Rule.ADAM, settings, (state["exp_avg"], state["exp_avg_sq"])))
-    return planned
+        settings = adam_settings(group, float(state["step"]), eps_first=True)._replace(sign=_sign(group))
+        planned.append((settings, (state["exp_avg"], state["exp_avg_sq"])))
+    return Rule.ADAM, planned
 
 
 _MATRICES = ("sum", "exp_avg", "exp_avg_sq")
-_STOCK: dict[type, tuple[Callable[..., str | None], Callable[..., list[Planned]]]] = {
+_STOCK: dict[type, tuple[Callable[..., str | None], Callable[..., Plan]]] = {
     SGD: (_why_not_sgd, _plan_sgd),
     Adagrad: (_why_not_adagrad, _plan_adagrad),
     SparseAdam: (_why_not_sparse_adam, _plan_sparse_adam),

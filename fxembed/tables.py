@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .kernels.interface import TABLE_DTYPES
+from .torch_internals import is_plain
 
 TableModule = nn.Embedding | nn.EmbeddingBag
 
@@ -78,7 +79,7 @@ def why_not_options(max_norm: float | None, scale_grad_by_freq: bool, mode: str 
 
 
 def why_not_weight(weight: Tensor) -> str | None:
-    if type(weight) not in (nn.Parameter, Tensor):
+    if not is_plain(weight):
         return f"its weight is a tensor subclass, {type(weight).__name__}"
     if weight.dtype not in TABLE_DTYPES:
         return f"its dtype, {weight.dtype}, is not float32, bfloat16 or float16"

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+wrapper = Tensor._make_wrapper_subclass  # an instance of a tensor subclass that has no memory
+outside_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, without the slow import
 
 
 def add_one_to_each(counters: list[Tensor]) -> None:
@@ -23,25 +26,20 @@ def add_one_to_each(counters: list[Tensor]) -> None:
         torch._foreach_add_(counters, 1)
 
 
-def wrapper(cls: type[Any], shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance of a tensor subclass that has no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-
-
 def backward_fills_every_grad() -> bool:
     """Whether the running backward pass is a plain one, with no `inputs=` and not `autograd.grad`."""
     return torch.autograd._is_checkpoint_valid()
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def is_watched(tensor: Tensor) -> bool:
+    """Whether autograd does more with this tensor's gradient than add it to `.grad`."""
+    return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def under_another_tracer() -> bool:
-    """Whether export, TorchScript, fx, a functorch transform or forward-mode AD is watching."""
+    """Whether TorchScript, fx, a functorch transform or forward-mode AD is watching."""
     return (
-        torch.compiler.is_exporting()
-        or torch.jit.is_tracing()
+        torch.jit.is_tracing()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
@@ -57,6 +55,15 @@ def run_first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., N
 def profiled(name: str) -> AbstractContextManager[Any]:
     """As `torch.profiler.record_function`, at a twentieth of the cost."""
     return torch._C._profiler._RecordFunctionFast(name)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is no subclass, or is the fake of a tensor that is none."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) or is_fake(tensor)
 
 
 def storage_of(fake: Tensor) -> int:
@@ -75,3 +82,34 @@ def was_written(fake: Tensor) -> bool:
 def is_random(operator_name: str) -> bool:
     packet = getattr(torch.ops.aten, operator_name)
     return any(torch.Tag.nondeterministic_seeded in getattr(packet, name).tags for name in packet.overloads())
+
+
+def unknown_size(fake: Any) -> Any:
+    """A size that only the data decides. The public way needs a Dynamo setting that is the user's."""
+    size = fake.fake_mode.shape_env.create_unbacked_symint()
+    torch.fx.experimental.symbolic_shapes._constrain_range_for_size(size, min=0)
+    return size
+
+
+def nested_parts(tensor: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A jagged nested tensor's values, offsets and lengths, without a trip through the dispatcher."""
+    values = tensor.values() if tensor.requires_grad else tensor._values
+    return values, tensor._offsets, tensor._lengths
+
+
+def register_tree(
+    kind: type,
+    flatten: Callable[..., Any],
+    unflatten: Callable[..., Any],
+    attributes: Callable[[Any], list[str]],
+) -> None:
+    """Make a class a pytree. `attributes` names its leaves, given the context that `flatten` returns."""
+
+    def flatten_with_keys(tree: Any) -> Any:
+        leaves, context = flatten(tree)
+        return list(zip(map(_pytree.GetAttrKey, attributes(context)), leaves)), context
+
+    name = f"fxembed.{kind.__name__}"
+    _pytree.register_pytree_node(
+        kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
+    )

@@ -6,7 +6,10 @@ the tensors that they describe must outlive the launch.
 
 from __future__ import annotations
 
+import struct
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -35,29 +38,32 @@ TARGET = _record(
     Settings._fields,
 )
 
-_ABSENT = (0, 0, 0, 1, 0, 0)
+_pack_target = struct.Struct(
+    "".join("d" if name in Settings._fields else "q" for name in TARGET.names or ())
+).pack
+_ABSENT: tuple[int, ...] = (0, 0, 0, 1, 0, 0)
 
 
 def sources(inputs: Inputs) -> tuple[np.ndarray, list[Tensor]]:
     """SOURCE records, `[3, features]` for ids, offsets and weights; and copies made to describe them."""
+    copies: list[Tensor] = []
+    described = {id(None): _ABSENT}  # features often share their offsets
     fields: list[int] = []
-    copies = []
-    walk: tuple[int, ...]
-    for tensors in inputs:
-        for tensor in tensors:
-            if tensor is None:
-                fields += _ABSENT
-                continue
-            count = tensor.numel()
-            if tensor.is_contiguous():
-                walk = (count or 1, 0, 1)
-            elif tensor.dim() == 1:
-                walk = (count, 0, tensor.stride(0))
-            else:
-                copies.append(tensor := tensor.detach().flatten(0, -2))
-                walk = (tensor.shape[1], *tensor.stride())
-            fields += (tensor.data_ptr(), count, tensor.element_size(), *walk)
-    return np.array(fields, np.int64).view(SOURCE).reshape(3, -1), copies
+    for tensor in (*inputs.ids, *inputs.offsets, *inputs.weights):
+        if (source := described.get(id(tensor))) is None:
+            source = described[id(tensor)] = _source(tensor, copies)
+        fields += source
+    return np.frombuffer(array("q", fields), SOURCE).reshape(3, -1), copies
+
+
+def _source(tensor: Any, copies: list[Tensor]) -> tuple[int, ...]:
+    count = tensor.numel()
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), count, tensor.itemsize, count or 1, 0, 1
+    if tensor.dim() == 1:
+        return tensor.data_ptr(), count, tensor.itemsize, count, 0, tensor.stride(0)
+    copies.append(matrix := tensor.detach().flatten(0, -2))
+    return matrix.data_ptr(), count, matrix.itemsize, matrix.shape[1], *matrix.stride()
 
 
 def features(bags: Bags, tables: Sequence[Tensor] = ()) -> np.ndarray:
@@ -106,13 +112,12 @@ def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
     """TARGET records, and the FEATURE records of all their pieces."""
     seen: dict[BagGradients, int] = {}
     chosen: list[int] = []
-    integers: list[int] = []
-    parts, total = [np.empty(0, FEATURE)], 0
-    for weight, its_pieces, _, state, seed in given:
+    packed, parts, total = [], [np.empty(0, FEATURE)], 0
+    for weight, its_pieces, settings, state, seed in given:
         first_state = state[0].data_ptr() if state else 0
         second_state = state[1].data_ptr() if len(state) > 1 else 0
-        integers += (weight.data_ptr(), *weight.shape, first_state, second_state)
-        integers += (len(chosen), len(its_pieces), 0, seed)
+        addresses = weight.data_ptr(), *weight.shape, first_state, second_state
+        packed.append(_pack_target(*addresses, len(chosen), len(its_pieces), 0, seed, *settings))
         for gradients, index in its_pieces:
             if gradients not in seen:
                 seen[gradients] = total
@@ -122,9 +127,7 @@ def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
     # As plain integers, since NumPy is slow to join and pick records.
     fields = np.concatenate([part.view(np.int64) for part in parts]).reshape(total, FEATURE.itemsize // 8)
     all_pieces = fields[chosen].reshape(-1).view(FEATURE)
-    settings = np.array([number for target in given for number in target.settings], np.float64)
-    halves = (np.array(integers, np.int64), settings.view(np.int64))
-    records = np.hstack([half.reshape(len(given), -1) for half in halves]).reshape(-1).view(TARGET)
+    records = np.frombuffer(bytearray().join(packed), TARGET)
     ends = starts(all_pieces["count"])
     records["count"] = ends[records["first_piece"] + records["pieces"]] - ends[records["first_piece"]]
     return records, all_pieces

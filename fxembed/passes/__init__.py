@@ -5,15 +5,19 @@ from collections.abc import Callable
 from torch import fx
 
 from .deduplicate import deduplicate
+from .fold_pooling import fold_pooling
 from .fuse_lookups import fuse_lookups
 from .join_outputs import join_outputs
+from .read_features import read_features
 
-__all__ = ["DEFAULT", "Pass", "deduplicate", "fuse_lookups", "join_outputs"]
+__all__ = ["DEFAULT", "Pass", "deduplicate", "fold_pooling", "fuse_lookups", "join_outputs", "read_features"]
 
 Pass = Callable[[fx.GraphModule], fx.GraphModule | None]
 
 DEFAULT: tuple[Pass, ...] = (
-    deduplicate,  # first, so that a repeated `cat` is merged along with its lookups
+    read_features,
+    fold_pooling,  # before repeats are merged, while each lookup still has its pooling as its only user
+    deduplicate,
     fuse_lookups,
     join_outputs,  # works on the batched calls
 )

@@ -30,8 +30,13 @@ _PURE = {
     "cpu",
     "cuda",
     "tensor",
+    "array",
+    "offsets",
+    "lengths",
+    "weights",
 }
 _CHECKS = ("_check", "_assert", "sym_constrain", "_log_api_usage")
+_SHAPE_QUERIES = {"size", "dim", "numel", "sym_size"}
 _INPUTS = "the caller's tensors, which may overlap"
 
 
@@ -45,6 +50,15 @@ def name_of(node: fx.Node) -> str:
     if node.op == "call_function":
         return getattr(node.target, "__name__", "").split(".")[0]
     return str(node.target) if node.op == "call_method" else ""
+
+
+def is_check(node: fx.Node) -> bool:
+    return name_of(node).startswith(_CHECKS)
+
+
+def real_users(node: fx.Node) -> list[fx.Node]:
+    """Its users, but for the questions about its shape that Dynamo leaves behind with no use."""
+    return [user for user in node.users if user.users or name_of(user) not in _SHAPE_QUERIES]
 
 
 class Effects:
@@ -77,6 +91,10 @@ class Effects:
     def is_stable(self, node: fx.Node) -> bool:
         """Whether nothing in the graph writes to what the node reads or returns."""
         return node in self.pure and not self._blind_writes and not self._touched(node) & self._written
+
+    def reads_stable(self, node: fx.Node) -> bool:
+        """Whether nothing in the graph writes to what the node reads."""
+        return not any(self._memory[source] & self._written for source in node.all_input_nodes)
 
     def escapes(self, node: fx.Node) -> bool:
         """Whether the graph returns the node's memory, which its caller might then write to."""
@@ -127,12 +145,12 @@ def _is_switch(node: fx.Node) -> bool:
     """Of a call that has effects and no known tensors: whether it may change a mode, such as autocast."""
     name = name_of(node)
     takes_values = node.all_input_nodes and "exit" not in name
-    return node.op == "call_function" and not name.startswith(_CHECKS) and not takes_values
+    return node.op == "call_function" and not is_check(node) and not takes_values
 
 
 def _changed_by(gm: fx.GraphModule, node: fx.Node) -> list[fx.Node]:
     """The arguments that a call writes to by its very name or options."""
-    name = name_of(node)
+    name = name_of(node).removeprefix("wrapped_")
     module = gm.get_submodule(str(node.target)) if node.op == "call_module" else None
     targets = node.kwargs.get("out")
     if _is_in_place(name) or node.kwargs.get("inplace") or getattr(module, "inplace", False):
@@ -159,7 +177,7 @@ def _is_pure(node: fx.Node) -> bool:
     """Whether a node surely writes nothing and draws no random numbers."""
     if node.op in ("placeholder", "get_attr"):
         return True
-    name = name_of(node)
+    name = name_of(node).removeprefix("wrapped_")  # as Dynamo names NumPy's functions
     if (
         not name
         or _is_in_place(name)
@@ -169,12 +187,12 @@ def _is_pure(node: fx.Node) -> bool:
     ):
         return False
     home = "torch" if node.op == "call_method" else (getattr(node.target, "__module__", None) or "torch")
-    if home in ("_operator", "math"):
+    if home in ("_operator", "math") or home.startswith("fxembed.") or home.endswith(".fxembed"):
         return True
     if _is_python(node) and "inplace" in inspect.signature(node.target).parameters:  # type: ignore[arg-type]
         return False
     if home.split(".")[0] not in ("torch", "builtins"):
         return False
-    if getattr(node.target, "namespace", "aten") != "aten" or name.startswith(_CHECKS):
+    if getattr(node.target, "namespace", "aten") != "aten" or is_check(node):
         return False
-    return name in _PURE or (hasattr(torch.ops.aten, name) and not is_random(name))
+    return name in _PURE or name.endswith("Tensor") or (hasattr(torch.ops.aten, name) and not is_random(name))

@@ -12,11 +12,21 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..call import Axis, Output
 from ..lookup import TableBatchedLookup
-from .effects import example, name_of
+from .effects import example, name_of, real_users
 
-RESHAPES = {"unsqueeze", "squeeze", "view", "reshape", "flatten", "unflatten", "contiguous", "getitem"}
+RESHAPES = {
+    "unsqueeze",
+    "squeeze",
+    "view",
+    "reshape",
+    "flatten",
+    "unflatten",
+    "contiguous",
+    "getitem",
+    "float",
+    "to",
+}
 JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
-_SHAPE_QUERIES = {"size", "dim", "numel", "sym_size"}
 
 
 class _Part(NamedTuple):
@@ -104,7 +114,7 @@ def _trace_back(gm: fx.GraphModule, join: fx.Node, item: fx.Node, dim: int) -> _
     # Under `no_grad`, or with a promotion, the join does more than copy.
     if value.dtype != result.dtype or (value.requires_grad and not result.requires_grad):
         return None
-    while _users(node := chain[-1]) == 1 and name_of(node) in RESHAPES and node.args:
+    while len(real_users(node := chain[-1])) == 1 and name_of(node) in RESHAPES and node.args:
         source: Any = node.args[0]
         if source.op == "call_module" and isinstance(
             module := gm.get_submodule(source.target), TableBatchedLookup
@@ -123,13 +133,11 @@ def _trace_back(gm: fx.GraphModule, join: fx.Node, item: fx.Node, dim: int) -> _
     return None
 
 
-def _users(node: fx.Node) -> int:
-    """Dynamo leaves behind questions about a shape whose answers nothing uses."""
-    return sum(1 for user in node.users if user.users or name_of(user) not in _SHAPE_QUERIES)
-
-
 def _keeps_elements(node: fx.Node, source: Any) -> bool:
-    if not isinstance(source, Tensor) or source.dtype != example(node).dtype:
+    if not isinstance(source, Tensor) or (source.dtype, source.device) != (
+        example(node).dtype,
+        example(node).device,
+    ):
         return False
     if name_of(node) == "getitem":
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)

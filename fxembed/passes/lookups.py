@@ -1,4 +1,4 @@
-"""Finding the lookups in a graph, and telling which of them the kernels cover. Nothing is changed here."""
+"""Finding the lookups in a graph, and telling which of them the kernels cover."""
 
 from __future__ import annotations
 
@@ -15,11 +15,22 @@ from ..call import Lookup
 from ..kernels.interface import Pooling
 from ..lookup import why_not_inputs
 from ..tables import why_not_options, why_not_weight
+from ..torch_internals import is_fake
 from .context import Context
 from .effects import example
+from .spell_out import spell_out
+
+
+def summed_embedding(
+    input: Tensor, weight: Tensor, per_sample_weights: Tensor | None, padding_idx: int | None, sparse: bool
+) -> Tensor:
+    """The sum of `F.embedding` over the ids' last axis. Unlike in a bag, the padding row counts."""
+    rows = F.embedding(input, weight, padding_idx, sparse=sparse)
+    return (rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(-1)).sum(-2)
+
 
 _SIGNATURES: dict[Any, inspect.Signature] = {
-    function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)
+    function: inspect.signature(function) for function in (F.embedding, F.embedding_bag, summed_embedding)
 }
 
 
@@ -28,7 +39,7 @@ class Found:
     node: fx.Node
     name: str
     table: fx.Node
-    weight: Tensor | None  # the real tensor, unless the graph computes it
+    weight: Tensor | None  # the real tensor, or a fake one for an exported graph's input; None if computed
     ids: fx.Node
     offsets: fx.Node | None
     weights: fx.Node | None
@@ -37,6 +48,8 @@ class Found:
 
 
 def find_lookups(gm: fx.GraphModule, context: Context) -> list[Found]:
+    """The graph's lookups. Those in another tracer's spelling are first rewritten as calls of `F`."""
+    spell_out(gm, context)
     calls = (node for node in gm.graph.nodes if node.op == "call_function")
     return [_describe(gm, context, node) for node in calls if node.target in _SIGNATURES]
 
@@ -52,6 +65,8 @@ def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
     given = arguments(node)
     table, mode, offsets = given["weight"], given.get("mode"), given.get("offsets")
     weight = operator.attrgetter(table.target)(gm) if table.op == "get_attr" else context.tensors.get(table)
+    if weight is None and table.op == "placeholder" and not context.tensors:
+        weight = example(table)
     pooling = {None: Pooling.NONE, "sum": Pooling.SUM}.get(mode, Pooling.MEAN)
     last = offsets is not None and given["include_last_offset"]
     found = Found(
@@ -62,17 +77,16 @@ def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
         given["input"],
         offsets,
         given.get("per_sample_weights"),
-        Lookup(-1, pooling, given["padding_idx"], last, given["sparse"]),
+        Lookup(-1, pooling, given["padding_idx"], last, given["sparse"], node.target is summed_embedding),
     )
-    found.reason = why_not_options(given["max_norm"], given["scale_grad_by_freq"], mode) or _why_not(
-        found, context
-    )
+    options = given.get("max_norm"), given.get("scale_grad_by_freq", False), mode
+    found.reason = why_not_options(*options) or _why_not(found, context)
     return found
 
 
 def _why_not(found: Found, context: Context) -> str | None:
     weight, lookup = found.weight, found.lookup
-    if not isinstance(weight, nn.Parameter):
+    if weight is None or not (isinstance(weight, nn.Parameter) or is_fake(weight)):
         return "its weight is computed or passed in, not a parameter"
     if reason := context.why_not_owner(weight) or why_not_weight(weight):
         return reason
@@ -80,15 +94,11 @@ def _why_not(found: Found, context: Context) -> str | None:
         return "its options change from call to call"
     if lookup.padding_idx is not None and not -len(weight) <= lookup.padding_idx < len(weight):
         return "its padding_idx is out of range"
-    if found.weights is not None and lookup.pooling != Pooling.SUM:
+    if found.weights is not None and lookup.pooling == Pooling.MEAN:
         return "torch takes per-sample weights only with mode='sum'"
     ids, offsets, weights = (example(node) for node in (found.ids, found.offsets, found.weights))
-    if any(
-        tensor is not None and is_subclass(tensor) and not tensor.is_nested
-        for tensor in (ids, offsets, weights)
-    ):
-        return "its ids are a tensor subclass"
-    if ids is not None and (reason := why_not_inputs(lookup, weight, ids, offsets, weights)):
+    known = ids is not None and (found.offsets is None or offsets is not None)
+    if known and (reason := why_not_inputs(lookup, weight, ids, offsets, weights)):
         return reason
     if context.kernel == "auto":
         try:
@@ -98,11 +108,7 @@ def _why_not(found: Found, context: Context) -> str | None:
     return None
 
 
-def is_subclass(fake: Tensor) -> bool:
-    return type(fake).__name__ not in ("FakeTensor", "Tensor")
-
-
 def _module_path(node: fx.Node) -> str:
-    """The best name that a graph has for a table which the model does not list."""
+    """The best name that a graph has for a table which no model lists."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    return stack[-1][0].rpartition("].")[2] if stack else node.name
+    return stack[-1][0].removeprefix("L['self'].") if stack else node.name

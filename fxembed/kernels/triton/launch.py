@@ -105,7 +105,8 @@ def run(device: torch.device, launches: Sequence[Launch]) -> None:
     if not busy:
         return
     on_gpu = device.type == "cuda"
-    with torch.cuda.device(device.index) if on_gpu else contextlib.nullcontext():
+    elsewhere = on_gpu and torch.cuda.current_device() != device.index
+    with torch.cuda.device(device.index) if elsewhere else contextlib.nullcontext():
         # torch's allocator does not hand pinned memory out again until the copy from it has run.
         plans = torch.empty(size, dtype=torch.int64, device=_HOST, pin_memory=on_gpu)
         np.concatenate(parts, out=plans.numpy())

@@ -1,0 +1,199 @@
+"""`td_to_kjt`: from a TensorDict or dict of features to a `KeyedJagged`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from . import torch_internals
+from .jagged import Jagged, KeyedJagged, offsets_of
+
+Key = str | tuple[str, ...]
+# Values, offsets and lengths. With both of the last two, there may be gaps between the samples' values;
+# with neither, the values have a row for each sample.
+Entry = tuple[Tensor, Tensor | None, Tensor | None]
+Tensors = Sequence[Tensor | None]
+
+
+def td_to_kjt(
+    batch: Any, keys: Sequence[Key] | None = None, weights: Mapping[Key, Key] | None = None
+) -> KeyedJagged:
+    """Gather the sparse features of a TensorDict or a dict.
+
+        features = td_to_kjt(batch, ["item", ("user", "history")], weights={"item": "item_scores"})
+
+    A feature is a jagged nested tensor, a `JaggedTensor`, or a dense tensor with one id or one row of
+    ids for each sample. A nested key is named with dots, as in "user.history".
+
+    keys: the features to take. By default, every entry that holds integers, in the batch's order.
+    weights: for a feature, the key of its per-sample weights. A `JaggedTensor` brings its own. If any
+        feature has weights, those without get ones.
+    """
+    if isinstance(batch, fx.Proxy):
+        return batch.tracer.create_proxy("call_function", td_to_kjt, (batch, keys, weights), {})  # type: ignore[return-value]
+    names, entries, entry_weights = read_entries(batch, keys, weights)
+    learned = any(w is not None and w.requires_grad for w in entry_weights)
+    join: Any = join_entries if torch.compiler.is_compiling() and not learned else _join_entries
+    values, lengths, *rest = join(*([entry[part] for entry in entries] for part in range(3)), entry_weights)
+    return KeyedJagged(names, values, rest[0] if rest else None, lengths)
+
+
+def read_entries(
+    batch: Any, keys: Sequence[Key] | None, weights: Mapping[Key, Key] | None
+) -> tuple[list[str], list[Entry], list[Tensor | None]]:
+    """Each feature's name, tensors and weights, checked as far as shapes allow."""
+    if isinstance(keys, str):
+        raise TypeError(f"keys is a list of keys. For one, write [{keys!r}].")
+    if keys is None:
+        found = [(name, value) for name, value in _leaves(batch, "") if _holds_ids(value)]
+    else:
+        found = [(_name(key), _get(batch, key)) for key in keys]
+    if not found:
+        raise ValueError("There is no feature to convert: no key was given, or no entry holds integers.")
+    weight_keys = {_name(key): weight_key for key, weight_key in (weights or {}).items()}
+    names, entries, entry_weights = [], [], []
+    for name, value in found:
+        if keys is not None and not _holds_ids(value):
+            raise TypeError(f"Feature {name!r} is not a jagged, 1-D or 2-D tensor of int32 or int64 ids.")
+        names.append(name)
+        entries.append(entry := _entry(value))
+        if _batch_size(entry) != _batch_size(entries[0]):
+            sizes = f"{_batch_size(entry)}, but {names[0]!r} has {_batch_size(entries[0])}"
+            raise ValueError(f"Feature {name!r} has batch size {sizes}.")
+        weight = value.weights_or_none() if _is_jagged_object(value) else None
+        if name in weight_keys:
+            weight = _entry(_get(batch, weight_keys.pop(name)))[0]
+        if weight is not None and weight.shape != entry[0].shape:
+            raise ValueError(
+                f"Feature {name!r} has ids of shape {list(entry[0].shape)}, but weights {list(weight.shape)}."
+            )
+        entry_weights.append(weight)
+    if weight_keys:
+        raise KeyError(f"weights names {list(weight_keys)}, which are not among the features {names}.")
+    return names, entries, entry_weights
+
+
+def _name(key: Key) -> str:
+    return key if isinstance(key, str) else ".".join(key)
+
+
+def _is_container(value: Any) -> bool:
+    return not isinstance(value, Tensor) and hasattr(value, "items")
+
+
+def _leaves(batch: Any, prefix: str) -> list[tuple[str, Any]]:
+    leaves = []
+    for key, value in batch.items():
+        name = prefix + (_name(key) if isinstance(key, tuple) else str(key))
+        leaves += _leaves(value, f"{name}.") if _is_container(value) else [(name, value)]
+    return leaves
+
+
+def _get(batch: Any, key: Key) -> Any:
+    value = batch.get(key, None)
+    if value is None:
+        value = batch
+        for part in key.split(".") if isinstance(key, str) else key:
+            value = value.get(part, None) if _is_container(value) else None
+    if value is None:
+        raise KeyError(f"The batch has no entry {_name(key)!r}.")
+    return value
+
+
+def _is_jagged_object(value: Any) -> bool:
+    return not isinstance(value, Tensor) and hasattr(value, "weights_or_none") and not hasattr(value, "keys")
+
+
+def _holds_ids(value: Any) -> bool:
+    if _is_jagged_object(value):
+        value = value.values()
+    elif not isinstance(value, Tensor) or (value.is_nested and value.layout != torch.jagged):
+        return False
+    return value.dtype in (torch.int32, torch.int64) and value.dim() in (1, 2)
+
+
+def _entry(value: Any) -> Entry:
+    if isinstance(value, Tensor):
+        return torch_internals.nested_parts(value) if value.is_nested else (value, None, None)
+    offsets = value.offsets() if isinstance(value, Jagged) else value.offsets_or_none()
+    return value.values(), offsets, value.lengths() if offsets is None else None
+
+
+def _batch_size(entry: Entry) -> int:
+    values, offsets, lengths = entry
+    if lengths is not None:
+        return lengths.shape[0]
+    return values.shape[0] if offsets is None else offsets.shape[0] - 1
+
+
+def unpack_entries(
+    values: Sequence[Tensor], offsets: Tensors, lengths: Tensors, weights: Tensors
+) -> list[list[Tensor]]:
+    """Each entry's ids with no gaps, its offsets, and weights if any entry has them. Copies are rare."""
+    dtype = _id_dtype(values)
+    plain = [
+        at for at, entry in enumerate(zip(offsets, lengths)) if entry[0] is not None and entry[1] is None
+    ]
+    ends = {}
+    if plain:  # one look at the device for all of them
+        stacked = torch.stack([offsets[at] for at in plain])  # type: ignore[misc]
+        ends = dict(zip(plain, stacked[:, [0, -1]].tolist()))
+    weight_dtype = _weight_dtype(weights)
+    results = []
+    for at, (ids, starts, sizes, weight) in enumerate(zip(values, offsets, lengths, weights)):
+        tensors = [ids if ids.dtype == dtype else ids.to(dtype)]
+        if weight_dtype is not None:
+            tensors.append(
+                torch.ones_like(ids, dtype=weight_dtype) if weight is None else weight.to(weight_dtype)
+            )
+        if starts is None and sizes is None:
+            starts = torch.arange(len(ids) + 1, device=ids.device) * ids.shape[1:].numel()
+            tensors = [tensor.flatten() for tensor in tensors]
+        elif sizes is not None:
+            packed = offsets_of(sizes)
+            if starts is not None:
+                shifts = (starts[: len(sizes)] - packed[:-1]).repeat_interleave(sizes)
+                kept = shifts + torch.arange(len(shifts), device=ids.device)
+                tensors = [tensor[kept] for tensor in tensors]
+            starts = packed
+        elif starts is not None and ends[at] != [0, ids.shape[0]]:
+            starts, tensors = starts - ends[at][0], [tensor[slice(*ends[at])] for tensor in tensors]
+        assert starts is not None
+        results.append([tensors[0], starts if starts.dtype == torch.int64 else starts.long(), *tensors[1:]])
+    return results
+
+
+def _join_entries(
+    values: Sequence[Tensor], offsets: Tensors, lengths: Tensors, weights: Tensors
+) -> list[Tensor]:
+    ids, starts, *rest = zip(*unpack_entries(values, offsets, lengths, weights))
+    return [torch.cat(ids), torch.stack(starts).diff().flatten(), *map(torch.cat, rest)]
+
+
+def _id_dtype(values: Sequence[Tensor]) -> torch.dtype:
+    return torch.int32 if all(ids.dtype == torch.int32 for ids in values) else torch.int64
+
+
+def _weight_dtype(weights: Tensors) -> torch.dtype | None:
+    dtypes = {weight.dtype for weight in weights if weight is not None}
+    return torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
+
+
+join_entries = torch.library.custom_op(
+    "fxembed::td_to_kjt",
+    _join_entries,
+    mutates_args=(),
+    schema="(Tensor[] values, Tensor?[] offsets, Tensor?[] lengths, Tensor?[] weights) -> Tensor[]",
+)
+
+
+@join_entries.register_fake
+def _(values: Sequence[Tensor], offsets: Tensors, lengths: Tensors, weights: Tensors) -> list[Tensor]:
+    first, count = values[0], torch_internals.unknown_size(values[0])
+    bags = len(values) * _batch_size((first, offsets[0], lengths[0]))
+    results = [first.new_empty(count, dtype=_id_dtype(values)), first.new_empty(bags, dtype=torch.int64)]
+    dtype = _weight_dtype(weights)
+    return results if dtype is None else [*results, first.new_empty(count, dtype=dtype)]
