@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from importlib.metadata import packages_distributions
 
 import pytest
 import torch
@@ -25,12 +26,16 @@ def _engine(kernel, device, needs=None):
     )
 
 
+def _has_cuda_fbgemm():
+    return "fbgemm_gpu_cpu" not in str(packages_distributions().get("fbgemm_gpu")).replace("-", "_")
+
+
 _GPU = torch.cuda.is_available()
 ENGINES = [
     _engine("reference", "cpu"),
     _engine("cpu", "cpu"),
     _engine("triton", "cuda" if _GPU else "cpu", needs="triton"),
-    _engine("fbgemm", "cuda" if _GPU else "cpu", needs="fbgemm_gpu"),
+    _engine("fbgemm", "cuda" if _GPU and _has_cuda_fbgemm() else "cpu", needs="fbgemm_gpu"),
 ]
 
 
