@@ -45,9 +45,19 @@ def check_movielens(output):
     assert all(table in output for table in ("user_bias", "movie_bias", "year", "genres"))
 
 
+def check_losses(output, proof_of_fusion):
+    plain, fused = map(float, re.search(r"loss: (\S+) plain, (\S+) with", output).groups())
+    assert plain < 0.6 and fused == pytest.approx(plain, abs=1.5e-4)
+    assert proof_of_fusion in output
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_gives_its_result(script):
-    check = {"movielens.py": check_movielens}[script]
+    check = {
+        "movielens.py": check_movielens,
+        "tensordict_input.py": lambda output: check_losses(output, "2 of 2 tables fused, in 1 batched call"),
+        "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
+    }[script]
     result = run(script)
     assert result.returncode == 0, result.stderr
     check(result.stdout)
