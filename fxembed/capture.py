@@ -129,7 +129,7 @@ class Entry:
         compiling = torch.compiler.is_compiling()
         if (
             _running.active
-            or torch.compiler.is_exporting()
+            or torch_internals.is_exporting()
             or (not compiling and torch_internals.under_another_tracer())
         ):
             return self._original(*args, **kwargs)

@@ -17,6 +17,7 @@ from .inductor import Calling, compile_dense_stage
 from .lookup import TableBatchedLookup
 from .passes import DEFAULT, Pass
 from .passes.context import Context
+from .tables import Record
 
 
 class NotFusedError(RuntimeError):
@@ -94,7 +95,19 @@ def compile_graph(
             warnings.warn(f"fxembed: {note}", stacklevel=2)
     _checkpoint_eagerly(gm)
     gm.recompile()
-    return gm.forward
+    return _recording(gm.forward, context.to_record) if context.to_record else gm.forward
+
+
+def _recording(forward: Callable[..., Any], left_alone: list[tuple[Record, Any, str]]) -> Callable[..., Any]:
+    """Report what was left alone only once it has run, since torch may refuse it as a bad batch."""
+
+    def run(*args: Any) -> Any:
+        results = forward(*args)
+        for record, key, reason in left_alone:
+            record.left_alone[key] = reason
+        return results
+
+    return run
 
 
 def _id_lists(gm: fx.GraphModule) -> list[fx.Node]:

@@ -23,6 +23,7 @@ _SETTINGS = {
     "optimize_ddp": False,  # it would split the graph between lookups
     "skip_nnmodule_hook_guards": False,  # or a hook added after the first call would never fire
     "use_lamba_guard_for_object_aliasing": False,  # that guard is slow, and each table has one
+    "skip_tensor_guards_with_matching_dict_tags": False,  # or `module.to()` may go unnoticed
     "suppress_errors": True,  # a frame that Dynamo fails on runs as before, and raises what it did before
 }
 
@@ -45,8 +46,8 @@ class Captured:
         self.crash: str | None = None
         self.blind_to: set[str] = set()  # see `forget_counts`
         _fold_numpy_constants()
-        for logger in ("convert_frame", "variables.tensor"):
-            logging.getLogger(f"torch._dynamo.{logger}").addFilter(_outside_our_calls)
+        for logger in ("_dynamo.convert_frame", "_dynamo.variables.tensor", "_subclasses.fake_tensor"):
+            logging.getLogger(f"torch.{logger}").addFilter(_outside_our_calls)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         failures, revert, outer = self._failures(), self._patch(), _calls.running
@@ -193,8 +194,8 @@ _calls = _Calls()
 
 def _outside_our_calls(record: logging.LogRecord) -> bool:
     """Dynamo's warnings run to pages and advise settings that are ours. The report has their gist."""
-    if _calls.running is None or record.levelno != logging.WARNING:
+    if _calls.running is None or record.levelno < logging.WARNING:
         return True
-    if record.exc_info:
+    if record.exc_info and record.levelno == logging.WARNING:
         _calls.running.crash = f"Dynamo failed with {record.exc_info[1]!r}"
     return False

@@ -40,7 +40,7 @@ class TableBatchedLookup(nn.Module):
     ) -> None:
         super().__init__()
         self.names, self.lookups, self.outputs, self.kernel = names, lookups, outputs, kernel
-        self.guarded = False  # whether Dynamo vouches for the arguments' types, devices and strides
+        self.guarded = False  # whether Dynamo vouches for the inputs' dtypes and devices
         self._bindings: list[_Binding | None] = [None]  # in a list, since a module is slow to assign to
 
     def extra_repr(self) -> str:
@@ -66,12 +66,14 @@ class TableBatchedLookup(nn.Module):
 
     def _bind(self, tables: Sequence[Tensor], inputs: Inputs) -> _Binding:
         ids_or_offsets = [ids if offsets is None else offsets for ids, offsets in zip(*inputs[:2])]
-        key: list[object] = [list(map(id, tables)), [tensor.shape for tensor in ids_or_offsets]]
-        if not self.guarded:  # the kernels trust addresses and sizes, so add all that `_check` looks at
-            given = [tensor for tensors in (tables, *inputs) for tensor in tensors if tensor is not None]
+        # The kernels trust addresses and sizes, so the key has all that `_check` looks at. Dynamo's
+        # guards may overlook a table whose `.data` was replaced, as by `module.to()`.
+        key: list[object] = [tensor.shape for tensor in ids_or_offsets]
+        key += [(id(t), t.shape, t.dtype, t.device, t.requires_grad, t.is_contiguous()) for t in tables]
+        if not self.guarded:
+            given = [tensor for tensors in inputs for tensor in tensors if tensor is not None]
             key += [(t.dtype, t.device, t.dim(), t.requires_grad, t.layout) for t in given]
-            key += [(table.shape, table.is_contiguous()) for table in tables]
-            key += [w.shape == i.shape for i, _, w in zip(*inputs) if w is not None]
+        key += [w.shape == i.shape for i, _, w in zip(*inputs) if w is not None]
         if (binding := self._bindings[0]) is not None and binding.key == key:
             return binding
         records = [register(table, name) for table, name in zip(tables, self.names)]

@@ -36,6 +36,11 @@ def is_watched(tensor: Tensor) -> bool:
     return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the public function also says yes under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def under_another_tracer() -> bool:
     """Whether TorchScript, fx, a functorch transform or forward-mode AD is watching."""
     return (

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from ..tables import own_weight, register, table_modules, why_not_module
+from ..tables import Record, own_weight, register, table_modules, why_not_module
 
 
 @dataclass
@@ -16,6 +16,9 @@ class Context:
     kernel: str = "auto"
     tensors: dict[fx.Node, Tensor] = field(default_factory=dict)  # the real tensors behind placeholders
     left_alone: dict[str, str] = field(default_factory=dict)  # a reason for each table's name
+    to_record: list[tuple[Record, Any, str]] = field(
+        default_factory=list
+    )  # the same, for `Record.left_alone`
     notes: dict[str, None] = field(default_factory=dict)  # for the report, as an ordered set
 
     def __post_init__(self) -> None:
@@ -46,7 +49,7 @@ class Context:
     def leave_alone(self, name: str, weight: Tensor | None, reason: str) -> None:
         self.left_alone[name] = reason
         if weight is not None and not self.why_not_owner(weight):  # the report asks the owner afresh
-            register(weight, name).left_alone[weight.device, weight.dtype] = reason
+            self.to_record.append((register(weight, name), (weight.device, weight.dtype), reason))
 
 
 def context_of(gm: fx.GraphModule) -> Context:
