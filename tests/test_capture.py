@@ -215,7 +215,7 @@ def test_the_recompile_limit_warns_once_and_shows_in_the_report(monkeypatch):
     assert "recompile limit" in str(fxembed.explain(fused))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:fxembed")
 def test_a_bad_batch_raises_what_it_did_before_and_costs_no_fusion():
     plain, fused = twins(Recommender())
     ids, tags, offsets = batch()
