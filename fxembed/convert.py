@@ -17,6 +17,8 @@ Key = str | tuple[str, ...]
 Entry = tuple[Tensor, Tensor | None, Tensor | None]
 Tensors = Sequence[Tensor | None]
 
+_ID_DTYPES = (torch.int32, torch.int64)
+
 
 def td_to_kjt(
     batch: Any, keys: Sequence[Key] | None = None, weights: Mapping[Key, Key] | None = None
@@ -47,30 +49,36 @@ def read_entries(
     """Each feature's name, tensors and weights, checked as far as shapes allow."""
     if isinstance(keys, str):
         raise TypeError(f"keys is a list of keys. For one, write [{keys!r}].")
-    if keys is None:
-        found = [(name, value) for name, value in _leaves(batch, "") if _holds_ids(value)]
-    else:
-        found = [(_name(key), _get(batch, key)) for key in keys]
-    if not found:
-        raise ValueError("There is no feature to convert: no key was given, or no entry holds integers.")
+    found = _leaves(batch, "") if keys is None else [(_name(key), _get(batch, key)) for key in keys]
     weight_keys = {_name(key): weight_key for key, weight_key in (weights or {}).items()}
-    names, entries, entry_weights = [], [], []
+    names: list[str] = []
+    entries, entry_weights, first_size = [], [], 0
     for name, value in found:
-        if keys is not None and not _holds_ids(value):
+        entry = _entry(value)
+        if (
+            entry is None
+            or entry[0].dtype not in _ID_DTYPES
+            or entry[0].dim() not in (1, 1 + _is_dense(entry))
+        ):
+            if keys is None:
+                continue
             raise TypeError(f"Feature {name!r} is not a jagged, 1-D or 2-D tensor of int32 or int64 ids.")
-        names.append(name)
-        entries.append(entry := _entry(value))
-        if _batch_size(entry) != _batch_size(entries[0]):
-            sizes = f"{_batch_size(entry)}, but {names[0]!r} has {_batch_size(entries[0])}"
-            raise ValueError(f"Feature {name!r} has batch size {sizes}.")
-        weight = value.weights_or_none() if _is_jagged_object(value) else None
+        size = _batch_size(entry)
+        if not names:
+            first_size = size
+        elif size != first_size:
+            raise ValueError(f"Feature {name!r} has batch size {size}, but {names[0]!r} has {first_size}.")
+        weight = None if isinstance(value, Tensor) else value.weights_or_none()
         if name in weight_keys:
-            weight = _entry(_get(batch, weight_keys.pop(name)))[0]
+            weight = _weights(name, _get(batch, weight_keys.pop(name)))
         if weight is not None and weight.shape != entry[0].shape:
-            raise ValueError(
-                f"Feature {name!r} has ids of shape {list(entry[0].shape)}, but weights {list(weight.shape)}."
-            )
+            shapes = f"{list(entry[0].shape)}, but weights of shape {list(weight.shape)}"
+            raise ValueError(f"Feature {name!r} has ids of shape {shapes}.")
+        names.append(name)
+        entries.append(entry)
         entry_weights.append(weight)
+    if not names:
+        raise ValueError("There is no feature to convert: no key was given, or no entry holds integers.")
     if weight_keys:
         raise KeyError(f"weights names {list(weight_keys)}, which are not among the features {names}.")
     return names, entries, entry_weights
@@ -87,8 +95,11 @@ def _is_container(value: Any) -> bool:
 def _leaves(batch: Any, prefix: str) -> list[tuple[str, Any]]:
     leaves = []
     for key, value in batch.items():
-        name = prefix + (_name(key) if isinstance(key, tuple) else str(key))
-        leaves += _leaves(value, f"{name}.") if _is_container(value) else [(name, value)]
+        name = prefix + (key if isinstance(key, str) else _name(key) if isinstance(key, tuple) else str(key))
+        if _is_container(value):
+            leaves += _leaves(value, f"{name}.")
+        else:
+            leaves.append((name, value))
     return leaves
 
 
@@ -103,23 +114,23 @@ def _get(batch: Any, key: Key) -> Any:
     return value
 
 
-def _is_jagged_object(value: Any) -> bool:
-    return not isinstance(value, Tensor) and hasattr(value, "weights_or_none") and not hasattr(value, "keys")
-
-
-def _holds_ids(value: Any) -> bool:
-    if _is_jagged_object(value):
-        value = value.values()
-    elif not isinstance(value, Tensor) or (value.is_nested and value.layout != torch.jagged):
-        return False
-    return value.dtype in (torch.int32, torch.int64) and value.dim() in (1, 2)
-
-
-def _entry(value: Any) -> Entry:
+def _entry(value: Any) -> Entry | None:
     if isinstance(value, Tensor):
-        return torch_internals.nested_parts(value) if value.is_nested else (value, None, None)
+        return torch_internals.jagged_parts(value) or (None if value.is_nested else (value, None, None))
+    if not hasattr(value, "weights_or_none") or hasattr(value, "keys"):
+        return None
     offsets = value.offsets() if isinstance(value, Jagged) else value.offsets_or_none()
     return value.values(), offsets, value.lengths() if offsets is None else None
+
+
+def _weights(name: str, value: Any) -> Tensor:
+    if (entry := _entry(value)) is None or not entry[0].is_floating_point():
+        raise TypeError(f"The weights of feature {name!r} are not a jagged or dense tensor of floats.")
+    return value.values() if getattr(value, "requires_grad", False) and not _is_dense(entry) else entry[0]
+
+
+def _is_dense(entry: Entry) -> bool:
+    return entry[1] is None and entry[2] is None
 
 
 def _batch_size(entry: Entry) -> int:
@@ -169,6 +180,10 @@ def unpack_entries(
 def _join_entries(
     values: Sequence[Tensor], offsets: Tensors, lengths: Tensors, weights: Tensors
 ) -> list[Tensor]:
+    if all(o is not None and n is None and w is None for o, n, w in zip(offsets, lengths, weights)):
+        stacked = torch.stack(offsets)  # type: ignore[arg-type]
+        if stacked[:, [0, -1]].tolist() == [[0, ids.numel()] for ids in values]:  # the usual case: no gaps
+            return [torch.cat(list(values)), stacked.diff().flatten().long()]
     ids, starts, *rest = zip(*unpack_entries(values, offsets, lengths, weights))
     return [torch.cat(ids), torch.stack(starts).diff().flatten(), *map(torch.cat, rest)]
 

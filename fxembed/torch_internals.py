@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils import _pytree
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -96,10 +97,9 @@ def unknown_size(fake: Any) -> Any:
     return size
 
 
-def nested_parts(tensor: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A jagged nested tensor's values, offsets and lengths, without a trip through the dispatcher."""
-    values = tensor.values() if tensor.requires_grad else tensor._values
-    return values, tensor._offsets, tensor._lengths
+def jagged_parts(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """A jagged nested tensor's detached values, offsets and lengths. Its public methods take 10 µs each."""
+    return (tensor._values, tensor._offsets, tensor._lengths) if isinstance(tensor, NestedTensor) else None
 
 
 def register_tree(

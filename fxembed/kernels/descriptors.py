@@ -68,14 +68,15 @@ def _source(tensor: Any, copies: list[Tensor]) -> tuple[int, ...]:
 
 def features(bags: Bags, tables: Sequence[Tensor] = ()) -> np.ndarray:
     """FEATURE records that say where the packed inputs are, and the tables if they are given."""
-    layout = bags.layout
-    result = _template(layout).copy().view(FEATURE)
-    first = bags.id_starts[:-1]
-    result["count"] = bags.id_starts[1:] - first
-    result["ids"] = bags.ids.data_ptr() + 8 * first
-    result["offsets"] += bags.offsets.data_ptr()
-    if bags.weights is not None:
-        result["weights"] = np.where(bags.weighted, bags.weights.data_ptr() + 4 * first, 0)
+    if bags.described is None:
+        result, first = _template(bags.layout).copy().view(FEATURE), bags.id_starts[:-1]
+        result["count"] = bags.id_starts[1:] - first
+        result["ids"] = bags.ids.data_ptr() + 8 * first
+        result["offsets"] += bags.offsets.data_ptr()
+        if bags.weights is not None:
+            result["weights"] = np.where(bags.weighted, bags.weights.data_ptr() + 4 * first, 0)
+        bags.described = result.view(np.int64)
+    result = bags.described.copy().view(FEATURE)
     if tables:
         result["weight"] = np.array([table.data_ptr() for table in tables])[result["table"]]
     return result

@@ -99,6 +99,7 @@ class Bags:
     offsets: Tensor  # int64; `bags + 1` for each feature, counted from that feature's first id
     weights: Tensor | None  # float32; undefined for the features that are not `weighted`
     weighted: Sequence[bool]
+    described: np.ndarray | None = field(default=None, init=False)  # kept by `descriptors.features`
 
     @classmethod
     def empty(cls, layout: Layout, inputs: Inputs) -> Bags:

@@ -28,7 +28,7 @@ class Cpu:
         bags = Bags.empty(layout, inputs)
         records = descriptors.features(bags)
         sources, _copies = descriptors.sources(inputs)
-        if launch(lookup.pack(ELEMENT[layout.dtype]), records, records["count"], address(sources)):
+        if launch(lookup.pack(ELEMENT[layout.dtype]), records, "count", address(sources)):
             validate(bags)
         return bags
 
@@ -67,10 +67,9 @@ class Cpu:
 def _launch_by_width(
     kernel: Callable[..., Any], constants: list[Any], records: np.ndarray, rows: str, extra: int = 0
 ) -> None:
-    """One launch for each number of lanes. The field `rows` says how many rows a record reads."""
+    """One launch for each number of lanes."""
     for lanes, chosen in _by_lanes(records["width"].tobytes()):
-        part = records[chosen]
-        launch(kernel(lanes, *constants), part, part[rows] * (part["width"] + 16), extra)
+        launch(kernel(lanes, *constants), records[chosen], rows, extra)
 
 
 @functools.lru_cache(256)

@@ -49,14 +49,12 @@ def kernel(specialise: Callable[..., Callable[[Any], None]]) -> Callable[..., An
     return compiled
 
 
-def launch(compiled: Any, records: np.ndarray, work: np.ndarray, extra: int = 0) -> int:
-    """Run a kernel over `records`, splitting those with much `work`. Returns its count of faults."""
-    amount = int(work.sum())
-    threads = max(1, min(1 if _forked else torch.get_num_threads(), amount // _WORK_PER_THREAD))
-    job = np.empty(_ENDS + len(records), np.int64)
-    job[:_ENDS] = (0, 0, 0, len(records), address(records), extra)
-    splits = threads * _TASKS_PER_THREAD - 1 if threads > 1 else 0
-    np.add.accumulate(work * splits // (amount or 1) + 1, out=job[_ENDS:])
+def launch(compiled: Any, records: np.ndarray, rows: str, extra: int = 0) -> int:
+    """Run a kernel over `records`, whose field `rows` says how many rows each reads. Returns its faults."""
+    most = 1 if _forked else torch.get_num_threads()
+    threads, job = _plan(records[rows].tobytes(), records["width"].tobytes(), most)
+    job = job.copy()
+    job[RECORDS], job[EXTRA] = address(records), extra
     if threads == 1:
         _C_KERNEL(compiled.address)(address(job))
     elif _openmp_parallel:
@@ -68,6 +66,18 @@ def launch(compiled: Any, records: np.ndarray, work: np.ndarray, extra: int = 0)
     if job[_DONE] != job[-1]:  # a C function cannot raise, so it just stops
         raise MemoryError("A CPU kernel could not allocate its scratch space.")
     return int(job[FAULTS])
+
+
+@functools.lru_cache(64)
+def _plan(rows: bytes, widths: bytes, most_threads: int) -> tuple[int, np.ndarray]:
+    """How many threads are worth waking, and a job that splits the records with much work."""
+    work = np.frombuffer(rows, np.int64) * (np.frombuffer(widths, np.int64) + 16)  # at least a cache line
+    amount = int(work.sum())
+    threads = max(1, min(most_threads, amount // _WORK_PER_THREAD))
+    splits = threads * _TASKS_PER_THREAD - 1 if threads > 1 else 0
+    job = np.zeros(_ENDS + len(work), np.int64)
+    job[ITEMS], job[_ENDS:] = len(work), np.add.accumulate(work * splits // (amount or 1) + 1)
+    return threads, job
 
 
 @jit
