@@ -1,6 +1,6 @@
 """fxembed beside its peers on the CPU, through the public API. Prints Markdown tables.
 
-python benchmarks/cpu.py [kernels] [deepfm] [scaling]
+python benchmarks/cpu.py [kernels] [deepfm] [scaling] [dlrm] [conversion] [zoo]
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from models import conversion, dlrm, zoo
 from timing import print_header, print_row, race
 from torch import Tensor, nn
 
@@ -167,7 +168,9 @@ def scaling() -> None:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (kernels, deepfm, scaling)}
+    benchmarks = {
+        benchmark.__name__: benchmark for benchmark in (kernels, deepfm, scaling, dlrm, conversion, zoo)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; all by default")
     names = parser.parse_args().names

@@ -1,0 +1,114 @@
+"""Whole models and jagged inputs on the CPU, beside TorchRec and the untransformed models."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import tempfile
+import warnings
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from third_party import MODELS
+from timing import print_header, print_row, race
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+import fxembed
+
+Step = Callable[[int], object]
+
+
+def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[tuple]) -> Step:
+    def step(number: int) -> None:
+        optimizer.zero_grad()
+        outputs = tree_leaves(model(*batches[number % len(batches)]))
+        sum(output.square().mean() for output in outputs if isinstance(output, Tensor)).backward()
+        optimizer.step()
+
+    return step
+
+
+def dlrm() -> None:
+    """Row-wise Adagrad on the tables and Adagrad on the rest, in both."""
+    import torchrec
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.distributed import DistributedModelParallel
+    from torchrec.models.dlrm import DLRM
+    from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+
+    keys, rows, width, size, bag, cpu = (
+        [f"f{i}" for i in range(26)],
+        100_000,
+        64,
+        1024,
+        10,
+        torch.device("cpu"),
+    )
+
+    def build(device: str) -> nn.Module:
+        configs = [torchrec.EmbeddingBagConfig(rows, width, f"t{key}", feature_names=[key]) for key in keys]
+        tables = torchrec.EmbeddingBagCollection(configs, device=torch.device(device))
+        return DLRM(tables, 13, [128, width], [256, 64, 1], dense_device=cpu)
+
+    def draw() -> tuple:
+        lengths = torch.full((len(keys) * size,), bag)
+        return torch.randn(size, 13), torchrec.KeyedJaggedTensor(
+            keys, torch.randint(rows, (int(lengths.sum()),)), None, lengths
+        )
+
+    batches = [draw() for _ in range(8)]
+    with tempfile.TemporaryDirectory() as folder:
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
+        theirs, ours = build("meta"), fxembed.transform(build("cpu"), strict=True)
+        _apply_optimizer_in_backward(RowWiseAdagrad, theirs.sparse_arch.parameters(), {"lr": 0.01})
+        theirs = DistributedModelParallel(theirs, device=cpu)
+        dense = [p for name, p in theirs.named_parameters() if "sparse_arch" not in name]
+        steps = {
+            "TorchRec, fused": _step(theirs, torch.optim.Adagrad(dense), batches),
+            "fxembed": _step(ours, fxembed.optim.RowWiseAdagrad(ours.parameters()), batches),
+        }
+        print_header("DLRM step on one rank, ms", "threads", *steps, "ratio")
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            peer, own = race(steps).values()
+            print_row(threads, peer, own, f"{peer.median / own.median:.1f}x")
+        dist.destroy_process_group()
+
+
+def conversion() -> None:
+    from tensordict import TensorDict
+    from torchrec.sparse.tensor_dict import maybe_td_to_kjt
+
+    def draw(size: int) -> Tensor:
+        offsets = nn.functional.pad(torch.randint(6, (size,)).cumsum(0), (1, 0))
+        return torch.nested.nested_tensor_from_jagged(torch.randint(1000, (int(offsets[-1]),)), offsets)
+
+    torch.set_num_threads(1)
+    print_header("A TensorDict of 200 jagged features, ms", "batch", "maybe_td_to_kjt", "td_to_kjt", "ratio")
+    for size in (32, 512, 2048):
+        batch = TensorDict({f"f{i}": draw(size) for i in range(200)}, [size])
+        contenders = {
+            f.__name__: lambda _, f=f, batch=batch: f(batch) for f in (maybe_td_to_kjt, fxembed.td_to_kjt)
+        }
+        peer, own = race(contenders, rounds=30).values()
+        print_row(size, peer, own, f"{peer.median / own.median:.2f}x")
+
+
+def zoo() -> None:
+    torch.set_num_threads(2)
+    columns = ("model", "tables", "batched calls", "untransformed", "fxembed", "ratio")
+    print_header("Third-party models: a step with Adagrad at batch 2048, ms", *columns)
+    for name, build in MODELS.items():
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            (plain, draw), (fused, _) = build(), build()
+            batches = [draw(2048) for _ in range(3)]
+            models = {"plain": plain, "fused": fxembed.transform(fused)}
+            steps = {key: _step(m, torch.optim.Adagrad(m.parameters()), batches) for key, m in models.items()}
+            peer, own = race(steps).values()
+            with torch.profiler.profile() as profile:
+                fused(*batches[0])
+        calls = sum(event.name == "fxembed::lookup" for event in profile.events())
+        tables = len(fxembed.explain(fused).to_dict()["tables"])
+        print_row(name, tables, calls, peer, own, f"{peer.median / own.median:.2f}x")
