@@ -18,7 +18,7 @@ from .compiler import NotFusedError, Options, compile_graph
 from .dynamo import Captured
 from .passes import Pass
 from .tables import TableModule, own_weight, record_of, register, table_modules
-from .torchrec_modules import collection_forward, is_collection, note_key_orders
+from .torchrec_modules import collection_forward, is_collection, note_key_orders, recognise_conversion
 
 Model = TypeVar("Model", bound=nn.Module)
 PICKLE_FORMAT = 1
@@ -170,6 +170,7 @@ class Entry:
             raise NotFusedError(reasons)
 
     def _capture(self, compiling: bool) -> Captured:
+        recognise_conversion()
         self._has_collections = any(map(is_collection, self.model.modules()))
         for path, table in table_modules(self.model):
             if (weight := own_weight(table)) is not None:

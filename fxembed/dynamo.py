@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import logging
 import re
 import textwrap
@@ -78,7 +79,9 @@ class Captured:
         isolation: dict[str, Any] = {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
             isolation["isolate_recompiles"] = True
-        return torch.compile(_with_own_code(call), backend=self._backend, **isolation)
+        # It learns which sizes vary by the code's name and place, so give it a name of its own, too.
+        call.__code__ = call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
+        return torch.compile(call, backend=self._backend, **isolation)
 
     def _failures(self) -> int:
         frames = self._utils.counters["frames"]
@@ -121,6 +124,17 @@ def forget_counts(id_lists: list[fx.Node]) -> None:
         for source in (node.meta["grapharg"].source.name for node in id_lists):
             # A nested tensor's values take their size from the tensor that it is a view of.
             _calls.running.blind_to |= {source, re.sub(r"\._values$", "._base", source)}
+
+
+@functools.cache
+def substitute(original: Any, replacement: Callable[..., Any]) -> None:
+    """In our calls, have Dynamo trace `replacement` wherever a model calls the Python function `original`."""
+    own_copy = _with_own_code(original)
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if _calls.running is not None else own_copy)(*args, **kwargs)
+
+    torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traced)
 
 
 def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -190,6 +204,7 @@ class _Calls(threading.local):
 
 
 _calls = _Calls()
+_serial_numbers = itertools.count()
 
 
 def _outside_our_calls(record: logging.LogRecord) -> bool:

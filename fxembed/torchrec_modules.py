@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import dynamo
 from .convert import td_to_kjt
 from .jagged import KeyedJagged, key_order
 
@@ -25,9 +26,21 @@ def is_collection(module: nn.Module) -> bool:
     return any(type(module).forward is kind.forward for kind in kinds)
 
 
+def recognise_conversion() -> None:
+    """Trace `maybe_td_to_kjt` as `td_to_kjt`. Dynamo fails on its code once the batch size varies."""
+    if module := sys.modules.get("torchrec.sparse.tensor_dict"):
+        dynamo.substitute(module.maybe_td_to_kjt, _maybe_td_to_kjt)
+
+
+def _maybe_td_to_kjt(features: Any, keys: list[str] | None = None) -> Any:
+    if not _is_tensordict(features):
+        return features
+    return td_to_kjt(features, list(features.keys()) if keys is None else keys).to_torchrec()
+
+
 def collection_forward(collection: Any, /, features: Any) -> Any:
     if torch.compiler.is_compiling():
-        if hasattr(features, "batch_dims"):  # a TensorDict
+        if _is_tensordict(features):
             features = td_to_kjt(
                 features, list({key: None for keys in collection._feature_names for key in keys})
             )
@@ -62,6 +75,10 @@ def note_key_orders(value: Any, depth: int = _SEARCH_DEPTH) -> None:
             value = () if isinstance(value, Mapping) else getattr(value, "__dict__", {}).values()
         for part in value:
             note_key_orders(part, depth - 1)
+
+
+def _is_tensordict(value: Any) -> bool:
+    return hasattr(type(value), "batch_dims")
 
 
 def _is_kjt(value: Any) -> bool:

@@ -47,7 +47,7 @@ def test_model(name):
     if name in SEVERAL_CALLS:
         assert calls > 1 and SEVERAL_CALLS[name] in " ".join(fxembed.explain(fused).to_dict()["notes"])
     else:
-        assert calls == 1
+        assert calls == 1 and "eagerly" not in str(fxembed.explain(fused))
 
 
 def test_deepctr_fit_and_predict():

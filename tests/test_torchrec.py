@@ -50,7 +50,8 @@ def test_key_order_and_id_counts_cause_no_recompile(weighted):
 
 def test_a_tensordict_goes_straight_in():
     _, counts = train_on(
-        Model(both, bags=bags(), sequences=sequences()), [random_features(KEYS, 12) for _ in range(6)]
+        Model(both, bags=bags(), sequences=sequences()),
+        [random_features(KEYS, size) for size in (12, 9, 9, 7, 8, 12)],
     )
     assert counts[1] == counts[-1] <= 2
 
@@ -59,7 +60,8 @@ def test_maybe_td_to_kjt_in_the_users_model():
     from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
     model = Model(lambda self, batch: self.bags(maybe_td_to_kjt(batch)).values(), bags=bags())
-    train_on(model, [random_features(KEYS, 12) for _ in range(3)])
+    fused, _ = train_on(model, [random_features(KEYS, size) for size in (12, 12, 9, 7)])
+    assert not fxembed.explain(fused).to_dict()["notes"]
 
 
 @dataclasses.dataclass
