@@ -105,7 +105,7 @@ PROFILED = [
     *SPEED_UP[::3],
 ]
 # Larger steps, in which the host's share is small.
-BANDWIDTH += [
+BANDWIDTH[:0] = [
     replace(w, rows=rows, batch=2 * w.batch, optimizer=name)
     for w in (POOLED, SINGLE)
     for name, rows in (("row-wise Adagrad", 8_000_000), ("Adagrad", 4_000_000))
@@ -231,9 +231,9 @@ def report() -> Iterator[str]:
     ceiling = copy_bandwidth()
     yield f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}."
     yield f"Copy bandwidth: {ceiling / 1e9:.0f} GB/s."
+    yield from table(["torch, ms", "fxembed, ms", "Speed-up"], SPEED_UP, speed_up)
     measure = functools.partial(bandwidth, ceiling=ceiling)
     yield from table(["Forward, ms", "Of copy", "Step, ms", "Of copy"], BANDWIDTH, measure)
-    yield from table(["torch, ms", "fxembed, ms", "Speed-up"], SPEED_UP, speed_up)
     # Last, since launches stay slower once the profiler has run.
     yield from table([*KERNELS, "All kernels, ms"], PROFILED, kernel_times)
 
