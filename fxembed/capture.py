@@ -21,7 +21,7 @@ from .tables import TableModule, own_weight, record_of, register, table_modules
 from .torchrec_modules import collection_forward, is_collection, note_key_orders, recognise_conversion
 
 Model = TypeVar("Model", bound=nn.Module)
-PICKLE_FORMAT = 1
+PICKLE_FORMAT = 1  # pickles also name `Entry`, `_table_forward`, `collection_forward` and `Options`' fields
 _FALLBACK = "Some code runs eagerly"
 
 
@@ -85,6 +85,9 @@ def restore(model: Model) -> Model:
                 isinstance(value, functools.partial) and value.func in (_table_forward, collection_forward)
             ):
                 del vars(module)[name]
+    for record in filter(None, map(record_of, model.parameters())):
+        record.call = None
+        record.left_alone.clear()
     return model
 
 

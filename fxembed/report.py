@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import kernels
 from .capture import entries, restore, transform
 from .tables import Record, own_weight, record_of, table_modules, why_not_module
 
@@ -43,7 +44,7 @@ class Report:
             for topic, why in (("Lookup", table["reason"]), ("Update", table["update_reason"])):
                 if why and (topic == "Lookup" or why != table["reason"]):
                     notes.setdefault(f"{topic} not fused: {why}.", []).append(path)
-        kernels = {
+        chosen = {
             table["kernel"]: table["kernel_reason"] for table in self._tables.values() if table["kernel"]
         }
         fused, calls = sum(table["fused"] for table in self._tables.values()), self.to_dict()["calls"]
@@ -56,7 +57,7 @@ class Report:
             f"fxembed: {fused} of {len(self._tables)} tables fused, in {calls} batched call{plural}"
         )
         console.print(grid)
-        for kernel, why in kernels.items():
+        for kernel, why in chosen.items():
             console.print(f"Kernel {kernel!r}: {why}.")
         for note, paths in notes.items():
             more = f" and {len(paths) - 4} more" if len(paths) > 4 else ""
@@ -73,19 +74,19 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """
     model = getattr(model, "_orig_mod", model)  # behind `torch.compile`
     transformed = bool(entries(model))
-    if not (transformed or args or kwargs) and any(map(record_of, model.parameters())):
-        return _report(model, [])  # the "fxembed" backend has served it
     if not (transformed or args or kwargs):
-        raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
+        if not any(record and record.call for record in map(record_of, model.parameters())):
+            raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
+        return _report(model, [])  # the "fxembed" backend has served it
     its_entries = entries(model if transformed else transform(model))
     try:
         if args or kwargs:
             with _unchanged(model):
                 model(*args, **kwargs)
+        return _report(model, list({note: None for entry in its_entries for note in entry.notes}))
     finally:
         if not transformed:
             restore(model)
-    return _report(model, list({note: None for entry in its_entries for note in entry.notes}))
 
 
 def _report(model: nn.Module, notes: list[str]) -> Report:
@@ -99,6 +100,8 @@ def _report(model: nn.Module, notes: list[str]) -> Report:
             weights[path] = (tensor, None)
     calls: dict[object, int] = {}
     tables = {path: _describe(weight, refusal, calls) for path, (weight, refusal) in weights.items()}
+    for kernel in {table["kernel"] for table in tables.values()} - {None}:
+        kernels.load(kernel).check()  # a GPU may not have told of a bad id yet
     return Report(tables, notes)
 
 

@@ -48,3 +48,6 @@ def test_names_stay_text():
 def test_a_plain_model_needs_a_batch():
     with pytest.raises(ValueError, match="not transformed"):
         fxembed.explain(Recommender())
+    (model := fxembed.transform(Recommender()))(*batch())
+    with pytest.raises(ValueError, match="not transformed"):
+        fxembed.explain(fxembed.restore(model))

@@ -1,0 +1,42 @@
+"""Under DistributedDataParallel, tables are replicated and training is that of one process."""
+
+import datetime
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import fxembed
+
+from .helpers import Recommender, assert_close, batch, lookups, loss_of
+
+
+def train_on_a_rank(rank, store):
+    dist.init_process_group(
+        "gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank
+    )
+    for sparse in (False, True):
+        torch.manual_seed(0)
+        plain, fused = Recommender(sparse), fxembed.transform(Recommender(sparse))
+        fused.load_state_dict(plain.state_dict())
+        wrapped = DistributedDataParallel(fused)
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (plain, wrapped)]
+        for step in range(3):
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            sum(loss_of(plain(*batch(2 * step + other))) / 2 for other in range(2)).backward()
+            loss_of(wrapped(*batch(2 * step + rank))).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        assert_close(fused.state_dict(), plain.state_dict())
+        assert lookups(wrapped, *batch()) == (1, 0)
+    dist.destroy_process_group()
+
+
+@pytest.mark.timeout(300)
+def test_two_ranks_equal_one_process_on_the_joined_batch(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.multiprocessing.spawn(train_on_a_rank, (tmp_path / "store",), nprocs=2)
