@@ -54,6 +54,12 @@ def backend(
     ours = {name: settings.pop(name) for name in ("kernel", "passes", "strict") if name in settings}
     chosen = Options(**ours, inductor=dynamo.inductor_settings(mode, settings))
     chosen.check()
+    if dynamo.splits_for_ddp():
+        raise RuntimeError(
+            "Dynamo is cutting the graph at DDP's buckets, which the fxembed backend cannot run. Wrap "
+            "`fxembed.transform(model, compile=True)` in DDP, or set "
+            "`torch._dynamo.config.optimize_ddp = False`."
+        )
     return compile_graph(gm, inputs, None, chosen, {})
 
 

@@ -25,6 +25,7 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook added after the first call would never fire
     "use_lamba_guard_for_object_aliasing": False,  # that guard is slow, and each table has one
     "skip_tensor_guards_with_matching_dict_tags": False,  # or `module.to()` may go unnoticed
+    "use_numpy_random_stream": True,  # or `np.random` would draw from torch's generator
     "suppress_errors": True,  # a frame that Dynamo fails on runs as before, and raises what it did before
 }
 
@@ -145,6 +146,11 @@ def run_inductor(gm: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(gm, inputs, config_patches=settings)  # type: ignore[return-value]
+
+
+def splits_for_ddp() -> bool:
+    """Whether the graph being compiled is one piece of several, which Dynamo will run on fake tensors."""
+    return getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False)
 
 
 def asks_for_retrace(error: Exception) -> bool:

@@ -74,6 +74,7 @@ class Held:
         ids, values = self.formed._indices()[0], self.formed._values().float().contiguous()
         return [_piece(self, ids.contiguous(), torch.arange(len(ids) + 1, device=self.device), None, values)]
 
+    @torch_internals.outside_dynamo
     def nonzero_rows(self) -> Tensor:
         """A matrix that has the gradient's nonzero rows, in some order, and no more rows than ids."""
         inputs = [gradients.bags.of(index) for gradients, index in self.pieces]
@@ -90,6 +91,7 @@ class Held:
         return matrix
 
 
+@torch_internals.outside_dynamo
 def form_all(gradients: Iterable[Held], why: str) -> None:
     """Give each gradient the tensor that torch's own backward would have made."""
     dense: dict[tuple[Backend, torch.device], list[Held]] = defaultdict(list)

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from . import dynamo
 from .lookup import TableBatchedLookup
-from .passes.effects import Effects, example, name_of
+from .passes.effects import Effects, example, name_of, reshaped_in_place
 
 
 def compile_dense_stage(
@@ -73,10 +73,12 @@ def _sparse_stage(gm: fx.GraphModule) -> set[fx.Node]:
     order = effects.order()
     order.add_edges_from((node, "lookups") for node in ours)
     early = nx.ancestors(order, "lookups") if ours else set()
-    # Inductor's update of running statistics would spoil the copy that an eager call saved for backward.
+    # Inductor's update of running statistics would spoil the copy that an eager call saved for backward,
+    # and it would take an input that is reshaped in place for its final shape.
     statistics = {node.args[1] for node in early if name_of(node) == "batch_norm"}
+    reshaped = reshaped_in_place(gm)
     for node in effects.nodes:
-        if name_of(node) == "batch_norm" and node.args[1] in statistics:
+        if (name_of(node) == "batch_norm" and node.args[1] in statistics) or id(example(node)) in reshaped:
             early |= {node, *nx.ancestors(order, node)}
     if any(effects.region[node] for node in early):  # a mode that begins here must also end here
         last = effects.region[effects.nodes[-1]]

@@ -153,7 +153,7 @@ def key_order(keys: tuple[str, ...]) -> KeyOrder:
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    return F.pad(lengths.cumsum(-1), (1, 0))
+    return F.pad(lengths.cumsum(-1, dtype=lengths.dtype), (1, 0))
 
 
 def split_keys(
@@ -201,7 +201,7 @@ def _(
     values: Tensor, lengths: Tensor, weights: Tensor | None, positions: Tensor | None, keys: int, choice: int
 ) -> list[Tensor]:
     count = torch_internals.unknown_size(values)
-    offsets = lengths.new_empty(lengths.shape[0] // keys + 1, dtype=torch.int64)
+    offsets = lengths.new_empty(lengths.shape[0] // keys + 1)
     return [values.new_empty(count), offsets, *([] if weights is None else [weights.new_empty(count)])]
 
 

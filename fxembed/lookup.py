@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -141,28 +141,26 @@ class _Lookup(torch.autograd.Function):
     def forward(ctx: Any, binding: _Binding, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(binding.records)
         outputs = binding.backend.lookup(bags, tensors[:count])
-        # Only the gradient of per-sample weights needs the tables' values to stay as they are.
-        needed = tensors if any(ctx.needs_input_grad[2 + count :]) else ()
-        ctx.save_for_backward(bags.ids, bags.offsets, bags.weights, *needed)
-        ctx.binding, ctx.tables, ctx.id_starts, ctx.weighted = (
-            binding,
-            tensors[:count],
-            bags.id_starts,
-            bags.weighted,
-        )
+        # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
+        # the gradient of per-sample weights needs its table to stay as it is.
+        ctx.binding, ctx.bags, ctx.tables, ctx.weights = binding, bags, tensors[:count], tensors[count:]
+        ctx.waiting = set(range(len(outputs))).difference(binding.frozen_outputs)
+        features = [binding.layout.features[index] for index in _weighted(bags)] if ctx.weights else []
+        learned = [f.table for f, need in zip(features, ctx.needs_input_grad[2 + count :]) if need]
+        ctx.versions = {table: torch_internals.version(tensors[table]) for table in learned}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[at] for at in binding.frozen_outputs))
         return tuple(outputs)
 
     @staticmethod
+    @torch_internals.outside_dynamo
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         binding, tables, needed = ctx.binding, ctx.tables, ctx.needs_input_grad[2:]
-        ids, offsets, packed_weights, *saved = ctx.saved_tensors
-        bags, weights = (
-            Bags(binding.layout, ids, ctx.id_starts, offsets, packed_weights, ctx.weighted),
-            saved[len(tables) :],
-        )
-        if torch.is_grad_enabled():
+        given = {at: gradient for at, gradient in enumerate(output_gradients) if gradient is not None}
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        bags, weights = _take_inputs(ctx, given)
+        if torch.is_grad_enabled() or not torch_internals.has_memory(next(iter(given.values()))):
             return None, None, *_differentiable_backward(bags, tables, weights, needed, output_gradients)
         gradients = binding.backend.gather(bags, output_gradients)
         results: list[Tensor | None] = [None] * len(needed)
@@ -173,6 +171,26 @@ class _Lookup(torch.autograd.Function):
                     results[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
         _deliver(binding, tables, gradients, output_gradients, needed, results)
         return None, None, *results
+
+
+def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tensor]]:
+    """The packed inputs, and the per-sample weights if any are learned. The last backward frees them."""
+    bags, weights = ctx.bags, ctx.weights if ctx.versions else ()
+    if bags is None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time. Pass retain_graph=True first."
+        )
+    for table, version in ctx.versions.items():
+        if torch_internals.version(ctx.tables[table]) != version:
+            name = ctx.binding.records[table].name
+            raise RuntimeError(
+                f"Table {name!r} was modified by an inplace operation since its weighted lookup."
+            )
+    if not torch_internals.backward_keeps_the_graph():
+        ctx.waiting.difference_update(outputs)
+        if not ctx.waiting:
+            ctx.bags = ctx.weights = None
+    return bags, weights
 
 
 def _deliver(
@@ -190,11 +208,11 @@ def _deliver(
         if output_gradients[feature.output] is not None:
             all_pieces[feature.table].append((gradients, index))
     plain = torch_internals.backward_fills_every_grad()
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    distributed = torch_internals.is_distributed()
     for at, (table, record, shape, sparse, pieces) in enumerate(
         zip(tables, binding.records, binding.shapes, binding.sparse, all_pieces)
     ):
-        if not (pieces and needed[at]):
+        if not (pieces and needed[at] and table.requires_grad):
             continue
         held = Held(record, backend, shape, dtype, device, sparse, pieces)
         if not plain:
@@ -226,19 +244,24 @@ def _differentiable_backward(
     needed: Sequence[bool],
     output_gradients: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    """For `create_graph=True`: redo the lookup in plain PyTorch, and let autograd differentiate that."""
+    """For `create_graph` and `is_grads_batched`: redo the lookup in plain PyTorch, and differentiate that."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        outputs, aliases = _lookup_in_torch(bags, tables, weights)
+    pairs = [(out, g) for out, g in zip(outputs, output_gradients) if g is not None and out.requires_grad]
+    wanted = [alias for alias, need in zip(aliases, needed) if need]
+    outs, grads = [out for out, _ in pairs], [g for _, g in pairs]
+    results = iter(torch.autograd.grad(outs, wanted, grads, create_graph=create_graph, allow_unused=True))
+    return [next(results) if need else None for need in needed]
+
+
+def _lookup_in_torch(
+    bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
     aliases = [tensor.view_as(tensor) for tensor in (*tables, *weights)]  # stop at these, not their sources
     if weights:
         assert bags.weights is not None
         bags = replace(bags, weights=bags.weights.clone())
         for index, alias in zip(_weighted(bags), aliases[len(tables) :]):
             bags.weights[slice(*bags.id_starts[index : index + 2])] = alias.flatten()  # type: ignore[index]
-    outputs = reference.BACKEND.lookup(bags, aliases[: len(tables)])
-    pairs = [(out, g) for out, g in zip(outputs, output_gradients) if g is not None and out.requires_grad]
-    wanted = [alias for alias, need in zip(aliases, needed) if need]
-    results = iter(
-        torch.autograd.grad(
-            [out for out, _ in pairs], wanted, [g for _, g in pairs], create_graph=True, allow_unused=True
-        )
-    )
-    return [next(results) if need else None for need in needed]
+    return reference.BACKEND.lookup(bags, aliases[: len(tables)]), aliases

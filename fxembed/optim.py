@@ -18,6 +18,7 @@ from torch.optim.adagrad import adagrad
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
+from . import torch_internals
 from .gradient import RowGradient
 from .kernels.interface import Rule, Settings, Target
 from .kernels.reference import apply_rule, occurrences
@@ -174,7 +175,12 @@ class _RowOptimizer(UpdatesRowsItself):
             rows, values = gradient.indices()[0], gradient.values()
         else:
             moved = gradient.ne(0).any(1)
-            if isinstance(gradient, RowGradient) and gradient.held.pieces:
+            # The ids that this rank saw say nothing about a gradient that is averaged over ranks.
+            if (
+                isinstance(gradient, RowGradient)
+                and gradient.held.pieces
+                and not torch_internals.is_distributed()
+            ):
                 moved[occurrences(gradient.held.pieces)[0]] = True
             rows = moved.nonzero()[:, 0]
             values = gradient[rows]

@@ -131,10 +131,13 @@ def _unchanged(model: nn.Module) -> Iterator[None]:
     """Put back what a forward pass changes: buffers, rows under `max_norm`, and the random state."""
     rescaled = [module.weight for _, module in table_modules(model) if module.max_norm is not None]
     saved = [(tensor, tensor.detach().clone()) for tensor in (*model.buffers(), *rescaled)]
+    buffers = [(m, name, tensor) for m in model.modules() for name, tensor in m.named_buffers(recurse=False)]
     devices = list({p.device for p in model.parameters() if p.is_cuda})
     try:
         with torch.random.fork_rng(devices):
             yield
     finally:
+        for module, name, tensor in buffers:
+            setattr(module, name, tensor)
         for tensor, value in saved:
             tensor.data.copy_(value)

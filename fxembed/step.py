@@ -34,6 +34,7 @@ class UpdatesRowsItself(Optimizer):
     """An optimizer whose own `step` takes row gradients, so the hooks leave it alone."""
 
 
+@torch_internals.outside_dynamo
 def run_updates(updates: Iterable[Update]) -> None:
     """Apply the updates, in as few kernel calls as their rules, devices and dtypes allow."""
     batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)

@@ -32,6 +32,24 @@ def backward_fills_every_grad() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def backward_keeps_the_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """False of the gradients under `is_grads_batched`."""
+    return torch._C._has_storage(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    """How often it was written to."""
+    return tensor._version
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def is_watched(tensor: Tensor) -> bool:
     """Whether autograd does more with this tensor's gradient than add it to `.grad`."""
     return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

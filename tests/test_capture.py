@@ -8,6 +8,7 @@ import pickle
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -242,6 +243,17 @@ def test_checkpointing_inside_the_model_recomputes_with_the_same_dropout(reentra
     assert_same(plain, fused, *(args := (torch.arange(9), torch.rand(9, 1))))
     counts = operators(lambda: fused(*args).sum().backward())
     assert (counts["fxembed::lookup"], counts["aten::embedding"]) == (2, 0)
+
+
+def test_numpy_draws_from_its_own_generator():
+    def forward(self, ids):
+        return self.a(ids) * self.a(torch.from_numpy(np.random.randint(9, size=len(ids))))
+
+    outputs = []
+    for model in twins(Model(forward, a=nn.Embedding(9, 2))):
+        np.random.seed(0)
+        outputs.append(model(torch.arange(5)))
+    assert_close(*outputs)
 
 
 def test_other_tracers_see_the_plain_model():

@@ -85,6 +85,15 @@ def test_when_inductor_fails_the_dense_layers_run_eagerly(monkeypatch):
     assert "division by zero" in str(fxembed.explain(fused))
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+def test_a_compiled_optimizer_step(kind):
+    models = [plain := Recommender(), fxembed.transform(copy.deepcopy(plain))]
+    for model in models:
+        model(*batch()).sum().backward()
+        torch.compile(kind(model.parameters(), eps=1e-4).step, backend="eager")()
+    assert_close(*(model.state_dict() for model in models))
+
+
 def under_no_grad(self, ids):
     with torch.no_grad():
         target = self.a(ids).sin()
@@ -96,13 +105,19 @@ def with_effects(self, ids):
     return self.top(self.norm(self.top(first) + self.b(first.argmax(1))))
 
 
+def reshaped(self, ids):
+    return self.top(self.a(ids).unsqueeze_(1) + self.b(ids))
+
+
 def checkpointed(self, ids):
     rows = checkpoint(lambda ids: self.a(ids).sin(), ids, use_reentrant=False)
     return checkpoint(self.top, rows + self.b(ids), use_reentrant=False)
 
 
 @pytest.mark.filterwarnings("error:fxembed")
-@pytest.mark.parametrize("forward", [under_no_grad, with_effects, checkpointed], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "forward", [under_no_grad, with_effects, reshaped, checkpointed], ids=lambda f: f.__name__
+)
 def test_the_stages_keep_modes_and_side_effects_in_order(forward):
     plain = Model(
         forward, a=nn.Embedding(9, 4), b=nn.Embedding(9, 4), top=nn.Linear(4, 4), norm=nn.BatchNorm1d(4)

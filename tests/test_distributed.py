@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
+from fxembed.compiler import backend
 
 from .helpers import Recommender, assert_close, batch, lookups, loss_of
 
@@ -32,7 +33,24 @@ def train_on_a_rank(rank, store):
                 optimizer.step()
         assert_close(fused.state_dict(), plain.state_dict())
         assert lookups(wrapped, *batch()) == (1, 0)
+    ranks_stay_alike_where_a_row_has_a_zero_gradient_on_one(rank)
+    the_backend_says_how_to_avoid_a_split_at_ddps_buckets()
     dist.destroy_process_group()
+
+
+def ranks_stay_alike_where_a_row_has_a_zero_gradient_on_one(rank):
+    model = DistributedDataParallel(fxembed.transform(torch.nn.Embedding(9, 2)))
+    (model(torch.tensor([rank, 5])) * torch.tensor([[0.0], [1.0]])).sum().backward()
+    fxembed.optim.LazyAdam(model.parameters(), lr=0.1, weight_decay=0.5).step()
+    dist.all_gather(weights := [torch.empty(9, 2), torch.empty(9, 2)], model.module.weight.detach())
+    assert torch.equal(*weights)
+
+
+def the_backend_says_how_to_avoid_a_split_at_ddps_buckets():
+    model = Recommender()
+    model.item = torch.nn.Embedding(40_000, 16)
+    with pytest.raises(RuntimeError, match="optimize_ddp = False"):
+        torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), backend=backend)(*batch())
 
 
 @pytest.mark.timeout(300)

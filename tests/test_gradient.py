@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from .helpers import Model, assert_close, twins
+from .helpers import Model, assert_close, gradients, twins
 
 IDS = torch.tensor([[1, 1, 4], [0, 4, 2]])
 
@@ -102,3 +102,54 @@ def test_second_derivatives_through_per_sample_weights():
         results.append(slope)
     assert_close(*results)
     assert results[1].requires_grad
+
+
+def towers():
+    return twins(
+        Model(lambda self, ids: (self.a(ids).sin(), self.b(ids)), a=nn.Embedding(9, 3), b=nn.Embedding(9, 3))
+    )
+
+
+def test_independent_outputs_take_a_backward_each_but_not_two():
+    models = towers()
+    for model in models:
+        first, second = model(IDS)
+        first.sum().backward()
+        second.square().sum().backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            second.sum().backward()
+    assert_close(*map(gradients, models))
+
+
+def test_a_table_frozen_between_forward_and_backward():
+    models = towers()
+    for model in models:
+        total = sum(model(IDS)).sum()
+        model.a.requires_grad_(False)
+        total.backward()
+    assert_close(*map(gradients, models))
+
+
+def test_batched_gradients():
+    directions = torch.randn(4, 2, 3, 3)
+    assert_close(
+        *(torch.autograd.grad(m(IDS)[1], m.b.weight, directions, is_grads_batched=True) for m in towers())
+    )
+
+
+def test_learned_weights_need_only_their_own_table_unchanged():
+    def forward(self, ids):
+        return self.bag(ids, per_sample_weights=self.scale.expand(ids.shape)) + self.other(ids[:, 0])
+
+    parts = {
+        "bag": nn.EmbeddingBag(9, 3, mode="sum"),
+        "other": nn.Embedding(9, 3),
+        "scale": nn.Parameter(torch.ones(1)),
+    }
+    for model in twins(Model(forward, **parts)):
+        totals = [model(IDS).sum() for _ in range(2)]
+        nn.init.zeros_(model.other.weight)
+        totals[0].backward()
+        nn.init.zeros_(model.bag.weight)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            totals[1].backward()

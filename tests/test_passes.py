@@ -199,6 +199,15 @@ def test_near_repeats_are_done_twice(forward):
     assert len(check(forward, torch.arange(5))[1][0].lookups) == 2
 
 
+def test_a_hook_on_one_of_two_repeats():
+    def forward(self, x):
+        first, second = self.a(x), self.a(x)
+        first.register_hook(lambda gradient: gradient * 3)
+        return first + second.sin()
+
+    check(forward, ids(5))
+
+
 JOINED = {
     "cat": lambda self, x: torch.cat([self.a(x[:, 0]), self.narrow(x[:, 1]), self.bag(x)], dim=-1),
     "stack": lambda self, x: torch.stack([self.a(x[:, 0]), self.b(x[:, 1])], 1),
@@ -245,12 +254,21 @@ def joined_without_grad(self, x):
     [
         used_twice,
         joined_without_grad,
+        lambda self, x: torch.cat([self.a(x), self.b(x)], 1).unsqueeze_(0),
         lambda self, x: torch.stack([self.a(x), self.b(x)], -1),
         lambda self, x: torch.cat([self.a(x).t(), self.b(x).t()], 1),
         lambda self, x: torch.cat([self.a(x)[:, :2], self.b(x)[:, 2:]], 1),
         lambda self, x: torch.cat([self.a(x).view(-1, 2), self.b(x).view(-1, 2)], 1),
     ],
-    ids=["used twice", "no_grad", "interleaved", "transposed", "sliced", "rows cut in two"],
+    ids=[
+        "used twice",
+        "no_grad",
+        "reshaped in place",
+        "interleaved",
+        "transposed",
+        "sliced",
+        "rows cut in two",
+    ],
 )
 def test_near_joins_are_left_alone(forward):
     assert len(check(forward, ids(5))[1][0].outputs) == 2

@@ -3,11 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxembed
 from fxembed.lookup import TableBatchedLookup
 
-from .helpers import Model, assert_same, twins
+from .helpers import Model, assert_close, assert_same, gradients, twins
 
 
 def folded(forward, kernel="auto", device="cpu"):
@@ -63,6 +64,22 @@ def test_folded(forward):
     assert folded(forward)
 
 
+def test_a_view_of_a_folded_result_is_not_merged_with_its_repeat_if_it_is_written_to():
+    def forward(self, ids):
+        first, second = (self.a(ids).sum(1, keepdim=True).squeeze(1) for _ in range(2))
+        first /= 3
+        return first + second
+
+    assert folded(forward)
+
+
+def test_a_checkpoint_around_the_call_that_compiles():
+    plain, fused = twins(Model(lambda self, ids: self.a(ids).mean(1).sin(), a=nn.Embedding(9, 4)))
+    for model in (plain, fused):
+        checkpoint(model, torch.arange(6).view(2, 3), use_reentrant=False).sum().backward()
+    assert_close(gradients(fused), gradients(plain))
+
+
 def test_on_every_kernel(engine):
     assert folded(lambda self, ids: masked_mean(self, ids) + self.a(ids.flip(1)).mean(1), *engine)
 
@@ -96,6 +113,7 @@ LEFT_ALONE = {
     "a trained mask": lambda self, ids: (self.a(ids) * (ids[..., None] * self.scale)).sum(1),
     "attention": lambda self, ids: (self.a(ids) * self.b(ids).detach().softmax(1)).sum(1),
     "two rows of weights": lambda self, ids: torch.bmm(torch.stack([ids, ids + 1], 1).float(), self.a(ids)),
+    "reshaped in place": lambda self, ids: self.a(ids).sum(1).unsqueeze_(1),
     "rows used twice": rows_used_twice,
     "mask changed": mask_changed_afterwards,
     "ids changed": ids_changed_afterwards,

@@ -17,7 +17,7 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
     Before:  a = embedding(x[:, 0], w); b = embedding(x[:, 0], w)
     After:   a = b = embedding(x[:, 0], w)
 
-    Left alone: results that the graph returns, anything that is written to in place, and repeats
+    Left alone: results that the graph returns, anything that is hooked or written to, and repeats
     under another mode, such as `no_grad`.
     """
     lookups = {found.node for found in find_lookups(gm, context_of(gm)) if found.reason is None}
@@ -33,7 +33,8 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
     first: dict[Hashable, fx.Node] = {}
     for node in effects.nodes:
         related = node.op != "placeholder" and (node in upstream or node in downstream)
-        if related and effects.is_stable(node) and not effects.escapes(node):
+        hooked = any(name_of(user) == "register_hook" for user in node.users)
+        if related and not hooked and effects.is_stable(node) and not effects.escapes(node):
             key = (effects.region[node], node.op, node.target, _key(node.args), _key(node.kwargs))
             if first.setdefault(key, node) is not node:
                 node.replace_all_uses_with(first[key])

@@ -36,6 +36,17 @@ _PURE = {
     "weights",
 }
 _CHECKS = ("_check", "_assert", "sym_constrain", "_log_api_usage")
+_RESHAPES_IN_PLACE = {
+    "squeeze_",
+    "unsqueeze_",
+    "t_",
+    "transpose_",
+    "swapaxes_",
+    "swapdims_",
+    "resize_",
+    "resize_as_",
+    "as_strided_",
+}
 _SHAPE_QUERIES = {"size", "dim", "numel", "sym_size"}
 _INPUTS = "the caller's tensors, which may overlap"
 
@@ -59,6 +70,11 @@ def is_check(node: fx.Node) -> bool:
 def real_users(node: fx.Node) -> list[fx.Node]:
     """Its users, but for the questions about its shape that Dynamo leaves behind with no use."""
     return [user for user in node.users if user.users or name_of(user) not in _SHAPE_QUERIES]
+
+
+def reshaped_in_place(gm: fx.GraphModule) -> set[int]:
+    """The ids of the example values that show a tensor's shape at the graph's end, not at its node."""
+    return {id(example(node)) for node in gm.graph.nodes if name_of(node) in _RESHAPES_IN_PLACE}
 
 
 class Effects:

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..kernels.interface import Pooling
 from .context import context_of
-from .effects import Effects, example, name_of, real_users
+from .effects import Effects, example, name_of, real_users, reshaped_in_place
 from .lookups import Found, find_lookups, summed_embedding
 
 _COPIES = {"expand", "expand_as", "repeat", "repeat_interleave", "tile"}
@@ -28,7 +28,7 @@ def fold_pooling(gm: fx.GraphModule) -> fx.GraphModule:
     """
     covered = [found for found in find_lookups(gm, context_of(gm)) if found.reason is None]
     effects = Effects(gm, {found.node for found in covered})
-    order = effects.order()
+    order, reshaped = effects.order(), reshaped_in_place(gm)
     order.add_edges_from(("lookups", found.node) for found in covered)
     late = nx.descendants(order, "lookups") if covered else set()
     for found in covered:
@@ -40,7 +40,9 @@ def fold_pooling(gm: fx.GraphModule) -> fx.GraphModule:
             unchanged = all(map(effects.is_stable, [found.node, *steps[:-1]])) and effects.reads_stable(
                 steps[-1]
             )
-            plain = all(example(step).dtype == rows.dtype for step in steps)
+            plain = all(
+                example(step).dtype == rows.dtype and id(example(step)) not in reshaped for step in steps
+            )
             if same_mode and unchanged and plain and (mask is None or _is_early(mask, late)):
                 _replace(gm, found, steps, mask)
     gm.recompile()
@@ -99,7 +101,8 @@ def _is_early(mask: fx.Node, late: set[fx.Node]) -> bool:
 
 def _replace(gm: fx.GraphModule, found: Found, steps: list[fx.Node], mask: fx.Node | None) -> None:
     graph, last, rows = gm.graph, steps[-1], example(found.node)
-    with graph.inserting_before(last), rows.fake_mode:
+    # Under `no_grad`, or a checkpoint around the model would be handed these fake tensors to save.
+    with graph.inserting_before(last), rows.fake_mode, torch.no_grad():
 
         def call(function: Any, *args: Any) -> fx.Node:
             node = (
@@ -119,8 +122,11 @@ def _replace(gm: fx.GraphModule, found: Found, steps: list[fx.Node], mask: fx.No
         result.meta.update({**found.node.meta, **result.meta})
         if name_of(last) == "mean":
             result = call(torch.div, result, call("size", found.ids, -1))
+        # Later nodes are views of the old result's memory, so the new one must pass for it.
+        result.meta["example_value"] = example(last)
         if example(last).dim() == rows.dim():
-            result = call("unsqueeze", result, -2)
+            result.meta["example_value"] = example(last).squeeze(-2)
+            (result := graph.call_method("unsqueeze", (result, -2))).meta.update(last.meta)
     last.replace_all_uses_with(result)
     for node in reversed([found.node, *steps]):
         for query in list(node.users):

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..call import Axis, Output
 from ..lookup import TableBatchedLookup
-from .effects import example, name_of, real_users
+from .effects import example, name_of, real_users, reshaped_in_place
 
 RESHAPES = {
     "unsqueeze",
@@ -49,8 +49,10 @@ def join_outputs(gm: fx.GraphModule) -> fx.GraphModule:
     Other tensors may sit among them: the join then stays, with one argument for each stretch of
     lookups. Left alone: results that are also used elsewhere, and graphs that record no shapes.
     """
+    reshaped = reshaped_in_place(gm)
     for node in list(gm.graph.nodes):
-        if node.op == "call_function" and name_of(node) in JOINS and isinstance(example(node), Tensor):
+        known = isinstance(example(node), Tensor) and id(example(node)) not in reshaped
+        if node.op == "call_function" and name_of(node) in JOINS and known:
             _fold(gm, node)
     for node in gm.graph.find_nodes(op="call_module"):
         if isinstance(module := gm.get_submodule(node.target), TableBatchedLookup):
