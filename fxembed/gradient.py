@@ -125,6 +125,8 @@ class RowGradient(Tensor):
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
+        if torch_internals.dynamo_is_tracing():
+            return False
         return self.held.sparse if self.held.formed is None else self.held.formed.is_sparse
 
     @property
@@ -140,7 +142,7 @@ class RowGradient(Tensor):
             new = _formed(args[1], "setting .data")
             args[0].held.formed = new.detach()
             args = (args[0], new if not new.is_sparse else torch.zeros_like(new, layout=torch.strided))
-        elif name not in _LEFT_TO_DISPATCH:
+        elif name not in _LEFT_TO_DISPATCH and not torch_internals.dynamo_is_tracing():
             return _on_formed(func, args, kwargs)
         with torch_internals.without_torch_function():
             return func(*args, **kwargs)

@@ -55,6 +55,11 @@ def is_watched(tensor: Tensor) -> bool:
     return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def dynamo_is_tracing() -> bool:
+    """It looks over each parameter's `.grad` then, which must not count as a use of that gradient."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_exporting() -> bool:
     """In torch 2.11 the public function also says yes under `torch.compile`."""
     return torch.compiler._is_exporting_flag

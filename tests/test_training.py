@@ -336,6 +336,14 @@ def test_nothing_of_a_tables_size_is_allocated(loop):
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 100_000
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_recompile_between_backward_and_step_keeps_the_gradient_in_rows(sparse):
+    model = fxembed.transform(Recommender(sparse))
+    for size in (8, 5, 1):
+        model(*batch(size=size)).sum().backward()
+    assert all(table.grad.held.formed is None for table in model.tables())
+
+
 def test_a_gradient_buffer_refilled_before_the_step():
     models = twins(nn.Embedding(9, 4))
     for model in models:
