@@ -64,7 +64,7 @@ class Tiling(NamedTuple):
             "VECTOR": 16 // dtype.itemsize if aligned else 1,
             "num_warps": warps,
             # Given no limit, ptxas sets itself a low one for these small tiles, and spills to keep to it.
-            "maxnreg": None if aligned else min(2048 // warps, 255),
+            "maxnreg": None if aligned and dtype.itemsize == 4 else min(2048 // warps, 255),
         }
 
 
