@@ -26,8 +26,9 @@ _FALLBACK = "Some code runs eagerly"
 
 
 class _Running(threading.local):
-    active = False  # whether an entry is running
-    uncaptured: list[TableModule]  # the tables that it has looked up eagerly
+    def __init__(self) -> None:  # given defaults on the class, Dynamo in torch 2.11 would read those
+        self.active = False  # whether an entry is running
+        self.uncaptured: list[TableModule] = []  # the tables that it has looked up eagerly
 
 
 _running = _Running()

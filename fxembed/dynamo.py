@@ -206,7 +206,8 @@ def _with_own_code(function: Any) -> types.FunctionType:
 
 
 class _Calls(threading.local):
-    running: Captured | None = None
+    def __init__(self) -> None:
+        self.running: Captured | None = None
 
 
 _calls = _Calls()
