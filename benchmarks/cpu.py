@@ -7,19 +7,17 @@ from __future__ import annotations
 
 import argparse
 import statistics
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from models import conversion, dlrm, zoo
-from timing import print_header, print_row, race
+from timing import Step, print_header, print_row, race
 from torch import Tensor, nn
 
 import fxembed
 
-Step = Callable[[int], object]
 THREADS = (1, 2)
 BATCHES = 8
 

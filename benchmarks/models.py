@@ -6,18 +6,15 @@ import contextlib
 import io
 import tempfile
 import warnings
-from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from third_party import MODELS
-from timing import print_header, print_row, race
+from timing import Step, print_header, print_row, race
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import fxembed
-
-Step = Callable[[int], object]
 
 
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[tuple]) -> Step:

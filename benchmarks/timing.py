@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+Step = Callable[[int], object]
+
 
 class Timing(NamedTuple):
     """Milliseconds."""
@@ -19,9 +21,7 @@ class Timing(NamedTuple):
         return f"{self.median:.3g} ({self.low:.3g}-{self.high:.3g})"
 
 
-def race(
-    contenders: Mapping[str, Callable[[int], object]], rounds: int = 10, burst: int = 3
-) -> dict[str, Timing]:
+def race(contenders: Mapping[str, Step], rounds: int = 10, burst: int = 3) -> dict[str, Timing]:
     """Time each contender's steps, which are given a running number. It takes `burst` steps a round."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for round_ in range(-1, rounds):  # round -1 warms up

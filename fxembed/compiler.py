@@ -94,10 +94,9 @@ def compile_graph(
         except Exception as error:
             if dynamo.asks_for_retrace(error):
                 raise
-            context.note(
-                note
-                := f"Inductor failed, so the dense layers run eagerly: {str(error).strip().splitlines()[0]}"
-            )
+            cause = str(error).strip().splitlines()[0]
+            note = f"Inductor failed, so the dense layers run eagerly: {cause}"
+            context.note(note)
             warnings.warn(f"fxembed: {note}", stacklevel=2)
     _checkpoint_eagerly(gm)
     gm.recompile()

@@ -10,14 +10,13 @@ from torch import Tensor, fx
 
 from . import torch_internals
 from .jagged import Jagged, KeyedJagged, offsets_of
+from .lookup import ID_DTYPES
 
 Key = str | tuple[str, ...]
 # Values, offsets and lengths. With both of the last two, there may be gaps between the samples' values;
 # with neither, the values have a row for each sample.
 Entry = tuple[Tensor, Tensor | None, Tensor | None]
 Tensors = Sequence[Tensor | None]
-
-_ID_DTYPES = (torch.int32, torch.int64)
 
 
 def td_to_kjt(
@@ -57,7 +56,7 @@ def read_entries(
         entry = _entry(value)
         if (
             entry is None
-            or entry[0].dtype not in _ID_DTYPES
+            or entry[0].dtype not in ID_DTYPES
             or entry[0].dim() not in (1, 1 + _is_dense(entry))
         ):
             if keys is None:
