@@ -1,0 +1,1 @@
+"""Tables across ranks: where their parts lie, and the exchange of ids, rows and gradients."""
