@@ -4,6 +4,18 @@ from . import optim, passes
 from .capture import restore, transform
 from .convert import td_to_kjt
 from .jagged import KeyedJagged
+from .planner import Plan, plan
 from .report import Report, explain
 
-__all__ = ["KeyedJagged", "Report", "explain", "optim", "passes", "restore", "td_to_kjt", "transform"]
+__all__ = [
+    "KeyedJagged",
+    "Plan",
+    "Report",
+    "explain",
+    "optim",
+    "passes",
+    "plan",
+    "restore",
+    "td_to_kjt",
+    "transform",
+]

@@ -1,0 +1,193 @@
+"""The cost model: the bytes that a table takes and sends, and its seconds in a step.
+
+A part's `rows` and `columns` may be arrays, for all the parts of a table at once.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..sharding.placement import Kind, Placement
+
+HOST_SECONDS = 30e-6  # on every rank, for each pair of a lookup and a holder
+COLLECTIVES = 4  # sizes, ids, rows and gradients
+ROW_PASSES = 3  # over a row that is looked up: to read it, and to read and write it in the update
+STEP_PASSES = 4  # over a table with a dense gradient: to form that, and for the optimizer's step
+BUCKET_PASSES = 4  # into DDP's bucket and out again
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Bytes and seconds, for one rank."""
+
+    world_size: int
+    ranks_per_host: int
+    memory: int  # for tables
+    intra_host_bandwidth: float
+    inter_host_bandwidth: float
+    memory_bandwidth: float
+    id_seconds: float  # to check, sort and find an id
+    latency: float  # of a collective on two ranks
+
+    @cached_property
+    def exchange_seconds(self) -> float:
+        """For one byte to each other rank."""
+        near = min(self.ranks_per_host, self.world_size)
+        return (near - 1) / self.intra_host_bandwidth + (self.world_size - near) / self.inter_host_bandwidth
+
+    @property
+    def ring_bandwidth(self) -> float:
+        if self.world_size <= self.ranks_per_host:
+            return self.intra_host_bandwidth
+        return min(
+            self.inter_host_bandwidth, self.intra_host_bandwidth if self.ranks_per_host > 1 else math.inf
+        )
+
+    @property
+    def fixed_seconds(self) -> float:
+        """Paid once if any table is sharded."""
+        return COLLECTIVES * self.latency * math.log2(self.world_size)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a table needs. The counts are for one rank's batch."""
+
+    value_bytes: int
+    trained: bool
+    fused: bool  # whether the optimizer updates single rows
+    state_per_value: int  # bytes
+    state_per_row: int
+    map_bytes: int  # for the ids of a pruned table
+    lookups: int = 0
+    bags: int = 0
+    offsets: int = 0
+    ids: int = 0  # those in bags, and the distinct ones of each unpooled lookup
+    unpooled_ids: int = 0  # the latter
+    weighted_ids: int = 0
+
+
+@dataclass(frozen=True)
+class Costs:
+    """One table's costs on one cluster."""
+
+    shape: tuple[int, int]
+    demand: Demand
+    cluster: Cluster
+    exchange_bytes: int | None = None  # of a value, if rows travel in another dtype
+    id_bytes: int = 4
+
+    def part(self, kind: Kind, length: Any) -> tuple[Any, Any]:
+        """The rows and columns of a part that lies between two cuts so far apart."""
+        return (self.shape[0], length) if kind == "column_wise" else (length, self.shape[1])
+
+    def parts(self, placement: Placement) -> tuple[Any, Any]:
+        return self.part(placement.kind, np.diff(np.array(placement.cuts, dtype=float)))
+
+    def length(self, kind: Kind) -> int:
+        """Of the side that is cut."""
+        return self.shape[kind == "column_wise"]
+
+    def memory(self, rows: Any, columns: Any) -> Any:
+        d = self.demand
+        gradient = d.value_bytes if d.trained and not d.fused else 0
+        return (
+            rows * (columns * (d.value_bytes + gradient + d.state_per_value) + d.state_per_row) + d.map_bytes
+        )
+
+    def bytes_in(self, rows: Any, columns: Any) -> Any:
+        """From one rank to a part's holder: offsets, ids, their weights, and gradients."""
+        d = self.demand
+        ids = (d.offsets + d.ids * self._share(rows)) * self.id_bytes + d.weighted_ids * self._share(rows) * 4
+        return ids + d.trained * self._values(rows, columns) * (self.exchange_bytes or 4)
+
+    def bytes_out(self, rows: Any, columns: Any) -> Any:
+        """From a part's holder to one rank."""
+        return self._values(rows, columns) * (self.exchange_bytes or self.demand.value_bytes)
+
+    def load(self, rows: Any, columns: Any) -> Any:
+        """A holder's seconds for serving a part to all ranks."""
+        cluster = self.cluster
+        wire = (self.bytes_in(rows, columns) + self.bytes_out(rows, columns)) * cluster.exchange_seconds
+        update = 0 if self.demand.fused else self._dense_seconds(rows * columns, STEP_PASSES)
+        return cluster.world_size * self._lookup_seconds(rows, columns) + wire + update
+
+    def host_seconds(self, holders: Any) -> Any:
+        return HOST_SECONDS * self.demand.lookups * holders
+
+    @property
+    def replicated_memory(self) -> int:
+        d = self.demand
+        copies = d.trained * (1 + d.fused) * (self.cluster.world_size > 1)  # the bucket, and the gradient
+        return self.memory(*self.shape) + copies * math.prod(self.shape) * d.value_bytes
+
+    @property
+    def reduced_bytes(self) -> float:
+        """What each rank sends in a ring all-reduce of the gradient."""
+        size = self.demand.trained * math.prod(self.shape) * self.demand.value_bytes
+        return 2 * size * (1 - 1 / self.cluster.world_size)
+
+    @cached_property
+    def replicated_seconds(self) -> float:
+        if self.cluster.world_size == 1:
+            return self.load(*self.shape)
+        update = self._dense_seconds(math.prod(self.shape), STEP_PASSES + BUCKET_PASSES)
+        return self._lookup_seconds(*self.shape) + update + self.reduced_bytes / self.cluster.ring_bandwidth
+
+    def _share(self, rows: Any) -> Any:
+        return rows / max(self.shape[0], 1)
+
+    def _values(self, rows: Any, columns: Any) -> Any:
+        return (self.demand.bags + self.demand.unpooled_ids * self._share(rows)) * columns
+
+    def _lookup_seconds(self, rows: Any, columns: Any) -> Any:
+        d, cluster = self.demand, self.cluster
+        row = columns * ((ROW_PASSES if d.trained else 1) * d.value_bytes + 2 * d.fused * d.state_per_value)
+        return d.ids * self._share(rows) * (cluster.id_seconds + row / cluster.memory_bandwidth)
+
+    def _dense_seconds(self, values: Any, passes: int) -> Any:
+        d = self.demand
+        return (
+            d.trained
+            * values
+            * (passes * d.value_bytes + 2 * d.state_per_value)
+            / self.cluster.memory_bandwidth
+        )
+
+
+class Ledger:
+    """Each rank's totals over the tables added so far."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.memory = np.zeros(cluster.world_size)
+        self.seconds = np.zeros(cluster.world_size)
+        self.sent = np.zeros(cluster.world_size)  # to other ranks, for sharded tables
+        self.reduced = 0.0
+        self._any_sharded = False
+
+    def add(self, costs: Costs, placement: Placement) -> float:
+        """Returns the seconds that this table adds to the mean rank's step."""
+        if placement.kind == "replicated":
+            self.memory += costs.replicated_memory
+            self.seconds += costs.replicated_seconds
+            self.reduced += costs.reduced_bytes
+            return costs.replicated_seconds
+        ranks, parts, world_size = np.array(placement.ranks), costs.parts(placement), len(self.memory)
+        load, host, incoming = costs.load(*parts), costs.host_seconds(len(ranks)), costs.bytes_in(*parts)
+        self.memory[ranks] += costs.memory(*parts)
+        self.seconds += host + (0 if self._any_sharded else self.cluster.fixed_seconds)
+        self.seconds[ranks] += load
+        self.sent += incoming.sum()
+        self.sent[ranks] += (world_size - 1) * costs.bytes_out(*parts) - incoming
+        self._any_sharded = True
+        return host + float(load.sum()) / world_size
+
+
+def id_bytes(sharded_rows: list[int]) -> int:
+    return 8 if max(sharded_rows, default=0) >= 2**31 else 4

@@ -1,0 +1,117 @@
+"""A plan as text that fits a terminal, however many tables and ranks it has."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from .words import in_bytes, in_shape
+
+_TABLE_ROWS, _RANK_ROWS, _WIDTH = 30, 8, 120
+Entry = dict[str, Any]
+
+
+def render(data: dict[str, Any]) -> str:
+    """Of `Plan.to_dict()`."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    console = Console(
+        file=(text := io.StringIO()), width=_WIDTH, markup=False, emoji=False, color_system=None
+    )
+
+    def show(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        grid = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+        for column, title in zip(grid.columns, titles):
+            column.overflow, column.no_wrap = "fold", title not in ("table", "why")
+        for row in rows:
+            grid.add_row(*map(Text, row))
+        console.print(grid)
+
+    tables, ranks = data["tables"], data.get("ranks")
+    sharded = sum(table["kind"] != "replicated" for table in tables.values())
+    travel = f"; rows travel in {data['exchange_dtype']}" if data["exchange_dtype"] else ""
+    console.print(
+        f"fxembed: {sharded:,} of {len(tables):,} tables sharded, world size {data['world_size']:,}{travel}"
+    )
+    predicted = ("ms", "if replicated", "why") if ranks else ()
+    groups = _group_tables(tables)
+    show(
+        ("table", "shape", "kind", "ranks", *predicted), (_table_row(g, tables) for g in groups[:_TABLE_ROWS])
+    )
+    if rest := sum(map(len, groups[_TABLE_ROWS:])):
+        console.print(f"And {rest:,} more tables, which to_dict() lists.")
+    if ranks:
+        console.print()
+        show(
+            ("rank", "memory", "load, ms", "sends", "all-reduces"),
+            (_rank_row(g, ranks) for g in _group_ranks(ranks)),
+        )
+        console.print(
+            f"Each rank has {in_bytes(data['memory'])} for tables. The figures are predicted, for a step."
+        )
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _group_tables(tables: dict[str, Entry]) -> list[list[str]]:
+    """As finely as fits: singly, by shape, by the order of magnitude of their size, or by kind alone."""
+    keys: list[Callable[[str], object]] = [
+        lambda path: path,
+        lambda path: tuple(tables[path]["shape"]),
+        lambda path: len(str(math.prod(tables[path]["shape"]))),
+        lambda path: None,
+    ]
+    for key in keys:
+        groups = defaultdict(list)
+        for path, table in tables.items():
+            groups[table["kind"], table.get("reason"), key(path)].append(path)
+        if len(groups) <= _TABLE_ROWS:
+            break
+    return list(groups.values())
+
+
+def _table_row(paths: list[str], tables: dict[str, Entry]) -> list[str]:
+    group = [tables[path] for path in paths]
+    name = (paths[0] or "(the model)") + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
+    shapes = {tuple(table["shape"]) for table in group}
+    shape = in_shape(*shapes) if len(shapes) == 1 else "up to " + in_shape(max(shapes, key=math.prod))
+    holders = sorted({rank for table in group for rank in table["ranks"]})
+    row = [name, shape, group[0]["kind"], _ranks(holders) or "all"]
+    if "ms" in group[0]:
+        row += [_ms(sum(table[key] for table in group)) for key in ("ms", "replicated_ms")]
+        row.append(group[0]["reason"])
+    return row
+
+
+def _group_ranks(ranks: list[Entry]) -> list[range]:
+    size = math.ceil(len(ranks) / _RANK_ROWS)
+    return [range(len(ranks))[start : start + size] for start in range(0, len(ranks), size)]
+
+
+def _rank_row(members: range, ranks: list[Entry]) -> list[str]:
+    row = [_ranks(members)]
+    for key, show in (
+        ("memory", in_bytes),
+        ("ms", _ms),
+        ("bytes_sent", in_bytes),
+        ("bytes_all_reduced", in_bytes),
+    ):
+        low, high = (show(end(ranks[rank][key] for rank in members)) for end in (min, max))
+        row.append(low if low == high else f"{low} to {high}")
+    return row
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return text if len(text) <= 11 else f"{len(ranks):,} ranks"
+
+
+def _ms(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"

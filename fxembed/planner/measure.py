@@ -1,0 +1,188 @@
+"""Running an example batch, to count each table's ids and to see who reads its weight directly."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..capture import Entry
+from ..tables import TableModule
+from ..torch_internals import is_plain, tree_leaves, tree_map_only
+from .inventory import Table
+
+_LARGEST_STAND_IN = 2**24  # values; a larger tensor without data stays on `meta`
+_ATTRIBUTES = (
+    "shape dtype device ndim layout requires_grad is_cuda is_cpu is_meta is_sparse is_nested itemsize"
+)
+_METHODS = (
+    "size dim ndimension numel nelement __len__ element_size is_floating_point is_contiguous get_device"
+)
+_QUERIES = {
+    *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES.split()),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
+    torch.numel,
+    torch.is_floating_point,
+}
+# These take only the dtype and the device of the argument at this position.
+_TEMPLATES = {
+    **{getattr(Tensor, f"new_{name}"): 0 for name in ("zeros", "ones", "empty", "full", "tensor")},
+    Tensor.to: 1,
+    Tensor.type_as: 1,
+}
+
+
+def traffic(pooled: bool, ids: int, bags: int = 0, weighted: bool = False) -> Counter[str]:
+    """One lookup's counts, by the names in `Demand`. Unless it is pooled, the ids are distinct."""
+    if pooled:
+        return Counter(lookups=1, ids=ids, bags=bags, offsets=bags + 1, weighted_ids=ids * weighted)
+    return Counter(lookups=1, ids=ids, unpooled_ids=ids)
+
+
+def expected_distinct(draws: int, rows: int) -> int:
+    return round(-rows * np.expm1(draws * np.log1p(-1 / rows))) if rows > 1 else min(draws, rows)
+
+
+def measure(
+    model: nn.Module, tables: Mapping[str, Table], example: tuple[Any, ...]
+) -> tuple[dict[str, Counter[str]], set[str]]:
+    """The traffic of each table that is looked up, and the names of those whose weight is read."""
+    if not isinstance(example, tuple):
+        raise TypeError(
+            f"example= takes the tuple of the model's arguments, but got {type(example).__name__}. "
+            "For one argument, write example=(batch,)."
+        )
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("The example would initialise this model's lazy modules. Call the model once first.")
+    watcher = _Watcher(model, tables, [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)])
+    with _untransformed(model), _same_random_state(model), torch.no_grad():
+        for name, table in tables.items():
+            for module in () if table.refusal else table.modules.values():
+                vars(module)["forward"] = functools.partial(watcher.look_up, name, module)
+        try:
+            with watcher:
+                outputs = model(*example)
+        except Exception as error:
+            error.add_note("This was raised while fxembed.plan ran the model on example=.")
+            raise
+    watcher.note_reads(outputs)
+    return watcher.traffic, watcher.read
+
+
+class _Watcher(TorchFunctionMode):
+    """Gives operators stand-ins: copies of the model's tensors, and zeros for tables and `meta` tensors."""
+
+    def __init__(self, model: nn.Module, tables: Mapping[str, Table], inputs: list[Tensor]) -> None:
+        super().__init__()
+        self.traffic: dict[str, Counter[str]] = {}
+        self.read: set[str] = set()
+        self._names = {id(table.weight): name for name, table in tables.items()}
+        owned = (*inputs, *model.parameters(), *model.buffers())
+        self._device = next((t.device for t in owned if not t.is_meta), torch.device("cpu"))
+        self._originals = {id(t): t for t in owned}
+        self._copies: dict[int, Tensor] = {}
+        self._has_ids = not any(t.is_meta for t in inputs)
+        self._paused = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or func in _QUERIES:
+            result = func(*args, **kwargs)
+            is_meta = isinstance(result, torch.device) and result.type == "meta"
+            return self._device if is_meta else result
+        at = _TEMPLATES.get(func, len(args))
+        if at < len(args) and id(args[at]) in self._names:
+            args = (*args[:at], torch.empty(0, dtype=args[at].dtype, device=self._device), *args[at + 1 :])
+        self.note_reads((args, kwargs))
+        args, kwargs = tree_map_only(Tensor, self._stand_in, (args, kwargs))
+        if not any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
+            return func(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, lambda t: t.to("meta"), (args, kwargs))
+        return tree_map_only(Tensor, self._stand_in, func(*args, **kwargs))
+
+    def note_reads(self, values: Any) -> None:
+        self.read.update(self._names[id(leaf)] for leaf in tree_leaves(values) if id(leaf) in self._names)
+
+    def look_up(
+        self,
+        name: str,
+        module: TableModule,
+        /,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        self._paused = True
+        try:
+            weight, pooled = module.weight, isinstance(module, nn.EmbeddingBag)
+            ids = input.values() if input.is_nested else input
+            count = ids.numel()
+            if pooled:
+                last = getattr(module, "include_last_offset", False)
+                bags = len(offsets) - last if offsets is not None and input.dim() == 1 else input.size(0)
+                counts = traffic(True, count, bags, per_sample_weights is not None)
+            else:
+                known = self._has_ids and not ids.is_meta
+                counts = traffic(False, len(ids.unique()) if known else expected_distinct(count, len(weight)))
+            self.traffic.setdefault(name, Counter()).update(counts)
+
+            arguments = (input, offsets, per_sample_weights) if pooled else (input,)
+            if is_plain(weight) and not weight.is_meta and self._has_ids and weight.device == ids.device:
+                forward: Callable[..., Tensor] = type(module).forward
+                return forward(module, *tree_map_only(Tensor, self._stand_in, arguments))
+            row = torch.zeros(1, weight.shape[1], dtype=weight.dtype, device=self._device)
+            if pooled:
+                return row.repeat(bags, 1)
+            return nn.functional.embedding(torch.zeros_like(input, device=self._device), row)
+        finally:
+            self._paused = False
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if tensor.is_meta or id(tensor) in self._names:
+            device = self._device if tensor.numel() <= _LARGEST_STAND_IN else "meta"
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+        if id(tensor) in self._originals and id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor.detach().clone()
+        return self._copies.get(id(tensor), tensor)
+
+
+@contextmanager
+def _untransformed(model: nn.Module) -> Iterator[None]:
+    """Run the model's own code eagerly, and afterwards put back every module's attributes."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    contents = [(v, v.copy()) for _, old in saved for v in old.values() if type(v) in (dict, list, set)]
+    try:
+        for attributes, old in saved:
+            for name, value in old.items():
+                if isinstance(value, Entry):
+                    attributes[name] = value.__wrapped__
+        with ExitStack() as stack:
+            if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and the import is slow
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+    finally:
+        for container, old in (*saved, *contents):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(old)
+
+
+@contextmanager
+def _same_random_state(model: nn.Module) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(list({p.device for p in model.parameters() if p.is_cuda})):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

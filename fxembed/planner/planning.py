@@ -1,0 +1,171 @@
+"""`plan`: from a model and the user's options to a `Plan`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..sharding.placement import Kind
+from ..torch_internals import is_distributed
+from . import hardware
+from .costs import Cluster, Costs, Demand, id_bytes
+from .inventory import Pruning, Table, find_tables, require_shardable, resolve_overrides, unwrap
+from .measure import expected_distinct, measure, traffic
+from .optimizers import State, state_of
+from .plans import Plan
+from .search import Outcome, search
+from .storage import Basis, check_exchange_dtype
+from .words import in_bytes
+
+
+def plan(
+    model: nn.Module,
+    world_size: int | None = None,
+    *,
+    sharding: Mapping[str, str] | None = None,
+    example: tuple[Any, ...] | None = None,
+    optimizer: str | type[Optimizer] | Optimizer = "Adam",
+    memory: float | None = None,
+    batch_size: int = 1024,
+    device: torch.device | str | None = None,
+    ranks_per_host: int | None = None,
+    intra_host_bandwidth: float | None = None,
+    inter_host_bandwidth: float | None = None,
+    exchange_dtype: torch.dtype | None = None,
+    prune: Mapping[str, Pruning] | None = None,
+) -> Plan:
+    """Choose where each table lives. It needs no process group, and leaves the model as it was.
+
+        print(fxembed.plan(model, world_size=8, example=(batch,), optimizer="Adagrad"))
+
+    world_size: by default that of the default process group, or 1.
+    sharding: "replicated", "table_wise", "row_wise" or "column_wise", by a table's path or a glob pattern.
+    example: the model's arguments for one rank's batch, to count ids and see direct reads of a `.weight`.
+    optimizer: the tables' optimizer, its class or its name. Adam is the cautious default.
+    memory: each rank's bytes for tables. By default the device's, less the dense parameters and a margin.
+    batch_size: one rank's samples, each with one id for every table that no example looks up.
+    device: where the model will train, which sets the default memory and speeds.
+    ranks_per_host: by default as torchrun says, or up to 8.
+    intra_host_bandwidth, inter_host_bandwidth: one rank's bytes a second, within and between hosts.
+    exchange_dtype: bfloat16 or float16, for rows and gradients to travel in.
+    prune: as for `transform`.
+    """
+    model = unwrap(model)
+    if world_size is None:
+        world_size = torch.distributed.get_world_size() if is_distributed() else 1
+    links = {"intra_host_bandwidth": intra_host_bandwidth, "inter_host_bandwidth": inter_host_bandwidth}
+    _require_positive(
+        numbers.Integral, world_size=world_size, batch_size=batch_size, ranks_per_host=ranks_per_host
+    )
+    _require_positive(numbers.Real, memory=memory, **links)
+    check_exchange_dtype(exchange_dtype)
+    world_size, state, tables = int(world_size), state_of(optimizer), find_tables(model, prune)
+    overrides = resolve_overrides(tables, sharding or {})
+
+    measured, read = ({}, set()) if example is None else measure(model, tables, example)
+    fixed: dict[str, tuple[Kind, str]] = {}
+    for name, table in tables.items():
+        if name in read:
+            table.refusal = table.refusal or "forward reads its weight directly"
+        require_shardable(name, table, overrides.get(name, "replicated"))
+        if table.refusal or name in overrides:
+            fixed[name] = overrides.get(name, "replicated"), table.refusal or "set by sharding="
+
+    device = hardware.device_of(model) if device is None else torch.device(device)
+    ranks_per_host = int(min(ranks_per_host or hardware.default_ranks_per_host(world_size), world_size))
+    if memory is None:
+        memory = max(hardware.usable_memory(device, ranks_per_host) - _dense_memory(model, tables, state), 0)
+    speeds = hardware.speeds(device) | {key: float(speed) for key, speed in links.items() if speed}
+    cluster = Cluster(world_size, ranks_per_host, int(memory), **speeds)
+
+    demands = {
+        name: _demand(table, state, measured.get(name) or _assumed(table, int(batch_size)))
+        for name, table in tables.items()
+    }
+    width = id_bytes([table.shape[0] for table in tables.values() if not table.refusal])
+    value_bytes = exchange_dtype.itemsize if exchange_dtype else None
+    costs = {name: Costs(tables[name].shape, d, cluster, value_bytes, width) for name, d in demands.items()}
+    outcome = search(costs, fixed, cluster)
+    if outcome.memory > cluster.memory:
+        raise ValueError(_shortfall(outcome, costs, fixed, cluster, optimizer))
+    reasons = {name: (outcome.reasons[name], placement) for name, placement in outcome.placements.items()}
+    return Plan(world_size, outcome.placements, exchange_dtype, Basis.of(cluster, demands, reasons))
+
+
+def _require_positive(kind: Any, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and (
+            isinstance(value, bool) or not isinstance(value, kind) or not 0 < value < math.inf
+        ):
+            noun = "integer" if kind is numbers.Integral else "number"
+            raise ValueError(f"{name}= takes a positive {noun}, but got {value!r}.")
+
+
+def _assumed(table: Table, batch_size: int) -> Counter[str]:
+    """One id a sample, for each module."""
+    counts: Counter[str] = Counter()
+    for module in table.modules.values():
+        pooled = isinstance(module, nn.EmbeddingBag)
+        ids = batch_size if pooled else expected_distinct(batch_size, len(table.weight))
+        counts.update(traffic(pooled, ids, batch_size))
+    return counts
+
+
+def _demand(table: Table, state: State, counts: Counter[str]) -> Demand:
+    size, trained = table.weight.element_size(), table.weight.requires_grad
+    state_size = trained * (max(size, 4) if state.float32 else size)
+    per_value, per_row = state.per_value * state_size, state.per_row * state_size
+    return Demand(
+        size, trained, state.fused, per_value, per_row, 8 * len(table.weight) * table.pruned, **counts
+    )
+
+
+def _dense_memory(model: nn.Module, tables: Mapping[str, Table], state: State) -> int:
+    """The other parameters, each with its gradient, DDP's bucket and its state; and the buffers."""
+    weights = {id(table.weight) for table in tables.values()}
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
+    copies = 2 + state.per_value + state.per_row
+    return sum(
+        t.numel() * t.itemsize * (1 + t.requires_grad * copies) for t in tensors if id(t) not in weights
+    )
+
+
+def _shortfall(
+    outcome: Outcome,
+    costs: Mapping[str, Costs],
+    fixed: Mapping[str, tuple[Kind, str]],
+    cluster: Cluster,
+    optimizer: object,
+) -> str:
+    name = (
+        optimizer if isinstance(optimizer, str) else getattr(optimizer, "__name__", type(optimizer).__name__)
+    )
+    lines = [
+        f"The tables do not fit at world_size={cluster.world_size}, "
+        f"by {in_bytes(outcome.memory - cluster.memory)} a rank. "
+        f"With {name}'s state, the fullest rank needs {in_bytes(outcome.memory)} "
+        f"(memory={outcome.memory:_}), and has {in_bytes(cluster.memory)} for tables."
+    ]
+    whole = {
+        path: costs[path].replicated_memory
+        if kind == "replicated"
+        else costs[path].memory(*costs[path].shape)
+        for path, (kind, _) in fixed.items()
+        if kind in ("replicated", "table_wise")
+    }
+    for path in sorted(whole, key=lambda path: -whole[path])[:3]:
+        lines.append(
+            f"Table {path!r} takes {in_bytes(whole[path])} and is {fixed[path][0]}: {fixed[path][1]}."
+        )
+    lines.append(
+        "Use more ranks, or give fxembed.plan a larger memory= or an optimizer= with less state, "
+        "such as fxembed.optim.RowWiseAdagrad."
+    )
+    return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""`Plan`: where each table lives, and what that is predicted to cost."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..sharding.placement import Placement
+from . import storage
+from .costs import Costs, Ledger, id_bytes
+from .display import render
+from .inventory import Pruning, find_tables, names_by_path, require_shardable, unwrap
+from .words import in_shape, near, some
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Print it, save it, or read `to_dict()`. Plans are equal if they run alike, whatever they predict."""
+
+    world_size: int
+    placements: dict[str, Placement]  # by path; tied weights stand once, under their first
+    exchange_dtype: torch.dtype | None = None
+    basis: storage.Basis | None = field(default=None, compare=False)
+
+    def check(self, model: nn.Module, prune: Mapping[str, Pruning] | None = None) -> None:
+        """Raise `ValueError` unless the plan is sound, and is one for this model's tables."""
+        storage.check_exchange_dtype(self.exchange_dtype)
+        tables = find_tables(unwrap(model), prune)
+        names = names_by_path(tables)
+        for path, placement in self.placements.items():
+            storage.check_placement(path, placement, self.world_size)
+            if path not in names:
+                raise ValueError(
+                    f"The plan has a table {path!r}, but the model does not. {near(path, tables)}"
+                )
+            if path not in tables:
+                raise ValueError(f"The plan has a table {path!r}, but in the model that is {names[path]!r}.")
+            table = tables[path]
+            if placement.shape != table.shape:
+                raise ValueError(
+                    f"Table {path!r} is {in_shape(placement.shape)} in the plan, "
+                    f"but {in_shape(table.shape)} in the model{', once pruned' * table.pruned}. "
+                    "Plan again, with the same model and prune=."
+                )
+            require_shardable(path, table, placement.kind)
+        if missing := [name for name in tables if name not in self.placements]:
+            raise ValueError(f"The plan lacks the model's {some(missing)}. Plan again, with this model.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data: "tables" by path, and for each of the "ranks" its predicted bytes and milliseconds.
+
+        A plan that was written from scratch has no predictions, and so no "ranks".
+        """
+        data = storage.describe(self.world_size, self.placements, self.exchange_dtype)
+        basis = self._basis()
+        if basis is None:
+            return data
+        ledger = Ledger(basis.cluster)
+        value_bytes = self.exchange_dtype.itemsize if self.exchange_dtype else None
+        width = id_bytes([p.shape[0] for p in self.placements.values() if p.kind != "replicated"])
+        for path, placement in self.placements.items():
+            costs = Costs(placement.shape, basis.demands[path], basis.cluster, value_bytes, width)
+            data["tables"][path].update(
+                reason=basis.reason(path, placement),
+                ms=1e3 * ledger.add(costs, placement),
+                replicated_ms=1e3 * costs.replicated_seconds,
+                **{key: getattr(costs.demand, key) for key in ("lookups", "bags", "ids")},
+            )
+        ranks = [
+            {
+                "memory": int(memory),
+                "ms": 1e3 * seconds,
+                "bytes_sent": round(sent),
+                "bytes_all_reduced": round(ledger.reduced),
+            }
+            for memory, seconds, sent in zip(
+                ledger.memory.tolist(), ledger.seconds.tolist(), ledger.sent.tolist()
+            )
+        ]
+        return {**data, "memory": basis.cluster.memory, "ranks": ranks}
+
+    def to_json(self) -> str:
+        return storage.dumps(self.world_size, self.placements, self.exchange_dtype, self._basis())
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Plan:
+        return cls(*storage.loads(text))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        try:
+            return cls.from_json(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def __repr__(self) -> str:
+        return render(self.to_dict())
+
+    def _basis(self) -> storage.Basis | None:
+        """Unless an edit has made it one for other tables or ranks."""
+        basis = self.basis
+        fits = (
+            basis
+            and basis.cluster.world_size == self.world_size
+            and self.placements.keys() <= basis.demands.keys()
+        )
+        return basis if fits else None

@@ -1,0 +1,178 @@
+"""Choosing the placements: which tables to shard, in how many parts, and on which ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..sharding.placement import Kind, Placement
+from .costs import Cluster, Costs, Ledger
+
+BALANCE = 1.1  # a rank may hold this much of the mean,
+SLACK = 4e6  # or this many bytes more than it,
+FINEST = 16  # or one part in so many of the largest table
+_SPLITS: tuple[Kind, ...] = ("row_wise", "column_wise")
+
+
+class Choice(NamedTuple):
+    kind: Kind
+    parts: int
+    reason: str
+    fixed: bool = False
+
+
+class Outcome(NamedTuple):
+    placements: dict[str, Placement]
+    reasons: dict[str, str]
+    memory: int  # of the fullest rank
+    seconds: float  # of the slowest
+
+
+def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], cluster: Cluster) -> Outcome:
+    """The fastest balanced outcome found. If none fits, the one that needs least memory."""
+    world_size = cluster.world_size
+    given = {
+        name: Choice(kind, min(world_size, tables[name].length(kind)) if kind in _SPLITS else 1, reason, True)
+        for name, (kind, reason) in fixed.items()
+    }
+    free = {name: costs for name, costs in tables.items() if name not in fixed}
+    if world_size == 1:
+        alone = dict.fromkeys(free, Choice("replicated", 1, "there is one rank"))
+        return _pack(tables, given | alone, cluster, cluster.memory)
+
+    choices = given | _choose(free, cluster)
+    short = Choice("table_wise", 1, "no room to replicate")
+    needed = sum(_mean_memory(tables[name], choice, BALANCE) for name, choice in choices.items())
+    for name in sorted(free, key=lambda name: -free[name].replicated_memory):
+        if needed > cluster.memory and choices[name].kind == "replicated":
+            needed += _mean_memory(free[name], short, BALANCE) - free[name].replicated_memory
+            choices[name] = short
+    outcomes = [_pack(tables, choices, cluster, min(cluster.memory, _balanced_limit(tables, choices)))]
+
+    if any(choices[name].kind != "replicated" for name in free):
+        spared = dict.fromkeys(free, Choice("replicated", 1, "sharding saves less than its latency"))
+        outcomes.append(_pack(tables, given | spared, cluster, cluster.memory))
+    if fitting := [outcome for outcome in outcomes if outcome.memory <= cluster.memory]:
+        return min(fitting, key=lambda outcome: outcome.seconds)
+
+    # This does not depend on `cluster.memory`, so what it needs is enough for a second try.
+    choices = given | dict.fromkeys(free, short)
+    mean = sum(_mean_memory(tables[name], choice) for name, choice in choices.items())
+    return _pack(tables, choices, cluster, mean)
+
+
+def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
+    """By time alone. A part costs its share of the mean load, and all that it stands out above that mean."""
+    world_size = cluster.world_size
+    whole = {name: costs.load(*costs.shape) / world_size for name, costs in tables.items()}
+    mean = sum(
+        s for name, s in whole.items() if s + tables[name].host_seconds(1) < tables[name].replicated_seconds
+    )
+    counts = np.unique(np.geomspace(1, world_size, 24).round())
+    choices = {}
+    for name, costs in tables.items():
+        best, choices[name] = costs.replicated_seconds, Choice("replicated", 1, "cheaper than sharding")
+        for kind in _SPLITS:
+            parts = counts[counts <= costs.length(kind)]
+            load = costs.load(*costs.part(kind, np.ceil(costs.length(kind) / parts)))
+            seconds = costs.host_seconds(parts) + load * parts / world_size + np.maximum(load - mean, 0)
+            if seconds.min() < best:
+                best, count = seconds.min(), int(parts[seconds.argmin()])
+                choices[name] = (
+                    Choice(kind, count, "split to spread its load")
+                    if count > 1
+                    else Choice("table_wise", 1, "cheaper than replicating")
+                )
+    return choices
+
+
+def _mean_memory(costs: Costs, choice: Choice, factor: float = 1) -> float:
+    if choice.kind == "replicated":
+        return costs.replicated_memory
+    part = costs.part(choice.kind, costs.length(choice.kind) / choice.parts)
+    return factor * choice.parts * costs.memory(*part) / costs.cluster.world_size
+
+
+def _balanced_limit(tables: Mapping[str, Costs], choices: Mapping[str, Choice]) -> float:
+    replicated = mean = finest = 0.0
+    for name, choice in choices.items():
+        costs = tables[name]
+        if choice.kind == "replicated":
+            replicated += costs.replicated_memory
+        else:
+            mean += _mean_memory(costs, choice)
+            # Each part of a pruned table repeats the map of ids, so none should be smaller than that.
+            repeated = costs.demand.map_bytes
+            rest = costs.memory(*costs.shape) - repeated
+            finest = max(finest, repeated + max(rest / FINEST, min(rest, repeated)))
+    return replicated + max(BALANCE * mean, mean + SLACK, BALANCE * finest)
+
+
+def _pack(
+    tables: Mapping[str, Costs], choices: Mapping[str, Choice], cluster: Cluster, limit: float
+) -> Outcome:
+    """Largest first, give each table to the least loaded ranks that stay under the limit, or split it."""
+    ledger = Ledger(cluster)
+    placements, reasons = {}, {name: choice.reason for name, choice in choices.items()}
+    sizes = {}
+    for name, costs in tables.items():
+        kind, count, *_ = choices[name]
+        if kind == "replicated":
+            placements[name] = Placement(kind, costs.shape)
+            ledger.add(costs, placements[name])
+        else:
+            part = costs.part(kind, costs.length(kind) / count)
+            sizes[name] = np.array([costs.memory(*part), costs.load(*part)])
+    total = sum(size * choices[name].parts for name, size in sizes.items()) + 1e-30
+    for name in sorted(sizes, key=lambda name: (not choices[name].fixed, -(sizes[name] / total).max())):
+        costs, choice = tables[name], choices[name]
+        placement = _evenly(costs, choice, ledger, limit)
+        if placement is None:
+            options = [_by_room(costs, kind, ledger.memory, limit) for kind in _SPLITS]
+            placement = min(options, key=lambda option: _rate(costs, option, ledger, limit))
+            if placement.kind != "table_wise":
+                reasons[name] = "split to balance memory"
+        placements[name] = placement
+        ledger.add(costs, placement)
+    in_order = {name: placements[name] for name in tables}
+    return Outcome(in_order, reasons, int(ledger.memory.max()), ledger.seconds.max())
+
+
+def even_cuts(length: int, parts: int) -> tuple[int, ...]:
+    return tuple(length * i // parts for i in range(parts + 1))
+
+
+def _evenly(costs: Costs, choice: Choice, ledger: Ledger, limit: float) -> Placement | None:
+    kind, parts, length = choice.kind, choice.parts, costs.length(choice.kind)
+    over = np.maximum(ledger.memory + costs.memory(*costs.part(kind, -(-length // parts))) - limit, 0)
+    ranks = np.lexsort((ledger.memory, ledger.seconds, over))[:parts]
+    if over[ranks].any() and not choice.fixed:
+        return None
+    return Placement(kind, costs.shape, tuple(np.sort(ranks).tolist()), even_cuts(length, parts))
+
+
+def _by_room(costs: Costs, kind: Kind, used: Any, limit: float) -> Placement:
+    """On the fewest ranks that have room for it, or else on any, so that those end up equally full."""
+    length, base = costs.length(kind), costs.memory(*costs.part(kind, 0))
+    unit = costs.memory(*costs.part(kind, 1)) - base
+    ranks = np.argsort(used, kind="stable")[:length]
+    floors = (used[ranks] + base) / unit  # all in rows, or in columns
+    room = np.floor(np.maximum(limit / unit - floors, 0)).cumsum()
+    floors = floors[: np.searchsorted(room, length) + 1]
+    level = ((floors.cumsum() + length) / np.arange(1, len(floors) + 1)).min()
+    lengths = np.floor(np.maximum(level - floors, 0)).astype(np.int64)
+    lengths[np.argsort(floors + lengths, kind="stable")[: length - lengths.sum()]] += 1
+    held = sorted((rank, part) for rank, part in zip(ranks.tolist(), lengths.tolist()) if part)
+    if len(held) == 1:
+        return Placement("table_wise", costs.shape, (held[0][0],), (0, costs.shape[0]))
+    holders, parts = zip(*held)
+    return Placement(kind, costs.shape, holders, (0, *np.cumsum(parts).tolist()))
+
+
+def _rate(costs: Costs, placement: Placement, ledger: Ledger, limit: float) -> tuple[float, float]:
+    """How far it goes over the limit, and then its seconds."""
+    parts = costs.parts(placement)
+    fullest = (ledger.memory[list(placement.ranks)] + costs.memory(*parts)).max()
+    return max(fullest - limit, 0), costs.host_seconds(len(placement.ranks)) + costs.load(*parts).max()
