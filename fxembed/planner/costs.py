@@ -19,6 +19,7 @@ COLLECTIVES = 4  # sizes, ids, rows and gradients
 ROW_PASSES = 3  # over a row that is looked up: to read it, and to read and write it in the update
 STEP_PASSES = 4  # over a table with a dense gradient: to form that, and for the optimizer's step
 BUCKET_PASSES = 4  # into DDP's bucket and out again
+BUFFER_PASSES = 4  # over what is exchanged: into a buffer and out again
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,10 @@ class Cluster:
 
     @cached_property
     def exchange_seconds(self) -> float:
-        """For one byte to each other rank."""
+        """For one byte to each rank."""
         near = min(self.ranks_per_host, self.world_size)
-        return (near - 1) / self.intra_host_bandwidth + (self.world_size - near) / self.inter_host_bandwidth
+        links = (near - 1) / self.intra_host_bandwidth + (self.world_size - near) / self.inter_host_bandwidth
+        return links + self.world_size * BUFFER_PASSES / self.memory_bandwidth
 
     @property
     def ring_bandwidth(self) -> float:
@@ -114,8 +116,8 @@ class Costs:
         """A holder's seconds for serving a part to all ranks."""
         cluster = self.cluster
         wire = (self.bytes_in(rows, columns) + self.bytes_out(rows, columns)) * cluster.exchange_seconds
-        update = 0 if self.demand.fused else self._dense_seconds(rows * columns, STEP_PASSES)
-        return cluster.world_size * self._lookup_seconds(rows, columns) + wire + update
+        lookups = cluster.world_size * self._lookup_seconds(rows, columns)
+        return lookups + wire + self._update_seconds(rows, columns)
 
     def host_seconds(self, holders: Any) -> Any:
         return HOST_SECONDS * self.demand.lookups * holders
@@ -135,7 +137,7 @@ class Costs:
     @cached_property
     def replicated_seconds(self) -> float:
         if self.cluster.world_size == 1:
-            return self.load(*self.shape)
+            return self._lookup_seconds(*self.shape) + self._update_seconds(*self.shape)
         update = self._dense_seconds(math.prod(self.shape), STEP_PASSES + BUCKET_PASSES)
         return self._lookup_seconds(*self.shape) + update + self.reduced_bytes / self.cluster.ring_bandwidth
 
@@ -149,6 +151,9 @@ class Costs:
         d, cluster = self.demand, self.cluster
         row = columns * ((ROW_PASSES if d.trained else 1) * d.value_bytes + 2 * d.fused * d.state_per_value)
         return d.ids * self._share(rows) * (cluster.id_seconds + row / cluster.memory_bandwidth)
+
+    def _update_seconds(self, rows: Any, columns: Any) -> Any:
+        return 0 if self.demand.fused else self._dense_seconds(rows * columns, STEP_PASSES)
 
     def _dense_seconds(self, values: Any, passes: int) -> Any:
         d = self.demand

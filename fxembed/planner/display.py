@@ -73,7 +73,9 @@ def _group_tables(tables: dict[str, Entry]) -> list[list[str]]:
             groups[table["kind"], table.get("reason"), key(path)].append(path)
         if len(groups) <= _TABLE_ROWS:
             break
-    return list(groups.values())
+    if len(groups) == len(tables):
+        return list(groups.values())
+    return sorted(groups.values(), key=lambda paths: -max(math.prod(tables[path]["shape"]) for path in paths))
 
 
 def _table_row(paths: list[str], tables: dict[str, Entry]) -> list[str]:

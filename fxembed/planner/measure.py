@@ -126,6 +126,7 @@ class _Watcher(TorchFunctionMode):
         self._paused = True
         try:
             weight, pooled = module.weight, isinstance(module, nn.EmbeddingBag)
+            input = self._copies.get(id(input), input)
             ids = input.values() if input.is_nested else input
             count = ids.numel()
             if pooled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from ..sharding.placement import Kind, Placement
 from .costs import Cluster, Costs, Ledger
 
+SMALL = 2**18  # bytes of weights, up to which a predicted saving is within the model's error
 BALANCE = 1.1  # a rank may hold this much of the mean,
 SLACK = 4e6  # or this many bytes more than it,
 FINEST = 16  # or one part in so many of the largest table
@@ -52,15 +54,17 @@ def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], c
     outcomes = [_pack(tables, choices, cluster, min(cluster.memory, _balanced_limit(tables, choices)))]
 
     if any(choices[name].kind != "replicated" for name in free):
-        spared = dict.fromkeys(free, Choice("replicated", 1, "sharding saves less than its latency"))
-        outcomes.append(_pack(tables, given | spared, cluster, cluster.memory))
+        spare = Choice("replicated", 1, "no gain after latency")
+        spared = {name: spare for name in free if choices[name].kind != "replicated"}
+        outcomes.append(_pack(tables, choices | spared, cluster, cluster.memory))
     if fitting := [outcome for outcome in outcomes if outcome.memory <= cluster.memory]:
         return min(fitting, key=lambda outcome: outcome.seconds)
 
-    # This does not depend on `cluster.memory`, so what it needs is enough for a second try.
+    # These do not depend on `cluster.memory`, so what the smaller needs is enough for a second try.
     choices = given | dict.fromkeys(free, short)
     mean = sum(_mean_memory(tables[name], choice) for name, choice in choices.items())
-    return _pack(tables, choices, cluster, mean)
+    tight = (_pack(tables, choices, cluster, limit) for limit in (_balanced_limit(tables, choices), mean))
+    return min(tight, key=lambda outcome: (max(outcome.memory, cluster.memory), outcome.seconds))
 
 
 def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
@@ -73,6 +77,9 @@ def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
     counts = np.unique(np.geomspace(1, world_size, 24).round())
     choices = {}
     for name, costs in tables.items():
+        if math.prod(costs.shape) * costs.demand.value_bytes <= SMALL:
+            choices[name] = Choice("replicated", 1, "too small to gain")
+            continue
         best, choices[name] = costs.replicated_seconds, Choice("replicated", 1, "cheaper than sharding")
         for kind in _SPLITS:
             parts = counts[counts <= costs.length(kind)]

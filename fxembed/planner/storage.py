@@ -61,6 +61,7 @@ def dumps(
     data = describe(world_size, placements, dtype)
     if basis:
         data["cluster"] = asdict(basis.cluster)
+        del data["cluster"]["world_size"]
         data["demands"] = {
             path: {**vars(basis.demands[path]), **dict(zip(("reason", "checksum"), basis.reasons[path]))}
             for path in placements
@@ -178,7 +179,8 @@ def _placement(path: str, entry: Any, world_size: int) -> Placement:
 
 def _basis(data: dict[str, Any]) -> Basis:
     try:
-        cluster = _record(Cluster, data["cluster"], '"cluster"')
+        given = _object(data["cluster"], '"cluster"')
+        cluster = _record(Cluster, {**given, "world_size": data["world_size"]}, '"cluster"')
         if zeros := [
             key for key, value in vars(cluster).items() if not value and key not in ("memory", "latency")
         ]:
