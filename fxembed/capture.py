@@ -18,10 +18,17 @@ from .compiler import NotFusedError, Options, compile_graph
 from .dynamo import Captured
 from .passes import Pass
 from .tables import TableModule, own_weight, record_of, register, table_modules
-from .torchrec_modules import collection_forward, is_collection, note_key_orders, recognise_conversion
+from .torchrec_modules import (
+    collection_forward,
+    is_collection,
+    is_regroup,
+    note_key_orders,
+    recognise_functions,
+    regroup_forward,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
-PICKLE_FORMAT = 1  # pickles also name `Entry`, `_table_forward`, `collection_forward` and `Options`' fields
+PICKLE_FORMAT = 1  # pickles also name `Entry`, the `forward`s that `restore` lists, and `Options`' fields
 _FALLBACK = "Some code runs eagerly"
 
 
@@ -73,6 +80,8 @@ def transform(
             vars(module)["forward"] = functools.partial(_table_forward, module)
         elif "forward" not in vars(module) and is_collection(module):
             vars(module)["forward"] = functools.partial(collection_forward, module)
+        elif "forward" not in vars(module) and is_regroup(module):
+            vars(module)["forward"] = functools.partial(regroup_forward, module)
     return model
 
 
@@ -83,7 +92,8 @@ def restore(model: Model) -> Model:
             if isinstance(value, Entry) and value.previous is not None:
                 vars(module)[name] = value.previous
             elif isinstance(value, Entry) or (
-                isinstance(value, functools.partial) and value.func in (_table_forward, collection_forward)
+                isinstance(value, functools.partial)
+                and value.func in (_table_forward, collection_forward, regroup_forward)
             ):
                 del vars(module)[name]
     for record in filter(None, map(record_of, model.parameters())):
@@ -107,6 +117,7 @@ class Entry:
         self.model, self.name, self.options = model, name, options
         self.previous = previous  # the instance's own attribute of that name, if it had one
         self.notes: dict[str, None] = {}  # for the report, as an ordered set
+        self.regroups: dict[Any, Any] = {}  # likewise
         self._captured: dict[bool, Captured] = {}  # by whether the caller is under `torch.compile`
         self._has_collections = False
 
@@ -174,20 +185,22 @@ class Entry:
             raise NotFusedError(reasons)
 
     def _capture(self, compiling: bool) -> Captured:
-        recognise_conversion()
+        recognise_functions()
         self._has_collections = any(map(is_collection, self.model.modules()))
         for path, table in table_modules(self.model):
             if (weight := own_weight(table)) is not None:
                 register(weight, path or type(table).__name__)
-        model, notes = weakref.ref(self.model), self.notes  # Dynamo keeps backends for good
+        model, notes, regroups = weakref.ref(self.model), self.notes, self.regroups  # Dynamo keeps backends
         options = replace(self.options, inductor={}) if compiling else self.options
 
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return compile_graph(gm, inputs, model(), options, notes)
+            return compile_graph(gm, inputs, model(), options, notes, regroups)
 
         function = self.__wrapped__
         if self.name == "forward" and self.previous is None and is_collection(self.model):
             function = functools.partial(collection_forward, self.model)
+        if self.name == "forward" and self.previous is None and is_regroup(self.model):
+            function = functools.partial(regroup_forward, self.model)
         return Captured(function, fxembed, self._fell_back)
 
     def _fell_back(self, reason: str) -> None:

@@ -60,7 +60,7 @@ def backend(
             "`fxembed.transform(model, compile=True)` in DDP, or set "
             "`torch._dynamo.config.optimize_ddp = False`."
         )
-    return compile_graph(gm, inputs, None, chosen, {})
+    return compile_graph(gm, inputs, None, chosen, {}, {})
 
 
 def compile_graph(
@@ -69,9 +69,11 @@ def compile_graph(
     model: nn.Module | None,
     options: Options,
     notes: dict[str, None],
+    regroups: dict[Any, Any],
 ) -> Callable[..., Any]:
     """Adds to `notes`, an ordered set, whatever keeps the lookups from being one batched call."""
-    context = Context(model, options.kernel, notes=notes)
+    context = Context(model, options.kernel, notes=notes, regroups=regroups)
+    context.inductor = options.inductor is not None
     placeholders = gm.graph.find_nodes(op="placeholder")
     context.tensors.update(
         (node, value) for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)

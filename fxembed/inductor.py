@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 from . import dynamo
 from .lookup import TableBatchedLookup
 from .passes.effects import Effects, example, name_of, reshaped_in_place
+from .regrouping import Regroup
 
 
 def compile_dense_stage(
@@ -101,4 +102,6 @@ def _is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
     elif node.op != "call_module":
         return False
     target = operator.attrgetter(str(node.target))(gm)
-    return isinstance(target, nn.Module) and any(isinstance(m, TableBatchedLookup) for m in target.modules())
+    return isinstance(target, nn.Module) and any(
+        isinstance(m, TableBatchedLookup | Regroup) for m in target.modules()
+    )

@@ -13,19 +13,26 @@ from torch import Tensor, nn
 
 from . import kernels
 from .capture import entries, restore, transform
+from .regrouping import Outcome
 from .tables import Record, own_weight, record_of, table_modules, why_not_module
 
 
 class Report:
     """Print it, or read `to_dict()`."""
 
-    def __init__(self, tables: dict[str, dict[str, Any]], notes: list[str]) -> None:
-        self._tables, self._notes = tables, notes
+    def __init__(self, tables: dict[str, dict[str, Any]], notes: list[str], regroups: list[Outcome]) -> None:
+        self._tables, self._notes, self._regroups = tables, notes, list(map(copy.copy, regroups))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data: "tables" by path, the number of batched "calls", and "notes" on the capture."""
+        """Plain data: "tables" by path, the number of batched "calls", "regroups", and "notes"."""
         calls = {table["call"] for table in self._tables.values()} - {None}
-        return {"tables": copy.deepcopy(self._tables), "calls": len(calls), "notes": list(self._notes)}
+        regroups = [{**vars(regroup), "widths": list(regroup.widths)} for regroup in self._regroups]
+        return {
+            "tables": copy.deepcopy(self._tables),
+            "calls": len(calls),
+            "regroups": regroups,
+            "notes": list(self._notes),
+        }
 
     def __repr__(self) -> str:
         from rich import box
@@ -62,7 +69,7 @@ class Report:
         for note, paths in notes.items():
             more = f" and {len(paths) - 4} more" if len(paths) > 4 else ""
             console.print(f"{', '.join(paths[:4])}{more}: {note}")
-        for note in self._notes:
+        for note in (*map(str, self._regroups), *self._notes):
             console.print(f"{note}.")
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
@@ -77,19 +84,22 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     if not (transformed or args or kwargs):
         if not any(record and record.call for record in map(record_of, model.parameters())):
             raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
-        return _report(model, [])  # the "fxembed" backend has served it
+        return _report(model, [], [])  # the "fxembed" backend has served it
     its_entries = entries(model if transformed else transform(model))
     try:
         if args or kwargs:
             with _unchanged(model):
                 model(*args, **kwargs)
-        return _report(model, list({note: None for entry in its_entries for note in entry.notes}))
+        notes = list({note: None for entry in its_entries for note in entry.notes})
+        return _report(
+            model, notes, [regroup for entry in its_entries for regroup in entry.regroups.values()]
+        )
     finally:
         if not transformed:
             restore(model)
 
 
-def _report(model: nn.Module, notes: list[str]) -> Report:
+def _report(model: nn.Module, notes: list[str], regroups: list[Outcome]) -> Report:
     weights: dict[str, tuple[Tensor, str | None]] = {}
     for path, module in table_modules(model):
         weight = own_weight(module)
@@ -102,7 +112,7 @@ def _report(model: nn.Module, notes: list[str]) -> Report:
     tables = {path: _describe(weight, refusal, calls) for path, (weight, refusal) in weights.items()}
     for kernel in {table["kernel"] for table in tables.values()} - {None}:
         kernels.load(kernel).check()  # a GPU may not have told of a bad id yet
-    return Report(tables, notes)
+    return Report(tables, notes, regroups)
 
 
 def _describe(weight: Tensor, refusal: str | None, calls: dict[object, int]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -111,6 +111,21 @@ def was_written(fake: Tensor) -> bool:
 def is_random(operator_name: str) -> bool:
     packet = getattr(torch.ops.aten, operator_name)
     return any(torch.Tag.nondeterministic_seeded in getattr(packet, name).tags for name in packet.overloads())
+
+
+def operator_name(target: Any) -> str | None:
+    """Such as "aten::cat", for an operator or one of its overloads."""
+    return getattr(getattr(target, "overloadpacket", target), "_qualified_op_name", None)
+
+
+def size_hint(size: Any) -> int | None:
+    """What a size was while tracing, without a guard on it. None if only the data decides."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def unsafe_view(fresh: Tensor, shape: Sequence[int]) -> Tensor:
+    """As `view`, but to autograd the result is no view."""
+    return torch.ops.aten._unsafe_view(fresh, shape)
 
 
 def unknown_size(fake: Any) -> Any:

@@ -1,17 +1,19 @@
-"""TorchRec's `EmbeddingBagCollection` and `EmbeddingCollection` as parts of a model.
+"""TorchRec's collections, and its regrouping of a `KeyedTensor`, as parts of a model.
 
-Dynamo cannot trace how they split a `KeyedJaggedTensor`, so while it traces they are given the same
-features as a `KeyedJagged`. Their own code does the rest. TorchRec is never imported from here.
+Dynamo cannot trace how a collection splits a `KeyedJaggedTensor`, so while it traces they are given the same
+features as a `KeyedJagged`. Their own code does the rest. A regroup is spelled out by key, as a split and
+cats for the `regroup` pass to find. TorchRec is never imported from here.
 """
 
 from __future__ import annotations
 
+import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from . import dynamo
 from .convert import td_to_kjt
@@ -26,9 +28,18 @@ def is_collection(module: nn.Module) -> bool:
     return any(type(module).forward is kind.forward for kind in kinds)
 
 
-def recognise_conversion() -> None:
-    """Trace `maybe_td_to_kjt` as `td_to_kjt`. Dynamo fails on its code once the batch size varies."""
-    if module := sys.modules.get("torchrec.sparse.tensor_dict"):
+def is_regroup(module: nn.Module) -> bool:
+    torchrec: Any = sys.modules.get("torchrec.modules.regroup")
+    return torchrec is not None and type(module).forward is torchrec.KTRegroupAsDict.forward
+
+
+def recognise_functions() -> None:
+    """Have Dynamo trace functions of ours for some of TorchRec's."""
+    if module := sys.modules.get("torchrec.sparse.jagged_tensor"):
+        dynamo.substitute(module.KeyedTensor.regroup, _regroup)
+    if module := sys.modules.get(
+        "torchrec.sparse.tensor_dict"
+    ):  # it fails on this once the batch size varies
         dynamo.substitute(module.maybe_td_to_kjt, _maybe_td_to_kjt)
 
 
@@ -51,6 +62,31 @@ def collection_forward(collection: Any, /, features: Any) -> Any:
         ):
             features = _from_kjt(features)
     return type(collection).forward(collection, features)
+
+
+def regroup_forward(module: Any, /, keyed_tensors: Any) -> Any:
+    """`KTRegroupAsDict.forward`, but without its cache of where each key was in the first batch."""
+    if isinstance(keyed_tensors, fx.Proxy) or any(isinstance(keyed, fx.Proxy) for keyed in keyed_tensors):
+        return type(module).forward(module, keyed_tensors)
+    dtype = module._emb_dtype
+    if dtype is not None:
+        from torchrec.modules.embedding_configs import data_type_to_dtype
+
+        dtype = data_type_to_dtype(dtype)
+    return dict(zip(module._keys, _regroup(keyed_tensors, module._groups, dtype)))
+
+
+def _regroup(
+    keyed_tensors: Sequence[Any], groups: Sequence[Sequence[str]], dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    dim, values = keyed_tensors[0].key_dim(), [keyed.values() for keyed in keyed_tensors]
+    # Joined first since, as in TorchRec, every input gets a gradient whenever any group does.
+    joined = torch.cat(values, dim) if len(values) > 1 else values[0]
+    joined = joined if dtype is None else joined.to(dtype)
+    # `index` keeps Dynamo from making a width symbolic once it has seen the keys in another order.
+    widths = [operator.index(width) for keyed in keyed_tensors for width in keyed.length_per_key()]
+    pieces = dict(zip([key for keyed in keyed_tensors for key in keyed.keys()], joined.split(widths, dim)))  # noqa: SIM118
+    return [torch.cat([pieces[key] for key in group] or [joined.narrow(dim, 0, 0)], dim) for group in groups]
 
 
 def _from_kjt(kjt: Any) -> KeyedJagged:

@@ -9,8 +9,18 @@ from .fold_pooling import fold_pooling
 from .fuse_lookups import fuse_lookups
 from .join_outputs import join_outputs
 from .read_features import read_features
+from .regroup import regroup
 
-__all__ = ["DEFAULT", "Pass", "deduplicate", "fold_pooling", "fuse_lookups", "join_outputs", "read_features"]
+__all__ = [
+    "DEFAULT",
+    "Pass",
+    "deduplicate",
+    "fold_pooling",
+    "fuse_lookups",
+    "join_outputs",
+    "read_features",
+    "regroup",
+]
 
 Pass = Callable[[fx.GraphModule], fx.GraphModule | None]
 
@@ -19,5 +29,6 @@ DEFAULT: tuple[Pass, ...] = (
     fold_pooling,  # before repeats are merged, while each lookup still has its pooling as its only user
     deduplicate,
     fuse_lookups,
-    join_outputs,  # works on the batched calls
+    regroup,  # while each of the batched calls' outputs is still one lookup
+    join_outputs,
 )

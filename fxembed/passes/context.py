@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from ..regrouping import Outcome
 from ..tables import Record, own_weight, register, table_modules, why_not_module
 
 
@@ -20,6 +21,8 @@ class Context:
         default_factory=list
     )  # the same, for `Record.left_alone`
     notes: dict[str, None] = field(default_factory=dict)  # for the report, as an ordered set
+    regroups: dict[Any, Outcome] = field(default_factory=dict)  # for the report
+    inductor: bool = False  # whether it will compile the dense stage
 
     def __post_init__(self) -> None:
         self._names: dict[int, str] = {}
