@@ -3,8 +3,8 @@
     python benchmarks/planner.py [TABLESxRANKS ...] [--planners NAME ...]
 
 Both get the same `meta` tables, row-wise Adagrad, batch, links and memory, for GPUs that need not exist.
-TorchRec has all its kinds of sharding. Its default search takes minutes on 200 tables, so it also runs with
-a short one, which stops once proposals get worse. Plans are judged by counting, not by either cost model.
+TorchRec has all its kinds of sharding. Its default search takes over a minute on 100 tables, so it also runs
+with a short one, which stops once proposals get worse. Plans are judged by counting, not by a cost model.
 """
 
 from __future__ import annotations

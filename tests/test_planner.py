@@ -451,3 +451,8 @@ def test_names_are_printed_as_they_are():
         r"\[bold\]a\[/x\]:smile: +100,000 x 64 +row_wise +0-1 +[\d.]+ +[\d.]+ +set by sharding=", text
     )
     assert re.search(r"\n 1 +51.2 MB", text)
+
+
+def test_a_long_common_path_is_printed_once():
+    text = repr(plan(Model(a_collection_of_embedding_bags=model_of((10, 4), (10, 4))), 2))
+    assert text.count("a_collection_of_embedding_bags") == 1 and "\n t1 " in text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
@@ -12,6 +13,7 @@ from typing import Any
 from .words import in_bytes, in_shape
 
 _TABLE_ROWS, _RANK_ROWS, _WIDTH = 30, 8, 120
+_LONG_STEM = 20  # characters that all paths start with; more are printed only once
 Entry = dict[str, Any]
 
 
@@ -41,6 +43,10 @@ def render(data: dict[str, Any]) -> str:
         f"fxembed: {sharded:,} of {len(tables):,} tables sharded, world size {data['world_size']:,}{travel}"
     )
     predicted = ("ms", "if replicated", "why") if ranks else ()
+    stem = os.path.commonprefix(list(tables)).rpartition(".")[0]  # noqa: RUF071
+    if len(stem) > _LONG_STEM:
+        console.print(f"In {stem}:")
+        tables = {path.removeprefix(f"{stem}."): table for path, table in tables.items()}
     groups = _group_tables(tables)
     show(
         ("table", "shape", "kind", "ranks", *predicted), (_table_row(g, tables) for g in groups[:_TABLE_ROWS])

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 def near(word: object, known: Iterable[str]) -> str:
     """A sentence that suggests the closest of the known words, or lists a few."""
     known = list(known)
-    if close := difflib.get_close_matches(str(word), known, n=1):
-        return f"Did you mean {close[0]!r}?"
+    by_lower = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[close[0]]!r}?"
     return f"Choose from {some(known)}." if known else "There are none."
 
 
