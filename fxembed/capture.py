@@ -1,4 +1,4 @@
-"""`transform` and `restore`: putting capture in front of a model's methods, and taking it away."""
+"""Putting capture in front of a model's methods, and taking it away."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from torch import fx, nn
 from . import torch_internals
 from .compiler import NotFusedError, Options, compile_graph
 from .dynamo import Captured
-from .passes import Pass
+from .sharding.forward import forward_pass
+from .sharding.lookup import sharded_forward
+from .sharding.ranks import Ranks
+from .sharding.tensor import Sharded, sharded_weights
 from .tables import TableModule, own_weight, record_of, register, table_modules
 from .torchrec_modules import (
     collection_forward,
@@ -41,40 +44,12 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def transform(
-    model: Model,
-    *,
-    methods: Sequence[str] = ("forward",),
-    kernel: str = "auto",
-    compile: bool = False,
-    passes: Sequence[Pass] | None = None,
-    strict: bool = False,
-) -> Model:
-    """Fuse the model's embedding lookups and their updates, in place, and return it.
-
-        model = fxembed.transform(model)
-
-    The model keeps its class, parameters and `state_dict` keys, and computes what it did before.
-    Graphs are captured on the first calls. Transforming again replaces the options.
-
-    methods: the entry points to capture.
-    kernel: "auto", "cpu", "triton", "fbgemm" or "reference". One asked for by name runs or raises.
-    compile: hand the dense layers to Inductor, as `torch.compile` would.
-    passes: the graph passes to run, in place of `fxembed.passes.DEFAULT`.
-    strict: raise when a lookup is left alone, where `explain` would give the reason.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"transform takes an nn.Module, but got {type(model).__name__}.")
-    methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
+def capture(model: Model, methods: Sequence[str], options: Options, ranks: Ranks | None = None) -> Model:
+    """The part of `transform` that leaves the tables where they are. `release` undoes it."""
+    release(model)
     for name in methods:
-        if not callable(method := getattr(model, name, None)) or isinstance(method, nn.Module):
-            raise ValueError(f"{type(model).__name__} has no method {name!r} to capture.")
-    options = Options(kernel, None if passes is None else tuple(passes), strict, {} if compile else None)
-    options.check()
-
-    restore(model)
-    for name in methods:
-        vars(model)[name] = Entry(model, name, options, vars(model).get(name))
+        vars(model)[name] = entry = Entry(model, name, options, vars(model).get(name))
+        entry.ranks = ranks
     for module in model.modules():
         if "forward" not in vars(module) and isinstance(module, TableModule):
             vars(module)["forward"] = functools.partial(_table_forward, module)
@@ -85,8 +60,7 @@ def transform(
     return model
 
 
-def restore(model: Model) -> Model:
-    """Undo `transform`, in place, and return the plain PyTorch model with its trained weights."""
+def release(model: Model) -> Model:
     for module in model.modules():
         for name, value in list(vars(module).items()):
             if isinstance(value, Entry) and value.previous is not None:
@@ -119,7 +93,9 @@ class Entry:
         self.notes: dict[str, None] = {}  # for the report, as an ordered set
         self.regroups: dict[Any, Any] = {}  # likewise
         self._captured: dict[bool, Captured] = {}  # by whether the caller is under `torch.compile`
+        self.ranks: Ranks | None = None  # that share the model
         self._has_collections = False
+        self._exchanges_with: Ranks | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"model": self.model, "name": self.name, "previous": self.previous}
@@ -168,7 +144,12 @@ class Entry:
         uncaptured: list[TableModule] = []
         _running.active, _running.uncaptured = True, uncaptured
         try:
-            result = self._captured[compiling](*args, **kwargs)
+            if self._exchanges_with is None:
+                result = self._captured[compiling](*args, **kwargs)
+            else:
+                with forward_pass(self._exchanges_with) as forward:
+                    result = self._captured[compiling](*args, **kwargs)
+                forward.watch(result)
         finally:
             _running.active = False
         if uncaptured:
@@ -187,6 +168,7 @@ class Entry:
     def _capture(self, compiling: bool) -> Captured:
         recognise_functions()
         self._has_collections = any(map(is_collection, self.model.modules()))
+        self._exchanges_with = next((weight.table.ranks for weight in sharded_weights(self.model)), None)
         for path, table in table_modules(self.model):
             if (weight := own_weight(table)) is not None:
                 register(weight, path or type(table).__name__)
@@ -214,6 +196,9 @@ class Entry:
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
-    if not torch.compiler.is_compiling() and _running.active:
+    captured = torch.compiler.is_compiling() and _running.active
+    if _running.active and not captured:
         _running.uncaptured.append(table)
+    if not captured and isinstance(table._parameters.get("weight"), Sharded):
+        return sharded_forward(table, *args, **kwargs)
     return type(table).forward(table, *args, **kwargs)

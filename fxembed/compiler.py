@@ -17,6 +17,8 @@ from .inductor import Calling, compile_dense_stage
 from .lookup import TableBatchedLookup
 from .passes import DEFAULT, Pass
 from .passes.context import Context
+from .passes.shard import shard
+from .sharding.lookup import RouteIds
 from .tables import Record
 
 
@@ -81,7 +83,8 @@ def compile_graph(
     if reason := dynamo.why_graph_ends(gm):
         context.note(f"A graph break: {reason}")
     try:
-        gm = _run_passes(gm, context, DEFAULT if options.passes is None else options.passes)
+        passes = DEFAULT if options.passes is None else options.passes
+        gm = _run_passes(gm, context, [*passes, shard], model is not None and dynamo.is_whole_call(gm))
     except Exception as error:
         return _raising(error)
     if options.strict and context.left_alone:
@@ -123,7 +126,9 @@ def _id_lists(gm: fx.GraphModule) -> list[fx.Node]:
     for node in gm.graph.nodes:
         if node.target is unpack_entries or node.target is torch.ops.fxembed.td_to_kjt.default:
             ids, offsets, _, weights = node.args
-        elif node.op == "call_module" and isinstance(gm.get_submodule(node.target), TableBatchedLookup):
+        elif node.op == "call_module" and isinstance(
+            gm.get_submodule(node.target), TableBatchedLookup | RouteIds
+        ):
             _, ids, offsets, weights = node.args
         else:
             continue
@@ -140,12 +145,15 @@ def _raising(error: Exception) -> Callable[..., Any]:
     return run
 
 
-def _run_passes(gm: fx.GraphModule, context: Context, passes: Sequence[Pass]) -> fx.GraphModule:
+def _run_passes(
+    gm: fx.GraphModule, context: Context, passes: Sequence[Pass], whole: bool = False
+) -> fx.GraphModule:
     for node, name, _ in dynamo.checkpointed_regions(gm):
         for inner, outer in zip(getattr(gm, name).graph.find_nodes(op="placeholder"), node.args[1:]):
             if isinstance(outer, fx.Node) and outer in context.tensors:
                 context.tensors[inner] = context.tensors[outer]
         setattr(gm, name, _run_passes(getattr(gm, name), context, passes))
+    context.is_whole_call = whole
     for run in passes:
         gm.meta["fxembed"] = context
         gm = run(gm) or gm

@@ -107,6 +107,17 @@ def why_graph_ends(gm: fx.GraphModule) -> str | None:
     return _located(reason.reason, frame and frame.filename, frame and frame.lineno)
 
 
+def in_our_call() -> bool:
+    return _calls.running is not None
+
+
+def is_whole_call(gm: fx.GraphModule) -> bool:
+    """Whether the graph being compiled is all that a `Captured` function does."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return why_graph_ends(gm) is None and InstructionTranslator.current_tx().f_code.co_filename == __file__
+
+
 def checkpointed_regions(gm: fx.GraphModule) -> Iterator[tuple[fx.Node, str, Any]]:
     """Each call that Dynamo made of `torch.utils.checkpoint`, its body's attribute, and its `context_fn`."""
     for node in gm.graph.nodes:

@@ -74,30 +74,45 @@ class Held:
         ids, values = self.formed._indices()[0], self.formed._values().float().contiguous()
         return [_piece(self, ids.contiguous(), torch.arange(len(ids) + 1, device=self.device), None, values)]
 
+    def ids(self) -> Tensor:
+        """Those that its lookups had, but for padding."""
+        parts = [torch.empty(0, dtype=torch.int64, device=self.device)]
+        for gradients, index in self.pieces:
+            ids = gradients.bags.of(index)[0]
+            parts.append(ids[ids != gradients.bags.layout.features[index].padding])
+        return torch.cat(parts)
+
     @torch_internals.outside_dynamo
     def nonzero_rows(self) -> Tensor:
         """A matrix that has the gradient's nonzero rows, in some order, and no more rows than ids."""
-        inputs = [gradients.bags.of(index) for gradients, index in self.pieces]
-        rows, pieces = self.shape[0], self.pieces
-        if 0 < (count := sum(len(ids) for ids, _, _ in inputs)) < rows:
-            rows, pieces, ordered = count, [], torch.cat([ids for ids, _, _ in inputs]).sort().values
-            for (gradients, index), (ids, offsets, weights) in zip(self.pieces, inputs):
-                padding = gradients.bags.layout.features[index].padding
-                renumbered = torch.searchsorted(ordered, ids).masked_fill_(ids == padding, NO_PADDING)
-                pieces.append(_piece(self, renumbered, offsets, weights, gradients.of(index), rows))
-        matrix = torch.zeros(rows if count else 1, self.shape[1], dtype=torch.float32, device=self.device)
-        if count:
+        if sum(len(gradients.bags.of(index)[0]) for gradients, index in self.pieces) < self.shape[0]:
+            return self.at_rows(ordered) if len(ordered := self.ids().sort().values) else self._sum(1, [])
+        return self._sum(self.shape[0], self.pieces)
+
+    def at_rows(self, rows: Tensor) -> Tensor:
+        """The gradient at `rows`, which ascend and include all of `ids()`. A repeat gets zeros."""
+        pieces = []
+        for gradients, index in self.pieces if len(rows) else ():
+            ids, offsets, weights = gradients.bags.of(index)
+            padding = gradients.bags.layout.features[index].padding
+            renumbered = torch.searchsorted(rows, ids).masked_fill_(ids == padding, NO_PADDING)
+            pieces.append(_piece(self, renumbered, offsets, weights, gradients.of(index), len(rows)))
+        return self._sum(len(rows), pieces)
+
+    def _sum(self, rows: int, pieces: Sequence[Piece]) -> Tensor:
+        matrix = torch.zeros(rows, self.shape[1], dtype=torch.float32, device=self.device)
+        if pieces:
             self.backend.update(Rule.SGD, [Target(matrix, pieces, _ADD)])
         return matrix
 
 
 @torch_internals.outside_dynamo
-def form_all(gradients: Iterable[Held], why: str) -> None:
+def form_all(gradients: Iterable[Held], why: str | None = None) -> None:
     """Give each gradient the tensor that torch's own backward would have made."""
     dense: dict[tuple[Backend, torch.device], list[Held]] = defaultdict(list)
     for held in gradients:
         held.backend.check()
-        held.record.dense_because = why
+        held.record.dense_because = why or held.record.dense_because
         if held.sparse:
             empty = torch.zeros(0, held.shape[1], device=held.device)
             ids, values = occurrences(held.pieces) if held.pieces else (empty[:, 0].long(), empty)
@@ -160,6 +175,8 @@ class RowGradient(Tensor):
         if single := _ONE_BY_ONE.get(func):
             results = [single(tensor, *args[1:], **kwargs) for tensor in first]
             return results if func is aten._foreach_norm.Scalar else None
+        if func is aten.zero_.default:
+            first.held.pieces = []
         if _is_lazy(first) and (result := _without_forming(func, first, *args[1:], **kwargs)) is not None:
             return result
         if (
@@ -192,7 +209,6 @@ _LEFT_TO_DISPATCH = {
 def _without_forming(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> Tensor | None:
     held, packet = gradient.held, func.overloadpacket
     if packet is aten.zero_:
-        held.pieces = []
         return gradient
     if (
         packet in (aten.mul_, aten.div_)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from . import kernels, step, torch_internals
 from .call import Lookup, Output, lay_out
-from .gradient import Held, RowGradient
+from .gradient import Held, RowGradient, form_all
 from .kernels import reference
 from .kernels.interface import Backend, BagGradients, Bags, Inputs, Layout, Piece, Pooling
 from .tables import Record, register, why_not_weight
@@ -20,7 +21,7 @@ ID_DTYPES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
-class _Binding:
+class Binding:
     """A call made ready for certain tables and input shapes, which `key` sums up."""
 
     key: object
@@ -30,6 +31,8 @@ class _Binding:
     sparse: list[bool]  # for each table: whether all its lookups ask for a sparse gradient
     frozen_outputs: list[int]
     shapes: list[torch.Size]  # of the tables
+    # The last "tables" may be rows fetched from other ranks. For each: whether row i is simply bag i.
+    fetched: Sequence[bool] = ()
 
 
 class TableBatchedLookup(nn.Module):
@@ -41,7 +44,7 @@ class TableBatchedLookup(nn.Module):
         super().__init__()
         self.names, self.lookups, self.outputs, self.kernel = names, lookups, outputs, kernel
         self.guarded = False  # whether Dynamo vouches for the inputs' dtypes and devices
-        self._bindings: list[_Binding | None] = [None]  # in a list, since a module is slow to assign to
+        self._bindings: list[Binding | None] = [None]  # in a list, since a module is slow to assign to
 
     def extra_repr(self) -> str:
         return f"tables={list(self.names)}, lookups={len(self.lookups)}, outputs={len(self.outputs)}"
@@ -58,13 +61,13 @@ class TableBatchedLookup(nn.Module):
     ) -> Sequence[Tensor]:
         with torch_internals.profiled("fxembed::lookup"):
             inputs = Inputs(ids, offsets, weights)
-            binding = self._bind(tables, inputs)
+            binding = self.bind(tables, inputs)
             bags = binding.backend.pack(binding.layout, inputs)
             if not torch.is_grad_enabled():
                 return binding.backend.lookup(bags, tables)
-            return _Lookup.apply(binding, bags, *tables, *[w for w in weights if w is not None])
+            return PoolRows.apply(binding, bags, *tables, *[w for w in weights if w is not None])
 
-    def _bind(self, tables: Sequence[Tensor], inputs: Inputs) -> _Binding:
+    def bind(self, tables: Sequence[Tensor], inputs: Inputs) -> Binding:
         ids_or_offsets = [ids if offsets is None else offsets for ids, offsets in zip(*inputs[:2])]
         # The kernels trust addresses and sizes, so the key has all that `_check` looks at. Dynamo's
         # guards may overlook a table whose `.data` was replaced, as by `module.to()`.
@@ -90,7 +93,7 @@ class TableBatchedLookup(nn.Module):
             tables[lookup.table].requires_grad or (w is not None and w.requires_grad)
             for lookup, w in zip(self.lookups, inputs.weights)
         ]
-        self._bindings[0] = binding = _Binding(
+        self._bindings[0] = binding = Binding(
             key,
             backend,
             lay_out(self.lookups, self.outputs, names, tables, inputs),
@@ -134,11 +137,11 @@ def why_not_inputs(
     return None
 
 
-class _Lookup(torch.autograd.Function):
+class PoolRows(torch.autograd.Function):
     """Takes the tables, then the per-sample weights of the lookups that have them."""
 
     @staticmethod
-    def forward(ctx: Any, binding: _Binding, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, binding: Binding, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(binding.records)
         outputs = binding.backend.lookup(bags, tensors[:count])
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
@@ -194,7 +197,7 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
 
 
 def _deliver(
-    binding: _Binding,
+    binding: Binding,
     tables: Sequence[Tensor],
     gradients: BagGradients,
     output_gradients: Sequence[Tensor | None],
@@ -209,8 +212,19 @@ def _deliver(
             all_pieces[feature.table].append((gradients, index))
     plain = torch_internals.backward_fills_every_grad()
     distributed = torch_internals.is_distributed()
+    own = len(tables) - len(binding.fetched)
+    to_form = {}
+    for at, pooled in enumerate(binding.fetched, own):
+        held = Held(binding.records[at], backend, tables[at].shape, dtype, device, False, all_pieces[at])
+        if held.pieces and needed[at] and pooled:
+            results[at] = functools.reduce(torch.add, held.values())
+        elif held.pieces and needed[at]:
+            to_form[at] = held
+    form_all(to_form.values())
+    for at, held in to_form.items():
+        results[at] = held.formed
     for at, (table, record, shape, sparse, pieces) in enumerate(
-        zip(tables, binding.records, binding.shapes, binding.sparse, all_pieces)
+        zip(tables[:own], binding.records, binding.shapes, binding.sparse, all_pieces)
     ):
         if not (pieces and needed[at] and table.requires_grad):
             continue

@@ -21,7 +21,9 @@ from torch.optim.optimizer import ParamsT
 from . import torch_internals
 from .gradient import RowGradient
 from .kernels.interface import Rule, Settings, Target
-from .kernels.reference import apply_rule, occurrences
+from .kernels.reference import apply_rule
+from .sharding.tensor import Sharded, local_of
+from .sharding.updates import fit_state, is_split_by_column, update_across_columns
 from .step import Group, Update, UpdatesRowsItself, adam_settings, run_updates
 from .tables import TableModule, own_weight, record_of
 
@@ -87,6 +89,7 @@ class _RowOptimizer(UpdatesRowsItself):
             for key in self._state_keys:
                 self.state[p][key] = state[key].to(p.device, _state_dtype(p), copy=True).contiguous()
             self.state[p].update(step=int(state["step"]), is_table=bool(state["is_table"]))
+        fit_state(self)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -108,7 +111,7 @@ class _RowOptimizer(UpdatesRowsItself):
         self._make_states(fresh)
 
         fused: list[Update] = []
-        unfused, dense = [], defaultdict(list)
+        unfused, across, dense = [], [], defaultdict(list)
         settings: dict[tuple[int, int], Settings] = {}
         for group, p, gradient, state, position in stepping:
             state["step"] = step = state["step"] + 1
@@ -122,15 +125,26 @@ class _RowOptimizer(UpdatesRowsItself):
                 if group["stochastic_rounding"]
                 else 0
             )
-            tensors = tuple(map(state.get, self._state_keys))
+            weight, tensors = p, tuple(map(state.get, self._state_keys))
+            if isinstance(p, Sharded):
+                weight, gradient, tensors = p.local, local_of(gradient), tuple(map(local_of, tensors))
             held = gradient.held if isinstance(gradient, RowGradient) and state["is_table"] else None
-            if held and held.fits(p) and (pieces := held.live_pieces()) is not None:
-                fused.append((held, self._table_rule, Target(p, pieces, settings[key], tensors, seed)))
+            if weight is not p and tensors[-1].dim() == 1 and is_split_by_column(p):
+                across.append((p, Target(weight, (), settings[key], tensors, seed)))
+            elif held and held.fits(weight) and (pieces := held.live_pieces()) is not None:
+                fused.append((held, self._table_rule, Target(weight, pieces, settings[key], tensors, seed)))
             else:
-                unfused.append((Target(p, (), settings[key], tensors, seed), state["is_table"]))
+                unfused.append((p, Target(weight, (), settings[key], tensors, seed), state["is_table"]))
         run_updates(fused)
-        for target, is_table in unfused:
-            self._update_in_torch(target, is_table)
+        if across:
+            update_across_columns(self._table_rule, across)
+        for record in filter(None, (record_of(p) for p, _ in across)):
+            record.update_fused, record.update_reason = (
+                False,
+                "a row-wise rule needs sums from all of a table's column-wise parts",
+            )
+        for p, target, is_table in unfused:
+            self._update_in_torch(p, target, is_table)
         for group in self.param_groups:
             if parameters := dense.get(id(group)):
                 states = [self.state[p] for p in parameters]
@@ -160,14 +174,14 @@ class _RowOptimizer(UpdatesRowsItself):
             is_table = p.dim() == 2 and (id(p) in tables or bool(record_of(p)) or p.grad.is_sparse)  # type: ignore[union-attr]
             self.state[p].update(step=0, is_table=is_table)
             start = group.get("initial_accumulator_value", 0.0)
-            shapes = _state_shapes(p, self._table_rule if is_table else self._dense_rule)
+            shapes = _state_shapes(local_of(p), self._table_rule if is_table else self._dense_rule)
             for key, shape in zip(self._state_keys, shapes):
-                self.state[p][key] = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
+                tensor = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
+                self.state[p][key] = Sharded(tensor, p.table) if isinstance(p, Sharded) else tensor
 
-    def _update_in_torch(self, target: Target, is_table: bool) -> None:
+    def _update_in_torch(self, p: Tensor, target: Target, is_table: bool) -> None:
         """For a 16-bit dense parameter, and for a table whose gradient is a real tensor."""
-        weight, gradient = target.weight, target.weight.grad
-        assert gradient is not None
+        weight, gradient = target.weight, local_of(p.grad)
         if not is_table:
             return apply_rule(self._dense_rule, target, ..., gradient.to_dense().to(_state_dtype(weight)))
         if gradient.is_sparse:
@@ -176,16 +190,14 @@ class _RowOptimizer(UpdatesRowsItself):
         else:
             moved = gradient.ne(0).any(1)
             # The ids that this rank saw say nothing about a gradient that is averaged over ranks.
-            if (
-                isinstance(gradient, RowGradient)
-                and gradient.held.pieces
-                and not torch_internals.is_distributed()
+            if isinstance(gradient, RowGradient) and (
+                p is not weight or not torch_internals.is_distributed()
             ):
-                moved[occurrences(gradient.held.pieces)[0]] = True
+                moved[gradient.held.ids()] = True
             rows = moved.nonzero()[:, 0]
             values = gradient[rows]
         apply_rule(self._table_rule, target, rows, values.to(_state_dtype(weight)))
-        if record := record_of(weight):
+        if record := record_of(p):
             record.update_fused, record.update_reason = False, record.dense_because
 
 

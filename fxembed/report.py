@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from . import kernels
-from .capture import entries, restore, transform
+from .capture import capture, entries, release
+from .compiler import Options
 from .regrouping import Outcome
 from .tables import Record, own_weight, record_of, table_modules, why_not_module
 
@@ -85,7 +86,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         if not any(record and record.call for record in map(record_of, model.parameters())):
             raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
         return _report(model, [], [])  # the "fxembed" backend has served it
-    its_entries = entries(model if transformed else transform(model))
+    its_entries = entries(model if transformed else capture(model, ["forward"], Options()))
     try:
         if args or kwargs:
             with _unchanged(model):
@@ -96,7 +97,7 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         )
     finally:
         if not transformed:
-            restore(model)
+            release(model)
 
 
 def _report(model: nn.Module, notes: list[str], regroups: list[Outcome]) -> Report:
@@ -131,8 +132,10 @@ def _describe(weight: Tensor, refusal: str | None, calls: dict[object, int]) -> 
         "kernel_reason": record.kernel_reason if fused else None,
         "update_fused": record.update_fused,
         "update_reason": reason if record.update_fused is False and reason else record.update_reason,
-        "sharding": None,
-        "overlapped": False,
+        "sharding": record.sharding,
+        "overlapped": record.overlap_reason is None,
+        "overlap_reason": record.overlap_reason,
+        "pruning": record.pruning and record.pruning(),
     }
 
 

@@ -21,11 +21,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from . import torch_internals
 from .gradient import Held, RowGradient, form_all
 from .kernels.interface import Piece, Rule, Settings, Target
+from .sharding.tensor import Sharded, local_of
+from .sharding.updates import fit_state
 from .tables import record_of
 
 Group = dict[str, Any]
 Update = tuple[Held, Rule, Target]
-_Table = tuple[Tensor, RowGradient, list[Piece], Any]  # a weight, its gradient, that in pieces, and its state
+_Table = tuple[Tensor, Tensor, list[Piece], Any]  # a weight, its gradient, that in pieces, and its state
 
 _hidden: weakref.WeakKeyDictionary[Optimizer, list[_Table]] = weakref.WeakKeyDictionary()
 
@@ -70,6 +72,9 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     prepare: Callable[[Optimizer], None] = _update_tables if type(optimizer) in _STOCK else _form_gradients
     if not any(record_of(p) for group in optimizer.param_groups for p in group["params"]):
         return None
+    if optimizer not in _hidden or torch_internals.is_distributed():
+        fit_state(optimizer)
+        _hidden[optimizer] = []
     if prepare is _form_gradients and not callable(given):  # it may have no `closure` argument at all
         return prepare(optimizer)
 
@@ -95,10 +100,13 @@ def _form_gradients(optimizer: Optimizer) -> None:
 def _leave_to_torch(parameters: list[tuple[Tensor, str | None]]) -> None:
     """Give tables real gradients. With no reason given, it is that the gradient is real already."""
     tables = [(p, record, why) for p, why in parameters if (record := record_of(p)) and p.grad is not None]
-    wrapped = [(p, p.grad.held) for p, _, _ in tables if isinstance(p.grad, RowGradient)]
+    wrapped = [(p, local.held) for p, _, _ in tables if isinstance(local := local_of(p.grad), RowGradient)]
     form_all([held for _, held in wrapped if held.formed is None], "an optimizer needed it")
     for p, held in wrapped:
-        p.grad = held.formed
+        if isinstance(p.grad, Sharded) and held.formed is not None:
+            p.grad.local = held.formed
+        else:
+            p.grad = held.formed
     for _, record, why in tables:
         record.update_fused, record.update_reason = False, why or record.dense_because
 
@@ -112,7 +120,7 @@ def _update_tables(optimizer: Optimizer) -> None:
         if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
             why = "the optimizer is differentiable, or lists a parameter twice"
         for p in parameters:
-            gradient = p.grad
+            gradient = local_of(p.grad)
             if why or type(gradient) is not RowGradient or (pieces := gradient.held.live_pieces()) is None:
                 others.append((p, why))
             elif why_not_state := _why_not_state(
@@ -120,7 +128,7 @@ def _update_tables(optimizer: Optimizer) -> None:
             ):
                 others.append((p, why_not_state))
             else:
-                tables.append((p, gradient, pieces, state))
+                tables.append((p, p.grad, pieces, state))
         if tables:
             chosen.append((group, tables))
     _leave_to_torch(others)
@@ -133,7 +141,9 @@ def _update_tables(optimizer: Optimizer) -> None:
             for (p, gradient, pieces, _), (settings, tensors) in zip(tables, planned):
                 if scale is not None:
                     gradient.div_(scale.to(p.device))
-                updates.append((gradient.held, rule, Target(p, pieces, settings, tensors)))
+                if isinstance(p, Sharded):
+                    p, tensors = p.local, tuple(map(local_of, tensors))
+                updates.append((local_of(gradient).held, rule, Target(p, pieces, settings, tensors)))
         run_updates(updates)
     _hidden[optimizer] = hidden = [table for _, tables in chosen for table in tables]
     for table in hidden:
@@ -142,17 +152,22 @@ def _update_tables(optimizer: Optimizer) -> None:
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for p, gradient, _, _ in _hidden.pop(optimizer, ()):
+    for p, gradient, _, _ in _hidden[optimizer]:
         p.grad = gradient
+    _hidden[optimizer] = []
 
 
 def _why_not_state(weight: Tensor, held: Held, state: Any, optimizer: Optimizer) -> str | None:
     if not state and type(optimizer) is Adagrad:
         return "Adagrad has yet to make the state of a group that was added to it"
     for key in _MATRICES if state else ():
-        if key in state and not held.fits(state[key]):
+        if key in state and not held.fits(local_of(state[key])):
             return "its optimizer state has another shape, dtype or device than its gradient"
-    return None if held.fits(weight) else "its weight has another shape, dtype or device than its gradient"
+    return (
+        None
+        if held.fits(local_of(weight))
+        else "its weight has another shape, dtype or device than its gradient"
+    )
 
 
 Plan = tuple[Rule, list[tuple[Settings, tuple[Tensor, ...]]]]
@@ -194,7 +209,9 @@ def _plan_adagrad(optimizer: Optimizer, group: Group, tables: list[_Table]) -> P
 
 
 def _why_not_sparse_adam(optimizer: Optimizer, group: Group) -> str | None:
-    dense = any(p.grad is not None and not p.grad.is_sparse for p in group["params"])
+    dense = any(
+        p.grad is not None and not (p.grad.is_sparse or isinstance(p, Sharded)) for p in group["params"]
+    )
     return "SparseAdam refuses dense gradients" if dense else None
 
 

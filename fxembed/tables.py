@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .kernels.interface import TABLE_DTYPES
+from .sharding.tensor import Sharded
 from .torch_internals import is_plain
 
 TableModule = nn.Embedding | nn.EmbeddingBag
@@ -25,6 +27,9 @@ class Record:
     kernel_reason: str | None = None
     # Why a lookup of it runs as before, for each device and dtype that it has had.
     left_alone: dict[tuple[torch.device, torch.dtype], str] = field(default_factory=dict)
+    sharding: str | None = None  # None in one process
+    overlap_reason: str | None = "no pipeline has fed it"  # None: its ids are prepared a batch early
+    pruning: Callable[[], dict[str, Any]] | None = None  # gives its figures, if it is pruned
     update_fused: bool | None = None  # None until its first step
     update_reason: str | None = None
     dense_because: str = "its gradient came from outside the batched calls"  # or why it was formed in full
@@ -79,7 +84,7 @@ def why_not_options(max_norm: float | None, scale_grad_by_freq: bool, mode: str 
 
 
 def why_not_weight(weight: Tensor) -> str | None:
-    if not is_plain(weight):
+    if not (is_plain(weight) or isinstance(weight, Sharded)):
         return f"its weight is a tensor subclass, {type(weight).__name__}"
     if weight.dtype not in TABLE_DTYPES:
         return f"its dtype, {weight.dtype}, is not float32, bfloat16 or float16"

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+no_torch_function = torch._C._disabled_torch_function_impl
 wrapper = Tensor._make_wrapper_subclass  # an instance of a tensor subclass that has no memory
 outside_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, without the slow import
 
@@ -34,6 +35,52 @@ def backward_fills_every_grad() -> bool:
 
 def backward_keeps_the_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def backward_number() -> int:
+    """Tells the running backward pass from others."""
+    return torch._C._current_graph_task_id()
+
+
+def run_after_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def writes_to_arguments(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def holders(tensor: Tensor) -> int:
+    """How many references to it there are below Python."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """As `torch.utils.swap_tensors`, which would refuse a tensor that has weak references."""
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def timeout_of(group: Any) -> Any:
+    return group._get_backend(group._device_types[0]).options._timeout
+
+
+def keep_from_reducer(ddp: Any, names: set[str]) -> None:
+    """Have a `DistributedDataParallel` that is being built ignore these parameters, even if they are all."""
+    ddp.parameters_to_ignore |= names | {f".{name}" for name in names}  # as it names the root's own
+
+    def parameters() -> Any:
+        del ddp._build_params_for_reducer
+        found, sparse = ddp._build_params_for_reducer()
+        if found:
+            return found, sparse
+        ddp._build_debug_param_to_name_mapping = lambda _: {}
+        return [torch.nn.Parameter(torch.zeros(1, device=ddp.device))], [
+            False
+        ]  # it must have one to wait for
+
+    ddp._build_params_for_reducer = parameters
 
 
 def has_memory(tensor: Tensor) -> bool:

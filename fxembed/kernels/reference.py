@@ -41,6 +41,8 @@ class Reference:
         layout = bags.layout
         outputs = layout.empty_outputs()
         for index, f in enumerate(layout.features):
+            if not f.bags and layout.matrices[f.output][0]:
+                continue  # it has no columns of its own
             ids, _, weights = bags.of(index)
             rows, padding = tables[f.table][ids].float(), (ids == f.padding)[:, None]
             rows = torch.where(padding, rows.detach() if f.pooling == Pooling.NONE else 0, rows)
@@ -80,14 +82,20 @@ def _add_rows(count: int, places: Tensor, values: Tensor) -> Tensor:
     return sums.index_put((places,), values, True) if sums.is_cuda else sums.index_add(0, places, values)
 
 
-def apply_rule(rule: Rule, target: Target, rows: Tensor | EllipsisType, gradient: Tensor) -> None:
-    """Move distinct `rows` of the target, or all of it, by their summed `gradient`."""
+def apply_rule(
+    rule: Rule, target: Target, rows: Tensor | EllipsisType, gradient: Tensor, square: Tensor | None = None
+) -> None:
+    """Move distinct `rows` of the target, or all of it, by their summed `gradient`.
+
+    `square`: each row's `mean(g**2)`, where the target has only some of the table's columns.
+    """
     s, weight = target.settings, target.weight.detach()
     w = weight[rows].to(torch.promote_types(weight.dtype, torch.float32))
     g = s.sign * gradient + s.l2 * w if s.l2 else s.sign * gradient
     state = [tensor[rows].to(w.dtype) for tensor in target.state]
     row_wise = rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM)
-    square = g.square().mean(1) if row_wise else g.square()
+    if square is None:
+        square = g.square().mean(1) if row_wise else g.square()
     step = g
     if rule in (Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD):
         state[0] += square

@@ -23,6 +23,7 @@ class Context:
     notes: dict[str, None] = field(default_factory=dict)  # for the report, as an ordered set
     regroups: dict[Any, Outcome] = field(default_factory=dict)  # for the report
     inductor: bool = False  # whether it will compile the dense stage
+    is_whole_call: bool = False  # whether the graph is all that the model's method does
 
     def __post_init__(self) -> None:
         self._names: dict[int, str] = {}

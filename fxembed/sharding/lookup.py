@@ -1,0 +1,97 @@
+"""A batched call that has sharded tables, as the steps that a graph shows; and a lookup outside any graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..call import Lookup, Output
+from ..kernels.interface import Inputs, Pooling
+from ..lookup import TableBatchedLookup
+from .forward import Forward, forward_pass, open_forward
+from .rounds import Round
+from .routing import Request
+from .tensor import Sharded
+
+
+class RouteIds(nn.Module):
+    """Takes a `TableBatchedLookup`'s arguments, and splits the ids by rank. It reads no table's values."""
+
+    def __init__(self, call: TableBatchedLookup, repeats: Sequence[int]) -> None:
+        super().__init__()
+        self.call, self.repeats = call, repeats
+
+    def forward(self, tables: Sequence[Tensor], *given: Any) -> Request:
+        with torch_internals.profiled("fxembed::route_ids"):
+            inputs = Inputs(*given)
+            return Request(self.call.bind(tables, inputs), self.call.lookups, self.repeats, tables, inputs)
+
+
+class Exchange(NamedTuple):
+    forward: Forward
+    round: Round
+
+
+def send_ids(request: Request, last: bool) -> Exchange:
+    """`last`: no later lookup follows in this forward pass."""
+    forward = open_forward(request.ranks)
+    alone, forward = forward is None, forward or Forward(request.ranks)  # as when a checkpoint recomputes
+    return Exchange(forward, forward.start(request, last or alone))
+
+
+def wait_ids(exchange: Exchange) -> Exchange:
+    exchange.round.wait_ids()
+    return exchange
+
+
+def look_up_shards(exchange: Exchange) -> Exchange:
+    exchange.round.look_up()
+    return exchange
+
+
+def send_rows(exchange: Exchange) -> Exchange:
+    exchange.round.send_rows()
+    return exchange
+
+
+def wait_rows(exchange: Exchange, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The call's outputs. Their backward starts the exchange of gradients, which the pass's end waits for."""
+    return exchange.forward.finish(tables)
+
+
+def look_up_alone(
+    lookup: Sequence[Any], weight: Sharded, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> Tensor:
+    """All the steps for one `Lookup`."""
+    table, lookup = weight.table, Lookup(0, Pooling(lookup[1]), *lookup[2:])
+    if (jagged := torch_internals.jagged_parts(ids)) and jagged[2] is None:
+        if lookup.pooling == Pooling.NONE:
+            rows = look_up_alone(lookup, weight, jagged[0], None, None)
+            return torch.nested.nested_tensor_from_jagged(rows, jagged[1])
+        lookup, ids, offsets = lookup._replace(include_last_offset=True), *jagged[:2]
+        weights = None if weights is None else weights.values()
+    if lookup not in table.calls:
+        table.calls[lookup] = RouteIds(
+            TableBatchedLookup([table.name], [lookup], [Output((0,))], table.kernel), [0]
+        )
+    alone = open_forward(table.ranks) is None
+    with forward_pass(table.ranks) if alone else nullcontext():
+        if weights is not None and lookup.pooling == Pooling.MEAN:
+            raise NotImplementedError(f"Table {table.name!r} takes per-sample weights only with mode='sum'.")
+        request = table.calls[lookup]([weight], [ids], [offsets], [weights])
+        return wait_rows(send_ids(request, alone), [weight])[0]
+
+
+@torch_internals.outside_dynamo
+def sharded_forward(
+    module: Any, /, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+) -> Tensor:
+    """The forward of a sharded `nn.Embedding` or `nn.EmbeddingBag`."""
+    pooling = {None: Pooling.NONE, "sum": Pooling.SUM, "mean": Pooling.MEAN}[getattr(module, "mode", None)]
+    lookup = Lookup(0, pooling, module.padding_idx, offsets is not None and module.include_last_offset)
+    return look_up_alone(lookup, module.weight, input, offsets, per_sample_weights)

@@ -1,0 +1,185 @@
+"""One round of exchange: sizes, ids and rows, and later the gradients. Every rank joins every round.
+
+The sizes spell out what each rank asks for, so the ranks need not be at the same lookups, or at any.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import buffers
+from ..kernels.interface import TABLE_DTYPES
+from ..torch_internals import profiled
+from .ranks import Notice, Ranks, Topic, Transfer
+from .routing import Part, Request
+from .serving import Served, add_gradient
+
+
+class Status(NamedTuple):
+    """What a rank says of itself in each round."""
+
+    more: int = False  # it may have further lookups in this forward pass; or, in a pipeline, has a batch
+    failed: int = False
+    asks: int = False  # it wants this round's rows
+    abandoned: int = False  # it has left a pipeline whose next batch is under way
+
+
+_PART, _STATUS = len(Part._fields), len(Status._fields)
+
+
+class Round:
+    """Each step does the earlier ones first if need be, and does nothing a second time."""
+
+    def __init__(
+        self, ranks: Ranks, request: Request | None, status: Status, topic: Topic = Topic.SIZES
+    ) -> None:
+        self.ranks, self.request = ranks, request
+        self._asked: list[list[Part]] = request.parts if request else [[]] * ranks.size
+        head = [*status._replace(asks=request is not None), -1, -1, -1]
+        if request:
+            table = request.weights[0].table
+            trained = any(part.trained for parts in request.parts for part in parts)
+            dtypes = table.exchange_dtype or request.dtype, table.exchange_dtype or torch.float32
+            head[_STATUS:] = (
+                table.number,
+                TABLE_DTYPES.index(dtypes[0]),
+                TABLE_DTYPES.index(dtypes[1]) if trained else -1,
+            )
+        with profiled("fxembed::exchange_ids"):
+            payloads = [[*head, *(field for part in parts for field in part)] for parts in self._asked]
+            self._sizes: Notice | None = Notice(ranks, topic, payloads)
+        self.statuses: list[Status] = []
+        self._ids: Transfer | None = None
+        self._rows: Transfer | None = None
+        self._served: Served | None = None
+        self._answers: Tensor | None = None
+
+    @property
+    def goes_ahead(self) -> bool:
+        return any(status.asks for status in self.statuses) and not any(
+            status.failed for status in self.statuses
+        )
+
+    def send_ids(self) -> None:
+        if self._sizes is None:
+            return
+        with profiled("fxembed::wait_ids"):
+            sizes, self._sizes = self._sizes, None
+            notices = sizes.result()
+        self.statuses = [Status(*notice[:_STATUS]) for notice in notices]
+        if not self.goes_ahead:
+            return
+        tables, row_dtypes, gradient_dtypes = zip(*(notice[_STATUS : _STATUS + 3] for notice in notices))
+        self._device = self.ranks.weights[max(tables)].device
+        self._row_dtype, self.gradient_dtype = _widest(row_dtypes), _widest(gradient_dtypes)
+        self._given = [
+            [Part(*notice[at : at + _PART]) for at in range(_STATUS + 3, len(notice), _PART)]
+            for notice in notices
+        ]
+        with profiled("fxembed::exchange_ids"):
+            message = self.request.message if self.request else self._empty(self.ranks.id_dtype)
+            self._ids = self._transfer(
+                message, self._asked, self._given, lambda p: p.offsets + p.ids + p.weights
+            )
+
+    def wait_ids(self) -> Round:
+        self.send_ids()
+        if self._ids is not None:
+            with profiled("fxembed::wait_ids"):
+                message, self._ids = self._ids.result(), None
+            self._served = Served(self.ranks, [part for parts in self._given for part in parts], message)
+        return self
+
+    def look_up(self) -> Round:
+        self.wait_ids()
+        if self._served and self._answers is None:
+            assert self._row_dtype is not None
+            with profiled("fxembed::lookup"), torch.no_grad():
+                self._answers = self._served.look_up(self._row_dtype, self._device)
+        return self
+
+    def send_rows(self) -> Round:
+        self.look_up()
+        if self._answers is not None and self._rows is None:
+            with profiled("fxembed::exchange_rows"):
+                self._rows = self._transfer(self._answers, self._given, self._asked, lambda part: part.size)
+        return self
+
+    def take_rows(self) -> list[Tensor]:
+        """The answer to each of this rank's parts. It ends the forward half, and frees its buffers."""
+        self.send_rows()
+        if self._rows is None:
+            return []
+        with profiled("fxembed::wait_rows"):
+            rows = self._rows.result()
+        request, blocks, start = self.request, [], 0
+        self.request = self._rows = self._answers = None
+        self._kept, self._served = self._served, None
+        rows = rows.to(request.dtype) if request else rows
+        for part in (part for parts in self._asked for part in parts):
+            blocks.append(rows.as_strided((part.bags, part.width), (part.width, 1), start))
+            start += part.size
+        return blocks
+
+    def join(self) -> None:
+        """Wait for what is under way, and start nothing."""
+        if self._sizes is not None:
+            self._sizes.join()
+        if self._ids is not None:
+            self._ids.result()
+
+    def send_gradients(self, gradients: Sequence[Tensor | None] | None) -> Callable[[], None]:
+        """Takes those of `take_rows`' results, if any. Returns what waits and adds to each `.grad`."""
+        assert self.gradient_dtype is not None
+        asked = [part for parts in self._asked for part in parts]
+        gradients = gradients or [None] * len(asked)
+        with profiled("fxembed::exchange_gradients"):
+            flags = iter([gradient is not None for gradient in gradients])
+            tables = sorted({part.table for part, gradient in zip(asked, gradients) if gradient is not None})
+            payloads = [[*(next(flags) for _ in parts), *tables] for parts in self._asked]
+            notice = Notice(self.ranks, Topic.GRADIENTS, payloads)
+            message = self._average(asked, gradients).to(self.gradient_dtype)
+            transfer = self._transfer(message, self._asked, self._given, lambda p: p.size * p.trained)
+
+        def receive() -> None:
+            with profiled("fxembed::wait_gradients"):
+                notices, values = notice.result(), transfer.result()
+            assert self._kept is not None
+            present = [flag for parts, said in zip(self._given, notices) for flag in said[: len(parts)]]
+            pieces = self._kept.pieces(values.float(), present)
+            for table in {table for parts, said in zip(self._given, notices) for table in said[len(parts) :]}:
+                if (weight := self.ranks.weights[table]).requires_grad:
+                    add_gradient(weight, pieces[table])
+
+        return receive
+
+    def _average(self, parts: Sequence[Part], gradients: Sequence[Tensor | None]) -> Tensor:
+        """The message of gradients, each divided by the number of ranks as DDP's are."""
+        flat, zero = [self._empty(torch.float32)], torch.zeros(1, device=self._device)
+        for part, gradient in zip(parts, gradients):
+            if gradient is not None:
+                flat.append(gradient.reshape(-1))
+            if gap := part.size * part.trained - (0 if gradient is None else gradient.numel()):
+                flat.append(zero.expand(gap))
+        size = sum(part.size * part.trained for part in parts)
+        return torch.cat(flat, out=buffers.empty((size,), torch.float32, self._device)).div_(self.ranks.size)
+
+    def _transfer(
+        self, message: Tensor, out: list[list[Part]], back: list[list[Part]], size: Callable[[Part], int]
+    ) -> Transfer:
+        return Transfer(
+            self.ranks, message, *([sum(map(size, parts)) for parts in side] for side in (out, back))
+        )
+
+    def _empty(self, dtype: torch.dtype) -> Tensor:
+        return torch.empty(0, dtype=dtype, device=self._device)
+
+
+def _widest(codes: Iterable[int]) -> torch.dtype | None:
+    dtypes = [TABLE_DTYPES[code] for code in set(codes) if code >= 0]
+    return functools.reduce(torch.promote_types, dtypes) if dtypes else None

@@ -1,0 +1,251 @@
+"""A sharded `weight`, and its gradient and optimizer state: the whole shape outside, this rank's part inside.
+
+What works element by element runs on the part, which is all that most optimizers need. The gradient's norm
+and `GradScaler`'s check are agreed among the ranks. Anything else raises, so nothing takes a part for the
+whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .. import dynamo, torch_internals
+from ..torch_internals import tree_leaves, tree_map_only
+from .placement import Block, Placement
+from .ranks import Ranks
+
+aten = torch.ops.aten
+_LOCAL = {
+    *(aten.detach, aten.alias, aten.clone, aten._to_copy, aten.copy_, aten.zero_, aten.fill_),
+    *(aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like),
+}
+_LOOKUPS = {aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only}
+
+
+@dataclass(eq=False)
+class Table:
+    """What a sharded weight shares with its gradient and state."""
+
+    name: str
+    placement: Placement
+    ranks: Ranks
+    number: int  # the same on every rank
+    kernel: str
+    exchange_dtype: torch.dtype | None
+    siblings: range  # the numbers of all the model's sharded tables
+    calls: dict[Any, Any] = field(default_factory=dict)  # for lookups outside a graph
+
+    @cached_property
+    def block(self) -> Block:
+        """This rank's part."""
+        return self.placement.block(self.ranks.rank)
+
+    def __deepcopy__(self, memo: Any) -> Table:
+        return self
+
+
+class ShardedReadError(RuntimeError):
+    """Something needs the whole of a table that no rank holds."""
+
+
+class Sharded(Tensor):
+    """A matrix with a value for each of the table's, or a vector with one for each of its rows."""
+
+    local: Tensor
+    table: Table
+    is_gradient: bool
+    known_norm: tuple[int, float, Tensor] | None = None  # `writes` at the time, its order, and the norm
+    writes: ClassVar[list[int]] = [0]  # to any sharded tensor
+
+    def __new__(cls, local: Tensor, table: Table, is_gradient: bool = False) -> Sharded:
+        if torch.is_inference_mode_enabled():  # views of a parameter share its version counter
+            with torch.inference_mode(False):
+                return cls(local, table, is_gradient)
+        shape = table.placement.shape[: local.dim()]
+        self = torch_internals.wrapper(cls, shape, dtype=local.dtype, device=local.device)
+        self.local, self.table, self.is_gradient = local, table, is_gradient
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        kind = self.table.placement.kind
+        return f"Sharded({self.table.name!r}, {kind}, {list(self.shape)}, here {list(self.local.shape)})"
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ShardedReadError(
+            f"Table {self.table.name!r} is sharded, so one rank cannot save or copy it. On every rank, call "
+            "`fxembed.save(path, model, optimizer)` or `fxembed.full_state_dict(model)`."
+        )
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        if isinstance(self, nn.Parameter):
+            self.__reduce_ex__(None)
+        return self.detach().clone()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _refuse(self, "setting `.data`")
+
+    def __tensor_flatten__(self) -> tuple[list[str], Table]:
+        return ["local"], self.table
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], table: Table, *_: Any) -> Sharded:
+        return Sharded(inner["local"], table)
+
+    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch_internals.without_torch_function():  # or a lazy gradient inside would be formed
+            return cls._dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def _dispatch(cls, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__
+        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        if torch_internals.writes_to_arguments(func):
+            cls.writes[0] += 1
+        if func.overloadpacket in _LOCAL or torch.Tag.pointwise in func.tags:
+            return _by_element(func, first, args, kwargs)
+        if name in ("new_empty", "new_full", "new_ones", "new_zeros"):
+            return func(first.local, *args[1:], **kwargs)
+        if func is aten._foreach_norm.Scalar:
+            return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
+        if name.startswith(("_foreach_", "_fused_")) and name not in ("_foreach_max", "_foreach_powsum"):
+            return _by_list(func, args, kwargs)
+        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+            func([local_of(tensor) for tensor in args[0]], *args[1:])
+            return first.table.ranks.all_reduce(args[1], dist.ReduceOp.MAX)
+        if func is aten.linalg_vector_norm.default and first.is_gradient and len(args) < 3:
+            if (order := args[1] if len(args) > 1 else 2) > 0:
+                return _norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
+        elif (
+            func.overloadpacket in _LOOKUPS and torch_internals.is_fake(first.local) and dynamo.in_our_call()
+        ):
+            # Only the result's shape is wanted: the `shard` pass replaces this node.
+            return func(first.local.new_empty(first.shape), *args[1:], **kwargs)
+        elif (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        _refuse(first, f"`{name}`")
+
+
+def sharded_weights(model: nn.Module) -> list[Sharded]:
+    return [p for p in model.parameters() if isinstance(p, Sharded)]
+
+
+def local_of(tensor: Any) -> Any:
+    return tensor.local if type(tensor) is Sharded else tensor
+
+
+def part_of(whole: Tensor, block: Block) -> Tensor:
+    """A view of a block of the table, or of a vector with a value for each row."""
+    return whole[tuple(slice(axis.start, axis.stop) for axis in block[: whole.dim()])]
+
+
+def cut(whole: Tensor, table: Table) -> Sharded:
+    """This rank's part of a tensor that every rank has."""
+    return Sharded(part_of(whole.detach(), table.block).clone(memory_format=torch.contiguous_format), table)
+
+
+def joined(tensor: Sharded, device: torch.device | None = None) -> Tensor:
+    """The whole tensor, on every rank. All must call it."""
+    table, local = tensor.table, tensor.local.detach().to_dense()
+    whole = torch.empty(
+        table.placement.shape[: local.dim()], dtype=local.dtype, device=device or local.device
+    )
+    for rank, block in table.placement.blocks.items():
+        place = part_of(whole, block)
+        direct = place.is_contiguous() and place.device == local.device
+        part = place if direct else local.new_empty(place.shape)
+        table.ranks.broadcast(part.copy_(local) if rank == table.ranks.rank else part, rank)
+        place.copy_(part)
+    return whole
+
+
+def _refuse(tensor: Sharded, what: str) -> NoReturn:
+    name, kind = tensor.table.name, tensor.table.placement.kind
+    raise ShardedReadError(
+        f"Table {name!r} is sharded ({kind}), so no rank has all of it, which {what} needs. To use its "
+        f"weight directly, pass `plan=fxembed.plan(model, sharding={{{name!r}: 'replicated'}})` to "
+        "`transform`; for a copy, call `fxembed.full_state_dict(model)` on every rank."
+    )
+
+
+def _by_element(func: Any, first: Sharded, args: Any, kwargs: Any) -> Any:
+    written = kwargs.get("out", args[0]) if torch_internals.writes_to_arguments(func) else None
+
+    def unwrap(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Sharded):
+            if (tensor.table.placement, tensor.shape) == (first.table.placement, first.shape):
+                return tensor.local
+        elif tensor is not written and tensor.dim() <= first.dim():
+            return part_of(tensor.expand(first.shape), first.table.block) if tensor.dim() else tensor
+        _refuse(first, f"`{func.overloadpacket.__name__}` with a tensor that is not sharded alike")
+
+    args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
+    result = func(*args, **kwargs)
+    if written is not None:
+        return written
+    return tree_map_only(Tensor, lambda local: Sharded(local, first.table, first.is_gradient), result)
+
+
+def _by_list(func: Any, args: Any, kwargs: Any) -> Any:
+    """An operator on lists, whose n-th items go together."""
+    owners = []
+    for items in zip(*(arg for arg in args if isinstance(arg, list | tuple) and arg)):
+        owners.append(owner := next((item for item in items if isinstance(item, Sharded)), None))
+        kinds = {
+            item.table.placement if isinstance(item, Sharded) else None
+            for item in items
+            if isinstance(item, Tensor) and item.dim()
+        }
+        if owner is not None and len(kinds) > 1:
+            _refuse(owner, f"`{func.overloadpacket.__name__}` with a tensor that is not sharded alike")
+    results = func(*tree_map_only(Sharded, local_of, args), **kwargs)
+    return results and [
+        result if owner is None else Sharded(result, owner.table, owner.is_gradient)
+        for result, owner in zip(results, owners)
+    ]
+
+
+def _norm(gradient: Sharded, order: float) -> Tensor:
+    """Clipping asks table by table, so the first question gets the answers for all in one collective."""
+    ranks, key = gradient.table.ranks, (Sharded.writes[0], order)
+    if gradient.known_norm is None or gradient.known_norm[:2] != key:
+        others = (ranks.weights[n].grad for n in gradient.table.siblings if n in ranks.weights)
+        gradients: Sequence[Sharded] = [other for other in others if other is not None]
+        if not any(other is gradient for other in gradients):
+            gradients = [gradient]
+        norms = torch.stack([_local_norm(other.local, order) for other in gradients])
+        if order == math.inf:
+            both = torch.stack([norms.nan_to_num(0, math.inf), norms.isnan()])  # a maximum may drop a NaN
+            ranks.all_reduce(both, dist.ReduceOp.MAX)
+            norms = both[0].masked_fill(both[1] > 0, math.nan)
+        else:
+            ranks.all_reduce(powers := norms**order)
+            norms = powers ** (1 / order)
+        for other, norm in zip(gradients, norms):
+            other.known_norm = (*key, norm)
+    assert gradient.known_norm is not None
+    return gradient.known_norm[2]
+
+
+def _local_norm(local: Tensor, order: float) -> Tensor:
+    if not local.numel():
+        return torch.zeros((), dtype=torch.float64, device=local.device)
+    return torch.linalg.vector_norm(local, order, dtype=torch.float32).double()
