@@ -1,21 +1,56 @@
 """Fast embeddings for any PyTorch recommender, in one line and with the same numbers."""
 
-from . import optim, passes
-from .convert import td_to_kjt
-from .jagged import KeyedJagged
-from .planner import Plan, plan
-from .report import Report, explain
-from .transformation import restore, transform
+import importlib
+import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "KeyedJagged",
-    "Plan",
-    "Report",
-    "explain",
-    "optim",
-    "passes",
-    "plan",
-    "restore",
-    "td_to_kjt",
-    "transform",
-]
+# Each public name, and the module that is imported for it on first use. List it for type checkers too.
+_HOMES = {
+    "KeyedJagged": "jagged",
+    "Plan": "planner",
+    "Report": "report",
+    "explain": "report",
+    "plan": "planner",
+    "restore": "transformation",
+    "td_to_kjt": "convert",
+    "transform": "transformation",
+}
+
+if TYPE_CHECKING:
+    from . import optim as optim
+    from . import passes as passes
+    from .convert import td_to_kjt as td_to_kjt
+    from .jagged import KeyedJagged as KeyedJagged
+    from .planner import Plan as Plan
+    from .planner import plan as plan
+    from .report import Report as Report
+    from .report import explain as explain
+    from .transformation import restore as restore
+    from .transformation import transform as transform
+else:
+    __all__ = sorted([*_HOMES, "optim", "passes"])
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+            return globals()[name]
+        if name.isidentifier() and name[0] != "_" and importlib.util.find_spec(f".{name}", __name__):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
+
+
+def _is_command_line() -> bool:
+    script = sys.argv[0] if sys.argv else ""
+    if script == "-m":  # Python is still looking for the module
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
+    return os.path.basename(script).removesuffix(".exe") == __name__
+
+
+# `torch.export.load` needs our operators after a bare `import fxembed`. Only `--help` cannot wait for torch.
+if not _is_command_line():
+    importlib.import_module(".convert", __name__)

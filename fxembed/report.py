@@ -15,7 +15,7 @@ from . import kernels
 from .capture import capture, entries, release
 from .compiler import Options
 from .regrouping import Outcome
-from .tables import Record, own_weight, record_of, table_modules, why_not_module
+from .tables import Record, counting, own_weight, record_of, table_modules, why_not_module
 
 
 class Report:
@@ -143,11 +143,12 @@ def _describe(weight: Tensor, refusal: str | None, calls: dict[object, int]) -> 
 def _unchanged(model: nn.Module) -> Iterator[None]:
     """Put back what a forward pass changes: buffers, rows under `max_norm`, and the random state."""
     rescaled = [module.weight for _, module in table_modules(model) if module.max_norm is not None]
-    saved = [(tensor, tensor.detach().clone()) for tensor in (*model.buffers(), *rescaled)]
-    buffers = [(m, name, tensor) for m in model.modules() for name, tensor in m.named_buffers(recurse=False)]
+    modules = [m for m in model.modules() if not getattr(m, "keeps_state_in_explain", False)]
+    buffers = [(m, name, tensor) for m in modules for name, tensor in m.named_buffers(recurse=False)]
+    saved = [(tensor, tensor.detach().clone()) for tensor in (*(b for *_, b in buffers), *rescaled)]
     devices = list({p.device for p in model.parameters() if p.is_cuda})
     try:
-        with torch.random.fork_rng(devices):
+        with torch.random.fork_rng(devices), counting.paused():
             yield
     finally:
         for module, name, tensor in buffers:

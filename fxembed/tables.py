@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +37,25 @@ class Record:
     dense_because: str = "its gradient came from outside the batched calls"  # or why it was formed in full
 
 
+class _Counting(threading.local):
+    """Whether pruning may change its state: not while the model runs only to be looked at."""
+
+    def __init__(self) -> None:
+        self.on = True
+
+    def __bool__(self) -> bool:
+        return self.on
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.on = self.on, False
+        try:
+            yield
+        finally:
+            self.on = before
+
+
+counting = _Counting()
 _records: dict[int, Record] = {}
 
 
