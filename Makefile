@@ -20,6 +20,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/regroup.py)
 
 gpu:
 	bash benchmarks/gpu.sh $(ARGS)

@@ -1,8 +1,8 @@
 """The Triton back end on a GPU: its share of copy bandwidth, and its speed beside torch's sparse path.
 
-Every figure is of an ordinary `nn.EmbeddingBag` model after `fxembed.transform`, with id checks and host
-time included. docs/gpu.md explains the method. The largest workload needs 75 GB of GPU memory; those that
-do not fit are reported as such.
+Every figure but a regroup's is of an ordinary `nn.EmbeddingBag` model after `fxembed.transform`, with id
+checks and host time included. docs/gpu.md explains the method. The largest workload needs 75 GB of GPU
+memory; those that do not fit are reported as such.
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor, nn
 
 import fxembed
+from fxembed.kernels.regroup import Plan
+from fxembed.regrouping import Regroup
 
 Batch = list[tuple[Tensor, Tensor | None]]  # each table's ids and offsets
 BATCHES = 4  # taken in turn, so that no step finds its rows in the cache
@@ -112,6 +115,7 @@ BANDWIDTH[:0] = [
 ]
 SPEED_UP += [replace(w, batch=4 * w.batch) for w in SPEED_UP if w.bag > 1]
 KERNELS = ["pack", "lookup", "gather", "entries", "partials", "apply", "sort and copies"]
+REGROUPS = list(itertools.product((1, 512, 8192), (10, 100, 1000), (4, 16, 128)))  # batch, features, width
 
 
 class Model(nn.Module):
@@ -211,6 +215,34 @@ def kernel_times(training: Training) -> list[str]:
     return [f"{ms:.2f}" for ms in (*times.values(), sum(times.values()))]
 
 
+def regroup_times(batch: int, features: int, width: int) -> list[str]:
+    """Two tensors into three shuffled groups, by each kernel; then a plain copy of the same bytes."""
+    order = np.random.default_rng(0).permutation(features)
+    columns = [(order[first::3, None] * width + np.arange(width)).ravel() for first in range(3)]
+    inputs = [torch.rand(batch, features // 2 * width, device="cuda", requires_grad=True) for _ in range(2)]
+    gradients = [torch.rand(batch, len(chosen), device="cuda") for chosen in columns]
+    plan, cells = Plan.of([x.shape[1] for x in inputs], columns), []
+    for kernel in ("triton", "index_select", "split_cat"):
+        node = Regroup(plan, [chosen.shape for chosen in columns], torch.float32, [(0, 1)] * 3, kernel=kernel)
+        forward = seconds(torch.no_grad()(lambda node=node: node(*inputs)))
+        both = seconds(lambda node=node: torch.autograd.grad(node(*inputs), inputs, gradients))
+        cells.append(f"{forward * 1e3:.3g} / {both * 1e3:.3g}")
+    copies = (seconds(lambda xs=xs: [x.detach().clone() for x in xs]) for xs in (inputs, inputs + gradients))
+    return [*cells, " / ".join(f"{elapsed * 1e3:.3g}" for elapsed in copies)]
+
+
+def regroups() -> Iterator[str]:
+    yield "\nRegroup, in ms: forward / forward and backward.\n"
+    yield f"| Batch x features x width | triton | index_select | split_cat | Plain copy |\n{'|---' * 5}|"
+    for shape in REGROUPS:
+        try:
+            cells = regroup_times(*shape)
+        except torch.OutOfMemoryError:
+            cells = ["does not fit"]
+        yield f"| {' x '.join(map(str, shape))} | {' | '.join(cells)} |"
+        torch.cuda.empty_cache()
+
+
 def table(
     headings: list[str], workloads: Iterable[Workload], measure: Callable[[Training], list[str]]
 ) -> Iterator[str]:
@@ -234,6 +266,7 @@ def report() -> Iterator[str]:
     yield from table(["torch, ms", "fxembed, ms", "Speed-up"], SPEED_UP, speed_up)
     measure = functools.partial(bandwidth, ceiling=ceiling)
     yield from table(["Forward, ms", "Of copy", "Step, ms", "Of copy"], BANDWIDTH, measure)
+    yield from regroups()
     # Last, since launches stay slower once the profiler has run.
     yield from table([*KERNELS, "All kernels, ms"], PROFILED, kernel_times)
 

@@ -77,7 +77,7 @@ class Regroup(nn.Module):
             if binding.mixed:
                 inputs = tuple(x.to(self.dtype) for x in inputs)
             if binding.trained and torch.is_grad_enabled():
-                return _apply(binding, *inputs)
+                return _Regroup.apply(binding, *inputs)
             return binding.run(inputs)
 
     def _bind(self, key: object, inputs: Sequence[Tensor]) -> _Binding:
@@ -159,9 +159,6 @@ class _Regroup(torch.autograd.Function):
                 for at, result in zip(wanted, run(present)):
                     results[1 + at] = result
         return tuple(results)
-
-
-_apply = _Regroup.apply
 
 
 class Permute(nn.Module):

@@ -51,14 +51,21 @@ def check_losses(output, proof_of_fusion):
     assert proof_of_fusion in output
 
 
+def check_multi_tower(output):
+    without, with_it = map(float, re.search(r"loss: (\S+) without the pass, (\S+) with", output).groups())
+    assert without < 0.6 and with_it == pytest.approx(without, abs=1.5e-4)
+    assert "Regroup of" in output and "one node" in output
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_gives_its_result(script):
     check = {
         "movielens.py": check_movielens,
+        "multi_tower.py": check_multi_tower,
         "tensordict_input.py": lambda output: check_losses(output, "2 of 2 tables fused, in 1 batched call"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
     }[script]
-    result = run(script)
+    result = run(script, *{"multi_tower.py": ["--features=16", "--tables=4"]}.get(script, []))
     assert result.returncode == 0, result.stderr
     check(result.stdout)
 

@@ -12,6 +12,8 @@ from torch import nn
 import fxembed
 from fxembed import kernels
 
+from .helpers import Model
+
 pytestmark = pytest.mark.gpu
 
 OPTIMIZERS = [
@@ -86,6 +88,29 @@ def test_a_step_does_not_synchronise(make_optimizer):
     torch.cuda._sleep(4 * 10**9)
     busy = torch.cuda.current_stream().record_event()
     step(model, optimizer, batches[0])
+    assert not busy.query()
+
+
+def test_a_regroup_is_one_launch_each_way_and_does_not_synchronise():
+    def forward(self, x):
+        parts = x.split(16, 1)
+        return torch.cat(parts[::-1], 1), torch.cat(parts[::3], 1)
+
+    def run(model):
+        outputs = model(x)
+        return outputs, torch.autograd.grad(outputs, x, outputs)
+
+    x = torch.randn(1001, 1600, device="cuda", requires_grad=True)
+    fused = fxembed.transform(Model(forward))
+    torch.testing.assert_close(run(fused), run(Model(forward)), rtol=0, atol=0)
+    assert [entry["kernel"] for entry in fxembed.explain(fused).to_dict()["regroups"]] == ["triton"]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run(fused)
+        torch.cuda.synchronize()
+    assert [event.name for event in profile.events()].count("_regroup_kernel") == 2
+    torch.cuda._sleep(4 * 10**9)
+    busy = torch.cuda.current_stream().record_event()
+    run(fused)
     assert not busy.query()
 
 

@@ -153,7 +153,7 @@ SPELLINGS = {
     "select": lambda x: torch.stack([x.unflatten(1, (8, 4)).transpose(1, 2)[:, :, at] for at in ORDER], 1),
     "nested": lambda x: torch.cat([part[:, None, 2:] for part in pick(x.split(4, 1), ORDER, ORDER[::-1])], 1),
     "cast after": lambda x: pick(x.split(4, 1), ORDER)[0].bfloat16(),
-    "cast before": lambda x: pick(x.half().split(4, 1), ORDER),
+    "cast before": lambda x: pick(x.bfloat16().split(4, 1), ORDER),
 }
 
 
@@ -217,7 +217,7 @@ def rounded_on_the_way(x):
 
 
 def promoted(x):
-    return pick([*x.split(4, 1), x.sin().half()], [8, *ORDER])
+    return pick([*x.split(4, 1), x.sin().bfloat16()], [8, *ORDER])
 
 
 def needing_a_group(x):
@@ -278,7 +278,7 @@ def regrouped_without_grad(self, x):
         a_lookup_written_to,
         regrouped_without_grad,
         lambda self, x: pick(torch.cat(rows(self, x), 1).split(3, 1), ORDER),
-        lambda self, x: pick(pieces(self, x), ORDER)[0].half(),
+        lambda self, x: pick(pieces(self, x), ORDER)[0].bfloat16(),
     ],
     ids=["written", "no_grad", "cut through", "cast"],
 )
@@ -377,7 +377,9 @@ def test_random_chains():
         inputs = [torch.randint(9, (size, width)).float().requires_grad_(trained) for width in (9, 4, 6)]
         if trained and any(step is STEPS[-2] for step, *_ in program):
             inputs = [x.detach() for x in inputs]  # autograd refuses writes to some views
-        gm = regroup(make_fx(chain, tracing_mode="fake")(*inputs))
+        gm = regroup(
+            make_fx(chain, tracing_mode="fake")(*inputs), random.choice(["index_select", "split_cat"])
+        )
         rewritten.append("regroup_0" in gm.code)
         results = []
         for function in (chain, gm):
@@ -445,7 +447,7 @@ def test_torchrec_regroups_disappear(torchrec, spelling):
 
 def test_keys_are_bound_by_name_on_every_call(torchrec):
     def module():
-        return torchrec.modules.regroup.KTRegroupAsDict(GROUPS, ["x", "y"], torchrec.DataType.FP16)
+        return torchrec.modules.regroup.KTRegroupAsDict(GROUPS, ["x", "y"], torchrec.DataType.BF16)
 
     values = torch.randn(5, sum(WIDTHS))
     expected = module()([keyed(torchrec, values)])

@@ -1,4 +1,8 @@
-"""A segment copy in Numba, on torch's threads. It goes through the batch a few rows at a time."""
+"""A segment copy in Numba, on torch's threads. It goes through the batch a few rows at a time.
+
+Segments are read out of order, which memory serves at half its speed. So while it copies one block of rows,
+it prefetches the next one in order.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,10 @@ from torch import Tensor
 
 from .. import buffers
 from ..cpu.runtime import EXTRA, ITEMS, address, jit, kernel, launch, share, tasks
-from ..cpu.simd import ELEMENT, advance, lanes_of, load, pointer, store, zeros
+from ..cpu.simd import ELEMENT, advance, lanes_of, load, pointer, prefetch, store, zeros
 from .plan import Job, Run, addressable
 
-_BLOCK = 16  # rows
+_BLOCK = 4  # rows, at most
 _SERIAL = 1 << 17  # elements; below this, `launch` costs more than a second thread saves
 _POOLED = 1 << 18  # elements; smaller targets come faster from the C allocator
 _ONE_TASK = [int(field in (ITEMS, EXTRA + 1)) for field in range(EXTRA + 2)]  # a job, as `launch` makes them
@@ -34,10 +38,17 @@ def why_unsupported(job: Job) -> str | None:
 def prepare(job: Job) -> Run:
     plan, rows, dtype, device = job.plan, job.rows, job.dtype, job.device
     compiled = regroup(ELEMENT[job.source_dtype], ELEMENT[dtype])
-    call, serial = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address), job.elements < _SERIAL
+    call, serial = (
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address),
+        job.elements < _SERIAL or torch.get_num_threads() == 1,
+    )
     size = np.array([(rows, job.elements // max(rows, 1))], _SIZE)
-    # After the job: the rows and segments, then the address and row stride of each source and target.
-    template = array("q", [*_ONE_TASK, rows, address(plan.segments), *plan.segments.shape])
+    row = sum(plan.widths[: len(plan.sources)]) * job.source_dtype.itemsize
+    block = _BLOCK if row <= 1 << 16 else 2 if row <= 1 << 17 else 1  # two of them should fit a core's cache
+    # After the job: these numbers, then the address and row stride of each source and target.
+    template = array(
+        "q", [*_ONE_TASK, rows, block, len(plan.sources), address(plan.segments), *plan.segments.shape]
+    )
     first = len(template)
     template.extend(number for width in plan.widths for number in (0, width))
     makers = [_maker(shape, dtype, device) for shape in job.shapes]
@@ -74,61 +85,65 @@ def _maker(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ca
 def regroup(source_type: type, target_type: type) -> Callable[[Any], None]:
     def run(job: Any) -> None:
         arguments = advance(pointer(job[EXTRA], np.int64) if job[EXTRA] else job, _FIELDS)
-        rows, segments, count, fields = (
-            arguments[0],
-            pointer(arguments[1], np.int64),
-            arguments[2],
-            arguments[3],
-        )
-        matrices = advance(arguments, 4)
+        rows, block, sources = arguments[0], arguments[1], arguments[2]
+        segments, count, fields = pointer(arguments[3], np.int64), arguments[4], arguments[5]
+        matrices, types = advance(arguments, 6), (source_type, target_type)
         for _, part, parts in tasks(job):
             first, end = share(rows, part, parts)
-            for top in range(first, end, _BLOCK):
+            for top in range(first, end, block):
+                size, source, left, coming = min(block, end - top), 0, 0, pointer(0, source_type)
                 for number in range(count):
+                    if left <= 0 and source < sources:
+                        start, stride = pointer(matrices[2 * source], source_type), matrices[2 * source + 1]
+                        source, left, coming = (
+                            source + 1,
+                            block * stride,
+                            advance(start, (top + size) * stride),
+                        )
                     segment = advance(segments, number * fields)
-                    _move(segment, matrices, top, min(top + _BLOCK, end), source_type, target_type)
+                    done = np.int64(0)
+                    if segment[0] >= 16:
+                        done = _move(segment, matrices, top, size, done, coming, types, zeros(16))
+                    if done + 4 <= segment[0]:
+                        done = _move(segment, matrices, top, size, done, coming, types, zeros(4))
+                    if done < segment[0]:
+                        _move(segment, matrices, top, size, done, coming, types, zeros(1))
+                    read = size * segment[0] * segment[1]
+                    left, coming = left - read, advance(coming, read)
 
     return run
 
 
 @jit
-def _move(segment: Any, matrices: Any, top: int, end: int, source_type: type, target_type: type) -> None:
-    width, terms = segment[0], segment[1]
-    target, source = (
-        _start(matrices, segment, 2, top, target_type),
-        _start(matrices, segment, 4, top, source_type),
-    )
-    target_stride, source_stride = matrices[2 * segment[2] + 1], matrices[2 * segment[4] + 1]
-    for row in range(top, end):
-        column = 0
-        if terms == 1:
-            while column + 16 <= width:
-                store(advance(target, column), 16, load(advance(source, column), 16, zeros(16)))
-                column += 16
-            while column + 4 <= width:
-                store(advance(target, column), 4, load(advance(source, column), 4, zeros(4)))
-                column += 4
-        else:
-            column = _add(segment, matrices, row, column, target, source_type, zeros(16))
-            column = _add(segment, matrices, row, column, target, source_type, zeros(4))
-        _add(segment, matrices, row, column, target, source_type, zeros(1))
-        target, source = advance(target, target_stride), advance(source, source_stride)
-
-
-@jit
-def _add(
-    segment: Any, matrices: Any, row: int, column: int, target: Any, source_type: type, zero: Any
+def _move(
+    segment: Any, matrices: Any, top: int, rows: int, column: int, coming: Any, types: Any, zero: Any
 ) -> int:
-    """Write the sum of the terms from `column` on, while whole vectors fit. Returns where it stopped."""
-    lanes = lanes_of(zero)
-    while column + lanes <= segment[0]:
-        total = zero
-        for term in range(segment[1]):
-            value = load(
-                advance(_start(matrices, segment, 4 + 2 * term, row, source_type), column), lanes, zero
-            )
-            total = total + value if term else value  # which keeps -0.0
-        store(advance(target, column), lanes, total)
+    """Write a block of a segment from `column` on, while whole vectors fit. Returns where it stopped.
+
+    It prefetches as many elements as it reads, from `coming` on.
+    """
+    lanes, width, terms = lanes_of(zero), segment[0], segment[1]
+    target, target_stride = _start(matrices, segment, 2, top, types[1]), matrices[2 * segment[2] + 1]
+    source, source_stride = _start(matrices, segment, 4, top, types[0]), matrices[2 * segment[4] + 1]
+    while column + lanes <= width:
+        for row in range(_BLOCK):  # a constant, so that it is unrolled
+            if row < rows:
+                place, ahead = (
+                    advance(target, row * target_stride + column),
+                    advance(coming, (column * rows + row * lanes) * terms),
+                )
+                if lanes == 16 or row == 0:
+                    prefetch(ahead, lanes, zero)
+                if lanes == 16:
+                    prefetch(advance(place, max(width, 64)), lanes, zero)
+                total = load(advance(source, row * source_stride + column), lanes, zero) if terms else zero
+                term = 1
+                while term < terms:
+                    prefetch(advance(ahead, term * lanes), lanes, zero)
+                    other = _start(matrices, segment, 4 + 2 * term, top + row, types[0])
+                    total += load(advance(other, column), lanes, zero)
+                    term += 1
+                store(place, lanes, total)
         column += lanes
     return column
 
