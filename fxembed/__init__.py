@@ -12,6 +12,7 @@ _HOMES = {
     "Plan": "planner",
     "Report": "report",
     "explain": "report",
+    "pipeline": "pipelining.loop",
     "plan": "planner",
     "restore": "transformation",
     "td_to_kjt": "convert",
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from . import passes as passes
     from .convert import td_to_kjt as td_to_kjt
     from .jagged import KeyedJagged as KeyedJagged
+    from .pipelining.loop import pipeline as pipeline
     from .planner import Plan as Plan
     from .planner import plan as plan
     from .report import Report as Report

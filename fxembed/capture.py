@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from torch import fx, nn
 from . import torch_internals
 from .compiler import NotFusedError, Options, compile_graph
 from .dynamo import Captured
+from .pipelining.stage import Feeder
 from .sharding.forward import forward_pass
 from .sharding.lookup import sharded_forward
 from .sharding.ranks import Ranks
@@ -94,6 +96,7 @@ class Entry:
         self.regroups: dict[Any, Any] = {}  # likewise
         self._captured: dict[bool, Captured] = {}  # by whether the caller is under `torch.compile`
         self.ranks: Ranks | None = None  # that share the model
+        self.feeder: Feeder | None = None  # once a pipeline has been made for it
         self._has_collections = False
         self._exchanges_with: Ranks | None = None
 
@@ -144,17 +147,31 @@ class Entry:
         uncaptured: list[TableModule] = []
         _running.active, _running.uncaptured = True, uncaptured
         try:
-            if self._exchanges_with is None:
+            if self._exchanges_with is None and self.feeder is None:
                 result = self._captured[compiling](*args, **kwargs)
             else:
-                with forward_pass(self._exchanges_with) as forward:
-                    result = self._captured[compiling](*args, **kwargs)
-                forward.watch(result)
+                result = self._run_staged(self._captured[compiling], args, kwargs)
         finally:
             _running.active = False
         if uncaptured:
             self._note_uncaptured(uncaptured)
         return result
+
+    def _run_staged(self, captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        feeding = self.feeder.running(args, self.model.training) if self.feeder else nullcontext()
+        with (
+            feeding,
+            forward_pass(self._exchanges_with) if self._exchanges_with else nullcontext() as forward,
+        ):
+            result = captured(*args, **kwargs)
+        if forward is not None:
+            forward.watch(result)
+        return result
+
+    def feed_from(self, feeder: Feeder) -> None:
+        if self.feeder is None and self._exchanges_with is None:
+            self._captured.clear()  # its graphs have no input stage
+        self.feeder = feeder
 
     def _note_uncaptured(self, tables: list[TableModule]) -> None:
         reasons = {}
@@ -174,9 +191,10 @@ class Entry:
                 register(weight, path or type(table).__name__)
         model, notes, regroups = weakref.ref(self.model), self.notes, self.regroups  # Dynamo keeps backends
         options = replace(self.options, inductor={}) if compiling else self.options
+        pipelined = self.feeder is not None
 
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return compile_graph(gm, inputs, model(), options, notes, regroups)
+            return compile_graph(gm, inputs, model(), options, notes, regroups, pipelined)
 
         function = self.__wrapped__
         if self.name == "forward" and self.previous is None and is_collection(self.model):

@@ -17,7 +17,10 @@ from .inductor import Calling, compile_dense_stage
 from .lookup import TableBatchedLookup
 from .passes import DEFAULT, Pass
 from .passes.context import Context
+from .passes.schedule import schedule
 from .passes.shard import shard
+from .passes.stage import stage
+from .pipelining.stage import InputStage
 from .sharding.lookup import RouteIds
 from .tables import Record
 
@@ -72,6 +75,7 @@ def compile_graph(
     options: Options,
     notes: dict[str, None],
     regroups: dict[Any, Any],
+    pipelined: bool = False,
 ) -> Callable[..., Any]:
     """Adds to `notes`, an ordered set, whatever keeps the lookups from being one batched call."""
     context = Context(model, options.kernel, notes=notes, regroups=regroups)
@@ -80,11 +84,15 @@ def compile_graph(
     context.tensors.update(
         (node, value) for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)
     )
+    if model is not None and dynamo.is_whole_call(gm):
+        context.whole_call = gm.graph
+    if pipelined or context.has_sharded_tables():
+        context.to_stage = gm.graph
     if reason := dynamo.why_graph_ends(gm):
         context.note(f"A graph break: {reason}")
     try:
         passes = DEFAULT if options.passes is None else options.passes
-        gm = _run_passes(gm, context, [*passes, shard], model is not None and dynamo.is_whole_call(gm))
+        gm = _run_passes(gm, context, [*passes, shard, stage, schedule])
     except Exception as error:
         return _raising(error)
     if options.strict and context.left_alone:
@@ -126,9 +134,11 @@ def _id_lists(gm: fx.GraphModule) -> list[fx.Node]:
     for node in gm.graph.nodes:
         if node.target is unpack_entries or node.target is torch.ops.fxembed.td_to_kjt.default:
             ids, offsets, _, weights = node.args
-        elif node.op == "call_module" and isinstance(
-            gm.get_submodule(node.target), TableBatchedLookup | RouteIds
-        ):
+        elif node.op == "call_module" and isinstance(module := gm.get_submodule(node.target), InputStage):
+            outer = dict(zip(module.graph.graph.find_nodes(op="placeholder", sort=True), node.args))
+            lists |= {outer[inner] for inner in _id_lists(module.graph)}
+            continue
+        elif node.op == "call_module" and isinstance(module, TableBatchedLookup | RouteIds):
             _, ids, offsets, weights = node.args
         else:
             continue
@@ -145,15 +155,12 @@ def _raising(error: Exception) -> Callable[..., Any]:
     return run
 
 
-def _run_passes(
-    gm: fx.GraphModule, context: Context, passes: Sequence[Pass], whole: bool = False
-) -> fx.GraphModule:
+def _run_passes(gm: fx.GraphModule, context: Context, passes: Sequence[Pass]) -> fx.GraphModule:
     for node, name, _ in dynamo.checkpointed_regions(gm):
         for inner, outer in zip(getattr(gm, name).graph.find_nodes(op="placeholder"), node.args[1:]):
             if isinstance(outer, fx.Node) and outer in context.tensors:
                 context.tensors[inner] = context.tensors[outer]
         setattr(gm, name, _run_passes(getattr(gm, name), context, passes))
-    context.is_whole_call = whole
     for run in passes:
         gm.meta["fxembed"] = context
         gm = run(gm) or gm

@@ -13,7 +13,9 @@ from torch import Tensor, fx, nn
 from . import dynamo
 from .lookup import TableBatchedLookup
 from .passes.effects import Effects, example, name_of, reshaped_in_place
+from .pipelining.stage import InputStage
 from .regrouping import Regroup
+from .sharding.lookup import wait_rows
 
 
 def compile_dense_stage(
@@ -21,12 +23,29 @@ def compile_dense_stage(
 ) -> None:
     """Replace all that need not run before the last lookup with one call of compiled code.
 
-    `tensors` has the real tensors behind its inputs. If Inductor raises, the graph is as it was.
+    What is scheduled to run while rows travel gets a call of its own. `tensors` has the real tensors
+    behind the graph's inputs. If Inductor raises, what it was given is as it was.
     """
-    early = _sparse_stage(gm)
-    dense = [
-        node for node in gm.graph.nodes if node not in early and node.op not in ("placeholder", "output")
-    ]
+    early, plain = _sparse_stage(gm)
+    nodes = list(gm.graph.nodes)
+    dense = [node for node in nodes if node not in early and node.op not in ("placeholder", "output")]
+    if plain and (waits := gm.graph.find_nodes(op="call_function", target=wait_rows)):
+        before = set(nodes[: nodes.index(waits[-1])])
+        _compile(
+            gm, [node for node in dense if node in before], "overlapped_stage", waits[-1], tensors, settings
+        )
+        dense = [node for node in dense if node not in before]
+    _compile(gm, dense, "dense_stage", nodes[-1], tensors, settings)
+
+
+def _compile(
+    gm: fx.GraphModule,
+    dense: list[fx.Node],
+    name: str,
+    before: fx.Node,
+    tensors: Mapping[fx.Node, Tensor],
+    settings: dict[str, Any],
+) -> None:
     inside = set(dense)
     sizes = [
         node for node in gm.graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt)
@@ -50,11 +69,13 @@ def compile_dense_stage(
         fx.GraphModule(gm, graph), [tensors.get(node, example(node)) for node in inputs], settings
     )
 
-    gm.add_submodule("dense_stage", Calling(compiled))
-    with gm.graph.inserting_before(gm.graph.output_node()):
-        call = gm.graph.call_module("dense_stage", tuple(inputs))
+    gm.add_submodule(name, Calling(compiled))
+    with gm.graph.inserting_before(before):
+        call = gm.graph.call_module(name, tuple(inputs))
         for at, node in enumerate(outputs):
-            node.replace_all_uses_with(gm.graph.call_function(operator.getitem, (call, at)))
+            node.replace_all_uses_with(
+                gm.graph.call_function(operator.getitem, (call, at)), propagate_meta=True
+            )
     for node in reversed(dense):
         gm.graph.erase_node(node)
 
@@ -67,8 +88,11 @@ class Calling(nn.Module):
         vars(self)["forward"] = function
 
 
-def _sparse_stage(gm: fx.GraphModule) -> set[fx.Node]:
-    """Our own calls, what must run before them, and the taking apart of their results."""
+def _sparse_stage(gm: fx.GraphModule) -> tuple[set[fx.Node], bool]:
+    """Our own calls, what must run before them, and the taking apart of their results.
+
+    Also whether the rest may be cut in two, which a change of mode or a write in place rules out.
+    """
     ours = {node for node in gm.graph.nodes if _is_ours(gm, node)}
     effects = Effects(gm, ours)
     order = effects.order()
@@ -89,7 +113,7 @@ def _sparse_stage(gm: fx.GraphModule) -> set[fx.Node]:
         source = node.args[0] if node.target is operator.getitem else None
         if source in early and not isinstance(example(source), Tensor):
             early.add(node)
-    return early
+    return early, not any(effects.region[node] or effects.contested(node) for node in effects.nodes)
 
 
 def _is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
@@ -103,5 +127,5 @@ def _is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
         return False
     target = operator.attrgetter(str(node.target))(gm)
     return isinstance(target, nn.Module) and any(
-        isinstance(m, TableBatchedLookup | Regroup) for m in target.modules()
+        isinstance(m, TableBatchedLookup | Regroup | InputStage) for m in target.modules()
     )

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ..regrouping import Outcome
+from ..sharding.tensor import Sharded
 from ..tables import Record, own_weight, register, table_modules, why_not_module
 
 
@@ -23,7 +24,9 @@ class Context:
     notes: dict[str, None] = field(default_factory=dict)  # for the report, as an ordered set
     regroups: dict[Any, Outcome] = field(default_factory=dict)  # for the report
     inductor: bool = False  # whether it will compile the dense stage
-    is_whole_call: bool = False  # whether the graph is all that the model's method does
+    # Graphs, since the passes also run on the bodies of checkpoints within them.
+    to_stage: fx.Graph | None = None  # the one whose input stage is to be split off
+    whole_call: fx.Graph | None = None  # the one that is all that the model's method does
 
     def __post_init__(self) -> None:
         self._names: dict[int, str] = {}
@@ -39,6 +42,9 @@ class Context:
 
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of a graph has other nodes and tensors, so it starts afresh."""
+
+    def has_sharded_tables(self) -> bool:
+        return any(isinstance(tensor, Sharded) for tensor in self.tensors.values())
 
     def name(self, weight: Tensor, default: str) -> str:
         return self._names.get(id(weight), default)

@@ -98,6 +98,10 @@ class Effects:
             switches = node not in self.pure and node.op != "call_module" and not self._touched(node)
             if (switches and _is_switch(node)) or not all(self._memory[target] for target in changed):
                 self._barriers.add(node)
+        self._gm = gm
+        self.outside = set().union(
+            *(self._memory[node] for node in self.nodes if node.op in ("placeholder", "get_attr"))
+        )
         self._escaping = self._touched(self.nodes[-1])
         self._blind_writes = any(not self._touched(node) and _changed_by(gm, node) for node in self._barriers)
         self.region, count = {}, 0
@@ -111,6 +115,18 @@ class Effects:
     def reads_stable(self, node: fx.Node) -> bool:
         """Whether nothing in the graph writes to what the node reads."""
         return not any(self._memory[source] & self._written for source in node.all_input_nodes)
+
+    def contested(self, node: fx.Node) -> set[Hashable]:
+        """The memory that the node reads or returns, and that something in the graph writes to."""
+        return self._touched(node) & self._written
+
+    def writes_own_memory(self, node: fx.Node) -> bool:
+        """Whether all that makes it impure is a write to a tensor that the graph itself has made."""
+        name, changed = name_of(node), _changed_by(self._gm, node)
+        plain = name in _IN_PLACE or (
+            _is_in_place(name) and hasattr(torch.ops.aten, name) and not is_random(name)
+        )
+        return plain and all(self._memory[n] and not self._memory[n] & self.outside for n in changed)
 
     def escapes(self, node: fx.Node) -> bool:
         """Whether the graph returns the node's memory, which its caller might then write to."""

@@ -12,6 +12,7 @@ from ..call import Output
 from ..lookup import TableBatchedLookup
 from .context import context_of
 from .effects import Effects
+from .lateness import why_late
 from .lookups import Found, arguments, find_lookups
 
 
@@ -33,6 +34,8 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
     effects = Effects(gm, set(covered))
     order = effects.order()
 
+    # Ids that can be sent a batch early must not wait for those that cannot.
+    late = why_late(effects, context, set()) if context.has_sharded_tables() else {}
     depth: dict[fx.Node, int] = {}  # the most lookups on any path to a node, itself included
     groups: dict[Any, list[Found]] = defaultdict(list)
     for node in effects.nodes:
@@ -40,7 +43,9 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
             node in covered
         )
         if node in covered and (weight := covered[node].weight) is not None:
-            groups[depth[node], effects.region[node], weight.device, weight.dtype].append(covered[node])
+            found = covered[node]
+            waits = any(source in late for source in (found.ids, found.offsets, found.weights))
+            groups[depth[node], effects.region[node], weight.device, weight.dtype, waits].append(found)
 
     for group in list(groups.values())[1:]:
         context.note(
@@ -63,11 +68,13 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
 def _why_apart(
     found: Found, groups: dict[Any, list[Found]], depth: dict[fx.Node, int], effects: Effects
 ) -> str:
-    _, region, device, dtype = next(iter(groups))
+    _, region, device, dtype, _ = next(iter(groups))
     if effects.region[found.node] != region:
         return "a change of mode, such as no_grad or autocast, comes between"
     if depth[found.node] > 1:
         return "its ids depend on an earlier lookup, or on a side effect that does"
+    if found.weight is not None and (found.weight.device, found.weight.dtype) == (device, dtype):
+        return "of the two calls' ids, only one's can be sent a batch early"
     return f"the first call is for {dtype} tables on {device}"
 
 

@@ -20,39 +20,33 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
 
     A sharded lookup that no call covers gets an exchange of its own. This pass always runs, after the rest.
     """
-    context, graph = context_of(gm), gm.graph
-    if not any(isinstance(tensor, Sharded) for tensor in context.tensors.values()):
+    context = context_of(gm)
+    if not context.has_sharded_tables():
         return gm
     alone = {found.node: found for found in find_lookups(gm, context) if isinstance(found.weight, Sharded)}
-    latest = None  # the last exchange's start, unless a lookup may follow it
-    for node in list(graph.nodes):
+    for node in list(gm.graph.nodes):
         call = gm.get_submodule(node.target) if node.op == "call_module" else None
         if isinstance(call, TableBatchedLookup):
             if any(isinstance(context.tensors.get(table), Sharded) for table in node.args[0]):
-                latest = _expand(gm, node, call)
+                _expand(gm, node, call)
         elif node in alone:
             given, lookup = arguments(node), alone[node].lookup
             inputs = (given.get(key) for key in ("weight", "input", "offsets", "per_sample_weights"))
             node.args, node.kwargs = ((0, int(lookup.pooling), *lookup[2:]), *inputs), {}
-            node.target, latest = steps.look_up_alone, None
-        elif any(source.op == "get_attr" for source in node.all_input_nodes):  # the body of a checkpoint
-            latest = None
-    if latest is not None and context.is_whole_call:
-        latest.update_arg(1, True)
+            node.target = steps.look_up_alone
     gm.recompile()
     return gm
 
 
-def _expand(gm: fx.GraphModule, node: Any, call: TableBatchedLookup) -> fx.Node:
+def _expand(gm: fx.GraphModule, node: Any, call: TableBatchedLookup) -> None:
     first: dict[Any, int] = {}
     repeats = [first.setdefault(key, at) for at, key in enumerate(zip(call.lookups, *node.args[1:]))]
     name = node.target.replace("batched_lookup", "route_ids")
     delattr(gm, node.target)
     gm.add_submodule(name, steps.RouteIds(call, repeats))
     with gm.graph.inserting_before(node):
-        start = step = gm.graph.call_function(steps.send_ids, (gm.graph.call_module(name, node.args), False))
+        step = gm.graph.call_function(steps.send_ids, (gm.graph.call_module(name, node.args), False))
         for function in (steps.wait_ids, steps.look_up_shards, steps.send_rows):
             step = gm.graph.call_function(function, (step,))
         node.replace_all_uses_with(gm.graph.call_function(steps.wait_rows, (step, node.args[0])))
     gm.graph.erase_node(node)
-    return start

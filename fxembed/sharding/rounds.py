@@ -54,6 +54,7 @@ class Round:
             payloads = [[*head, *(field for part in parts for field in part)] for parts in self._asked]
             self._sizes: Notice | None = Notice(ranks, topic, payloads)
         self.statuses: list[Status] = []
+        self.before_sending: Callable[[], None] | None = None  # as when its ids were made on another stream
         self._ids: Transfer | None = None
         self._rows: Transfer | None = None
         self._served: Served | None = None
@@ -82,6 +83,9 @@ class Round:
             for notice in notices
         ]
         with profiled("fxembed::exchange_ids"):
+            if self.before_sending is not None:
+                self.before_sending()
+                self.before_sending = None
             message = self.request.message if self.request else self._empty(self.ranks.id_dtype)
             self._ids = self._transfer(
                 message, self._asked, self._given, lambda p: p.offsets + p.ids + p.weights

@@ -1,0 +1,78 @@
+"""Which nodes could run before the model is even called, and what holds back the others."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, fx
+
+from ..torch_internals import is_random, tree_leaves
+from .context import Context
+from .effects import Effects, example, name_of
+
+
+def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[fx.Node, str]:
+    """For each node that cannot, what it needs that is trained, random or has a side effect.
+
+    `routes` read their tables' shapes, not their values.
+    """
+    late: dict[fx.Node, str] = {}
+    spoiled: dict[Hashable, str] = {}  # memory that is written to, once a late node has had to do with it
+    barrier, autocasts = None, 0
+    grad_mode = first_grad_mode = torch.is_grad_enabled()
+    for node in effects.nodes:
+        if node.op != "placeholder" and node not in effects.pure and not effects.writes_own_memory(node):
+            for place in effects.contested(node) & effects.outside:
+                spoiled.setdefault(place, f"a tensor that is changed in place by {_located(node)}")
+    for before, node in zip([None, *effects.nodes], effects.nodes):
+        name = name_of(node)
+        if name == "_set_grad_enabled":
+            grad_mode = bool(node.args[0])
+        elif name.endswith("_autocast"):
+            autocasts += 1 if "enter" in name else -1
+        elif before is not None and effects.region[node] != effects.region[before]:
+            barrier = barrier or f"what comes after {_located(node)}, which may change anything"
+        sources = fx.node.map_arg(node.args[1:], lambda n: n) if node in routes else node.all_input_nodes
+        reasons = [
+            *(late.get(source) for source in tree_leaves(sources) if isinstance(source, fx.Node)),
+            *(spoiled.get(place) for place in effects.contested(node)),
+            barrier,
+        ]
+        if node.op == "placeholder":
+            if (tensor := context.tensors.get(node)) is not None and tensor.requires_grad:
+                late[node] = f"{context.name(tensor, 'an argument')!r}, which is trained"
+        elif reason := next(filter(None, reasons), None):
+            direct = any(s.op == "placeholder" and late.get(s) == reason for s in node.all_input_nodes)
+            late[node] = (
+                f"{reason} and reaches them through {_located(node)}"
+                if direct and "trained" in reason
+                else reason
+            )
+        elif node in routes:
+            if grad_mode != first_grad_mode:
+                late[node] = "another grad mode than the model is called in"
+        elif (node.op != "call_function" and node.op != "call_method") or "embedding" in name:
+            late[node] = "an earlier lookup"
+        elif node not in effects.pure and not effects.writes_own_memory(node):
+            what = (
+                "draws random numbers"
+                if hasattr(torch.ops.aten, name) and is_random(name)
+                else "may have a side effect"
+            )
+            late[node] = f"{_located(node)}, which {what}"
+        elif autocasts and any(
+            isinstance(t, Tensor) and t.is_floating_point() for t in tree_leaves(example(node))
+        ):
+            late[node] = f"{_located(node)}, which runs under autocast"
+        if node in late and node.op != "placeholder":
+            for place in effects.contested(node):
+                spoiled.setdefault(place, late[node])
+    return late
+
+
+def _located(node: fx.Node) -> str:
+    frames = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
+    places = [f" ({file}:{line})" for file, line in frames if "/torch/nn/" not in file]
+    return f"`{name_of(node) or node.name}`{''.join(places[-1:])}"

@@ -1,0 +1,133 @@
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..lookup import TableBatchedLookup
+from ..pipelining.stage import InputStage
+from ..sharding.lookup import RouteIds
+from ..tables import Record, register
+from .context import context_of
+from .effects import Effects, example
+from .lateness import why_late
+from .schedule import exchanges
+
+
+def stage(gm: fx.GraphModule) -> fx.GraphModule:
+    """Move all that the ids need into one node at the graph's start, which a pipeline can run a batch early.
+
+    Before:  h = bottom(x); i = hash(ids) % rows; request = route_ids(tables, [i]); ...
+    After:   request, = input_stage(tables, ids); h = bottom(x); ...
+
+    Left where they are: nodes that need a trained tensor, draw random numbers or have side effects, and the
+    routing for any exchange but one. It runs on models that are sharded or have a pipeline.
+    """
+    context = context_of(gm)
+    if context.to_stage is not gm.graph:
+        return gm
+    calls = {
+        node: module
+        for node in gm.graph.find_nodes(op="call_module")
+        if isinstance(module := gm.get_submodule(node.target), TableBatchedLookup | RouteIds)
+    }
+    if not calls:
+        return gm
+    routes = {node for node, module in calls.items() if isinstance(module, RouteIds)}
+    effects = Effects(gm, set(calls))
+    late, units = why_late(effects, context, routes), exchanges(gm)
+    free = (unit for unit in units if unit[0] in routes and unit[0] not in late)
+    first: list[Any] = next((unit for unit in free if unit is units[0] or not effects.region[unit[0]]), [None])
+
+    wanted = {first[0]}
+    reasons: dict[int, tuple[Record, str | None]] = {}
+    for node, module in calls.items():
+        call = module.call if isinstance(module, RouteIds) else module
+        for lookup, *inputs in zip(call.lookups, *node.args[1:]):
+            need = next((late[source] for source in (*inputs, *routes & {node}) if source in late), None)
+            reason = need and f"its ids need {need}"
+            if node in routes and node is not first[0]:
+                reason = reason or "only one exchange of a forward pass goes early, and it is in another"
+            wanted.update(source for source in inputs if source not in late)
+            record = register(context.tensors[node.args[0][lookup.table]], call.names[lookup.table])
+            reasons[id(record)] = record, reason or reasons.get(id(record), (None, None))[1]
+
+    early = _needed_by(wanted, effects, late)
+    last = _extract(gm, early, first[0], list(reasons.values()))
+    if units and first is not units[0]:
+        for node in reversed(first[1:]):
+            last.append(node)
+    gm.recompile()
+    return gm
+
+
+def _needed_by(wanted: set[Any], effects: Effects, late: dict[fx.Node, str]) -> list[fx.Node]:
+    """In order, with the earlier nodes that have to do with any memory that is written in place."""
+    early = []
+    places: set[Hashable] = set()
+    for node in reversed(effects.nodes):
+        if (
+            node.op != "placeholder"
+            and node not in late
+            and (node in wanted or effects.contested(node) & places)
+        ):
+            early.append(node)
+            wanted.update(node.all_input_nodes)
+            places |= effects.contested(node)
+    return early[::-1]
+
+
+def _extract(gm: fx.GraphModule, early: list[fx.Node], route: fx.Node | None, reasons: list[Any]) -> fx.Node:
+    """Returns the last of the nodes that take their place."""
+    graph, inside = fx.Graph(), set(early)
+    inputs: dict[fx.Node, fx.Node] = {}
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            if size := next(_sizes_equal_to(node, [*inputs, *gm.graph.find_nodes(op="placeholder")]), None):
+                copies[node] = graph.call_method("size", (copy_of(size[0]), size[1]))
+            else:
+                with (
+                    graph.inserting_after(next(reversed(inputs.values())))
+                    if inputs
+                    else graph.inserting_before()
+                ):
+                    copies[node] = inputs[node] = graph.placeholder(node.name)
+                copies[node].meta.update(node.meta)
+        return copies[node]
+
+    for node in early:
+        for source in node.all_input_nodes:
+            copy_of(source)
+        copies[node] = graph.node_copy(node, copy_of)
+    outputs = sorted(
+        (node for node in early if not inside.issuperset(node.users)), key=lambda n: n is not route
+    )
+    graph.output(tuple(copies[node] for node in outputs))
+
+    gm.add_submodule("input_stage", InputStage(fx.GraphModule(gm, graph), reasons, route is not None))
+    with gm.graph.inserting_after(gm.graph.find_nodes(op="placeholder")[-1]):
+        last = call = gm.graph.call_module("input_stage", tuple(inputs))
+    for at, node in enumerate(outputs):
+        with gm.graph.inserting_after(last):
+            last = gm.graph.call_function(operator.getitem, (call, at))
+        node.replace_all_uses_with(last, propagate_meta=True)
+    for node in reversed(early):
+        gm.graph.erase_node(node)
+    if route is not None:
+        delattr(gm, str(route.target))
+    return last
+
+
+def _sizes_equal_to(node: fx.Node, tensors: list[fx.Node]) -> Iterator[tuple[fx.Node, int]]:
+    """Dynamo passes a size that varies as an input of its own, which no batch has a place for."""
+    if isinstance(size := example(node), torch.SymInt):
+        for tensor in tensors:
+            if isinstance(value := example(tensor), Tensor):
+                yield from (
+                    (tensor, axis) for axis, other in enumerate(value.shape) if str(other) == str(size)
+                )

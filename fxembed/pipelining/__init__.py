@@ -1,0 +1,1 @@
+"""Preparing the next batch's ids while this one computes."""

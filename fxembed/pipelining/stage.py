@@ -1,0 +1,103 @@
+"""A graph's input stage, and what hands it the results that a pipeline has ready."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from ..tables import Record
+from ..torch_internals import profiled
+from .recipe import Prepared, Recipe
+
+_PATIENCE = 4  # batches in a row whose early results go unused, before that is reported
+_OUTSIDE = (
+    "its ids need a tensor that is not in the batch and changes from call to call, as after a graph break or "
+    "when the model is given NumPy arrays"
+)
+_CHANGED = "the model's arguments keep differing from what the pipeline's `inputs` gave for the batch"
+
+
+class InputStage(nn.Module):
+    """`reasons` has, for each of the graph's tables, why its ids are not made here; or None."""
+
+    def __init__(self, graph: fx.GraphModule, reasons: list[tuple[Record, str | None]], routes: bool) -> None:
+        super().__init__()
+        self.graph, self.reasons = graph, reasons
+        self.routes = routes  # whether its first result is a request to other ranks
+        self.operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
+
+    def forward(self, *inputs: Any) -> Sequence[Any]:
+        if _running.feeder is not None and (outputs := _running.feeder.take(self, inputs)) is not None:
+            return outputs
+        with profiled("fxembed::input_stage"):
+            return self.graph(*inputs)
+
+
+class Feeder:
+    """Stands between a model and its pipelines. It serves the first forward pass after each batch."""
+
+    def __init__(self) -> None:
+        self.recipes: dict[bool, Recipe | None] = {}  # to prepare batches with, in training and in evaluation
+        self.work = 0  # of the latest input stage: its operations, times the values that it reads
+        self._known: dict[bool, Recipe] = {}
+        self._expected: tuple[Sequence[Any], Prepared | None, str | None] | None = None
+        self._call: tuple[Sequence[Any], bool] | None = None
+        self._misses = 0
+
+    def expect(self, batch: Sequence[Any], prepared: Prepared | None, why_not: str | None) -> None:
+        """`why_not`: the pipeline's reason to prepare nothing."""
+        self._expected = batch, prepared, why_not
+
+    def forget(self) -> None:
+        self._expected = None
+
+    @contextmanager
+    def running(self, arguments: Sequence[Any], training: bool) -> Iterator[None]:
+        self._call, _running.feeder = (arguments, training), self if self._expected else None
+        try:
+            yield
+        finally:
+            self._call = self._expected = _running.feeder = None
+
+    def take(self, stage: InputStage, inputs: Sequence[Any]) -> Sequence[Any] | None:
+        if self._expected is None:
+            _report(stage, "a graph break, and another lookup, come before it")
+            return None
+        assert self._call is not None
+        (batch, prepared, why_not), (arguments, training), self._expected = self._expected, self._call, None
+        if prepared is not None and prepared.fits(stage, inputs):
+            self._misses = 0
+            _report(stage, None)
+            return prepared.outputs
+        self.work = stage.operations * max(
+            (t.numel() for t in inputs if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)),
+            default=0,
+        )
+        known = self._known.get(training)
+        steady = known is None or known.stage is not stage or known.has_the_constants(inputs)
+        self._known[training] = recipe = Recipe(stage, inputs, batch, arguments)
+        self.recipes[training] = recipe if steady else None
+        self._misses += why_not is None and known is not None and known.stage is stage
+        if self._misses >= _PATIENCE:
+            why_not = _CHANGED if steady else _OUTSIDE
+            if self._misses == _PATIENCE and stage.routes:
+                warnings.warn(f"fxembed: the pipeline hides no wait, since {why_not}.", stacklevel=2)
+        _report(stage, why_not if steady else _OUTSIDE)
+        return None
+
+
+def _report(stage: InputStage, why_not: str | None) -> None:
+    for record, reason in stage.reasons:
+        record.overlap_reason = reason or why_not
+
+
+class _Running(threading.local):
+    feeder: Feeder | None = None
+
+
+_running = _Running()
