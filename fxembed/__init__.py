@@ -13,8 +13,11 @@ _HOMES = {
     "Report": "report",
     "explain": "report",
     "pipeline": "pipelining.loop",
+    "full_state_dict": "checkpoint",
+    "load": "checkpoint",
     "plan": "planner",
     "restore": "transformation",
+    "save": "checkpoint",
     "td_to_kjt": "convert",
     "transform": "transformation",
 }
@@ -22,6 +25,9 @@ _HOMES = {
 if TYPE_CHECKING:
     from . import optim as optim
     from . import passes as passes
+    from .checkpoint import full_state_dict as full_state_dict
+    from .checkpoint import load as load
+    from .checkpoint import save as save
     from .convert import td_to_kjt as td_to_kjt
     from .jagged import KeyedJagged as KeyedJagged
     from .pipelining.loop import pipeline as pipeline

@@ -84,6 +84,23 @@ def keep_from_reducer(ddp: Any, names: set[str]) -> None:
     ddp._build_params_for_reducer = parameters
 
 
+def child(module: Any, name: str) -> Any:
+    """The submodule of that name, or None. Unlike `getattr`, it runs none of the user's code."""
+    return None if module is None else module._modules.get(name)
+
+
+def wrapped_as(module: Any) -> str | None:
+    """For a wrapper made by `torch.compile` or for data parallelism, its name for the module inside."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return "module"
+    return None if child(module, "_orig_mod") is None else "_orig_mod"
+
+
+def copy_module_versions(state: Any, to: Any, rename: Callable[[str], str]) -> None:
+    """A `state_dict` carries each module's version, by which some convert old entries on loading."""
+    to._metadata = {rename(path): facts for path, facts in getattr(state, "_metadata", {}).items()}
+
+
 def has_memory(tensor: Tensor) -> bool:
     """False of the gradients under `is_grads_batched`."""
     return torch._C._has_storage(tensor)

@@ -68,7 +68,7 @@ class Ranks:
 
     def raise_together(self, error: BaseException | None) -> None:
         """Raise on every rank if any has an error."""
-        kinds = (IndexError, ValueError, TypeError, FileNotFoundError, RuntimeError)
+        kinds = (IndexError, ValueError, TypeError, FileNotFoundError, FileExistsError, OSError)
         kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
         reports = self.gather(None if error is None else (kind, str(error) or repr(error)))
         if error is not None:

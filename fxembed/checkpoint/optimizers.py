@@ -1,0 +1,129 @@
+"""An optimizer's state and settings by its parameters' names, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..sharding.tensor import Sharded, local_of
+from ..sharding.updates import fit_state
+from ..step import UpdatesRowsItself
+from .weights import differences, in_slabs, original_name, stored_shape
+
+Record = dict[str, Any]  # all of an optimizer but its state's tensors, which it names
+
+
+class NamedOptimizer:
+    def __init__(self, optimizer: Optimizer, number: int, names: Mapping[int, str]) -> None:
+        self._optimizer, self._number = optimizer, number
+        self._kind = type(optimizer).__name__
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if strays := [p for p in parameters if id(p) not in names]:
+            raise ValueError(
+                f"{self._kind} has a {list(strays[0].shape)} parameter that is not the model's, and so has "
+                "no name. Pass a module that holds them all, such as an nn.ModuleDict."
+            )
+        self._parameters = {names[id(p)]: p for p in parameters}
+        self._groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+
+    def take_apart(self) -> tuple[Record, dict[str, Tensor]]:
+        fit_state(self._optimizer)
+        whole, tensors = self._optimizer.state_dict(), {}
+        groups = list(zip(whole["param_groups"], self._groups))
+        names = {key: name for group, its_names in groups for key, name in zip(group["params"], its_names)}
+        record: Record = {
+            "kind": self._kind,
+            "groups": [{**group, "params": its_names} for group, its_names in groups],
+            "state": {names[key]: dict(state) for key, state in whole["state"].items() if key in names},
+            "tensors": {},
+            "shared": {key: state for key, state in whole["state"].items() if key not in names},
+            "other": {key: value for key, value in whole.items() if key not in ("state", "param_groups")},
+        }
+        for name, state in record["state"].items():
+            for key, value in state.items():
+                if type(value) is Tensor and value.is_sparse:  # as momentum, which another plan may shard
+                    value = value.to_dense()
+                if in_slabs(stored := f"optimizer{self._number}/{name}/{key}", value):
+                    tensors[stored], record["tensors"][stored], state[key] = value, (name, key), None
+        return record, tensors
+
+    def why_unfit(self, record: Record) -> str:
+        if record["kind"] != self._kind:
+            return f"it holds the state of {record['kind']}, but the optimizer is {self._kind}"
+        if len(record["groups"]) != len(self._groups):
+            return (
+                f"it has {len(record['groups'])} parameter groups, but {self._kind} has {len(self._groups)}"
+            )
+        ours, theirs = (
+            {name: f"in group {at}" for at, names in enumerate(groups) for name in names}
+            for groups in (self._groups, [group["params"] for group in record["groups"]])
+        )
+        return differences(ours, f"in {self._kind}", theirs, "in the checkpoint")
+
+    def room_for(self, record: Record, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Tensors to read the state into: the optimizer's own where it has them, so none is held twice."""
+        room = {}
+        for stored, (name, key) in record["tensors"].items():
+            p, wanted = self._parameters[name], outlines[stored]
+            device = p.device if wanted.dim() else torch.device("cpu")
+            cut = isinstance(p, Sharded) and wanted.shape in (stored_shape(p), stored_shape(p)[:1])
+            shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
+            local = local_of(self._optimizer.state.get(p, {}).get(key))
+            facts = (shape, wanted.dtype, device, torch.strided)
+            if type(local) is not Tensor or (local.shape, local.dtype, local.device, local.layout) != facts:
+                local = _empty(shape, wanted.dtype, device, local_of(p), self._optimizer)
+            room[stored] = Sharded(local, p.table) if cut else local
+        return room
+
+    def load(self, record: Record, tensors: Mapping[str, Tensor]) -> None:
+        optimizer, state = self._optimizer, record["state"]
+        for stored, (name, key) in record["tensors"].items():
+            state[name][key] = tensors[stored]
+        numbers = {name: number for number, name in enumerate(self._parameters)}
+        groups = []
+        for saved, group, names in zip(record["groups"], optimizer.param_groups, self._groups):
+            groups.append({key: _beside(value, group.get(key)) for key, value in saved.items()})
+            groups[-1]["params"] = [numbers[name] for name in names]
+            groups[-1].pop("param_names", None)  # they follow the wrappers, so the optimizer keeps its own
+        ours = isinstance(optimizer, UpdatesRowsItself)  # its `load_state_dict` would copy the state
+        given = {} if ours else {numbers[name]: values for name, values in state.items()}
+        optimizer.load_state_dict(
+            {**record["other"], "state": given | record["shared"], "param_groups": groups}
+        )
+        if ours:
+            optimizer.state.update({self._parameters[name]: values for name, values in state.items()})
+        for stored, (name, key) in record["tensors"].items():  # torch casts state to its parameter's dtype
+            values, read = optimizer.state[self._parameters[name]], tensors[stored]
+            if key != "step" and isinstance(values.get(key), Tensor) and values[key].dtype != read.dtype:
+                values[key] = _beside(read, values[key])
+
+
+def named_optimizers(model: nn.Module, given: Optimizer | Sequence[Optimizer] | None) -> list[NamedOptimizer]:
+    optimizers = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    names = {id(p): original_name(model, name) for name, p in model.named_parameters()}
+    named = []
+    for number, optimizer in enumerate(optimizers):
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"optimizer= takes a torch Optimizer or a list of them, but got {type(optimizer).__name__}. "
+                "Other state goes in `extra=`."
+            )
+        named.append(NamedOptimizer(optimizer, number, names))
+    return named
+
+
+def _empty(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, p: Tensor, optimizer: Optimizer
+) -> Tensor:
+    """torch's fused steps need state with its parameter's strides."""
+    if shape == p.shape and not isinstance(optimizer, UpdatesRowsItself):
+        return torch.empty_like(p, dtype=dtype, device=device)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _beside(value: Any, other: Any) -> Any:
+    return value.to(other.device) if isinstance(value, Tensor) and isinstance(other, Tensor) else value

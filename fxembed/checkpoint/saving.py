@@ -1,0 +1,157 @@
+"""`save` and `load`."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import folder
+from .optimizers import NamedOptimizer, named_optimizers
+from .team import Team
+from .weights import differences, in_slabs, original_name, outline
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+
+def save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a checkpoint that `load` reads under any plan, on any number of ranks.
+
+        fxembed.save("runs/latest", model, optimizer, extra={"step": step})
+
+    Every rank that shares the model must call it. A checkpoint that is there already stays whole until the
+    new one is.
+
+    path: a folder for this checkpoint alone, which all ranks can reach.
+    optimizer: one, or a list.
+    extra: small values for `load` to return, such as a step count or a scheduler's state. Rank 0's are kept.
+    """
+    from . import slabs
+
+    team, fresh = Team(model), None
+    with ExitStack() as stack:
+        with team.together():
+            path = _local(path)
+            tensors, values = _contents(model, named_optimizers(model, optimizer), extra)
+            if team.rank == 0:
+                fresh = stack.enter_context(folder.fresh_save(path))
+        outlines = {name: outline(tensor) for name, tensor in tensors.items()}
+        name, first = team.from_first((fresh and fresh.name, outlines))
+        fresh = path / name
+        with team.together():
+            if differing := differences(outlines, f"on rank {team.rank}", first, "on rank 0"):
+                raise ValueError(f"The ranks must save the same model and optimizers: {differing}.")
+            if not fresh.is_dir():
+                raise folder.unshared(fresh)
+        with team.together():
+            written = slabs.write(fresh, tensors, team.rank, team.size)
+            files = folder.seal(fresh, slabs.files_of(written))
+        shares = team.to_first((written, files))
+        with team.together():
+            if team.rank == 0:
+                slabs.finish(fresh, [written for written, _ in shares])
+                (fresh / folder.VALUES).write_bytes(values)
+                files = {name: facts for _, files in shares for name, facts in files.items()}
+                folder.switch_to(fresh, files | folder.seal(fresh, [folder.METADATA, folder.VALUES]))
+            stack.close()  # so that no rank returns while old saves are still being removed
+
+
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
+    """Read what `save` wrote into the model and its optimizers, in place, and return its `extra`.
+
+    Every rank that shares the model must call it. Load only checkpoints that you trust: they hold pickles.
+    Before anything is changed, all ranks raise `FileNotFoundError` if there is no checkpoint, and
+    `ValueError` if it is damaged or does not fit.
+
+    optimizer: as given to `save`, with or without state of its own. With none, only the model is loaded.
+    """
+    from . import slabs
+
+    team = Team(model)
+    with ExitStack() as stack:
+        with team.together():
+            path, optimizers = _local(path), named_optimizers(model, optimizer)
+            if team.rank == 0:
+                stack.enter_context(folder.locked(path, writing=False))
+        with team.together():
+            manifest = folder.read_manifest(path)
+        first = team.from_first(manifest)
+        with team.together():
+            if manifest != first:
+                raise ValueError(f"{str(path)!r} is not the checkpoint that rank 0 is loading.")
+            folder.verify(path, manifest, team.rank, team.size)
+        with team.together():
+            reader = slabs.Reader(path / manifest.save)
+            values = torch.load(path / manifest.save / folder.VALUES, "cpu", weights_only=False)
+            state = model.state_dict()
+            names = {key: original_name(model, key) for key in state}
+            tensors = {names[key]: value for key, value in state.items() if in_slabs(names[key], value)}
+            ours = {name: outline(tensors[name]) if name in tensors else "present" for name in names.values()}
+            if why := _why_unfit(ours, optimizers, values, reader.outlines):
+                raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.")
+            for each, record in zip(optimizers, values["optimizers"]):
+                tensors |= each.room_for(record, reader.outlines)
+        with team.together():
+            reader.read_into(tensors)
+            state.update({key: values["model"][name] for key, name in names.items() if name not in tensors})
+            model.load_state_dict(state)  # for its hooks; it skips the copy of a tensor onto itself
+            for each, record in zip(optimizers, values["optimizers"]):
+                each.load(record, tensors)
+    return values["extra"]
+
+
+def _local(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path):
+        raise ValueError(f"A checkpoint needs a folder on a file system, but got {path!r}.")
+    return Path(path)
+
+
+def _contents(
+    model: nn.Module, optimizers: list[NamedOptimizer], extra: Mapping[str, Any] | None
+) -> tuple[dict[str, Tensor], bytes]:
+    """The tensors by their stored names, and a pickle of all else."""
+    if not isinstance(extra, Mapping | None):
+        raise TypeError(f"extra= takes a dict, but got {type(extra).__name__}.")
+    state = {original_name(model, key): value for key, value in model.state_dict().items()}
+    tensors = {name: value for name, value in state.items() if in_slabs(name, value)}
+    values: dict[str, Any] = {
+        "weights": list(tensors),
+        "model": {name: value for name, value in state.items() if name not in tensors},
+        "optimizers": [],
+        "extra": dict(extra or {}),
+    }
+    for optimizer in optimizers:
+        record, its_tensors = optimizer.take_apart()
+        values["optimizers"].append(record)
+        tensors |= its_tensors
+    torch.save(values, pickled := io.BytesIO())
+    return tensors, pickled.getvalue()
+
+
+def _why_unfit(
+    ours: dict[str, str],
+    optimizers: list[NamedOptimizer],
+    values: dict[str, Any],
+    outlines: dict[str, Tensor],
+) -> str:
+    theirs = {name: outline(outlines[name]) for name in values["weights"]}
+    theirs |= dict.fromkeys(values["model"], "present")
+    if why := differences(ours, "in the model", theirs, "in the checkpoint"):
+        return why
+    if optimizers and len(optimizers) != len(records := values["optimizers"]):
+        kinds = " and ".join(record["kind"] for record in records) or "no optimizer"
+        return f"it was saved with {kinds}, but `load` was given {len(optimizers)}"
+    return "; ".join(filter(None, map(NamedOptimizer.why_unfit, optimizers, values["optimizers"])))

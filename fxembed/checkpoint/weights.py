@@ -1,0 +1,78 @@
+"""A model's state under the names that it has without `torch.compile` and DDP around it, or its parts."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..sharding.tensor import Sharded, joined, local_of
+from .team import Team
+
+
+def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, Any]:
+    """A copy of the whole model's state on the CPU, which the untransformed model loads strictly.
+
+    With sharded tables every rank must call it.
+
+    rank: the one rank, among those that share the model, to get it. The others get an empty dict.
+    """
+    if rank is not None and rank not in range((team := Team(model)).size):
+        raise ValueError(f"rank={rank!r} is not one of the {team.size} that share the model.")
+    device = torch.device("cpu" if rank is None or rank == team.rank else "meta")
+    state, full = model.state_dict(), OrderedDict()
+    for key, value in state.items():
+        if isinstance(value, Sharded):
+            value = joined(value, device)
+        elif isinstance(value, Tensor):
+            value = value.to(device, copy=True)
+        full[original_name(model, key)] = value
+    torch_internals.copy_module_versions(state, full, lambda path: original_name(model, path))
+    return full if device.type == "cpu" else {}
+
+
+def original_name(model: nn.Module, key: str) -> str:
+    kept, owner = [], model
+    for part in key.split("."):
+        if part != torch_internals.wrapped_as(owner):
+            kept.append(part)
+        owner = torch_internals.child(owner, part)
+    return ".".join(kept)
+
+
+def stored_shape(tensor: Tensor) -> torch.Size:
+    return torch.Size(
+        tensor.table.placement.shape[: tensor.dim()] if isinstance(tensor, Sharded) else tensor.shape
+    )
+
+
+def in_slabs(name: str, value: Any) -> bool:
+    """Whether it is stored as a tensor, and read in place. Anything else is pickled from rank 0."""
+    if not isinstance(value, Tensor) or name.rpartition(".")[2] == "_extra_state":
+        return False
+    if not torch_internals.is_plain(local := local_of(value)):
+        raise TypeError(f"{name!r} is a {type(local).__name__}, which a checkpoint cannot hold.")
+    if local.is_meta:
+        raise ValueError(
+            f"{name!r} is on the meta device. Call `fxembed.transform` first, to give it memory."
+        )
+    return isinstance(value, Sharded) or (value.layout == torch.strided and not value.is_quantized)
+
+
+def outline(tensor: Tensor) -> str:
+    """What two tensors must have in common for one to stand in for the other."""
+    return f"a {list(stored_shape(tensor))} {tensor.dtype} tensor"
+
+
+def differences(ours: Mapping[str, str], here: str, theirs: Mapping[str, str], there: str) -> str:
+    """The first few, in words. Empty if there are none."""
+    found = [
+        f"{name!r} is {ours.get(name, 'absent')} {here}, but {theirs.get(name, 'absent')} {there}"
+        for name in {**ours, **theirs}
+        if ours.get(name) != theirs.get(name)
+    ]
+    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")
