@@ -40,7 +40,9 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     effects = Effects(gm, set(calls))
     late, units = why_late(effects, context, routes), exchanges(gm)
     free = (unit for unit in units if unit[0] in routes and unit[0] not in late)
-    first: list[Any] = next((unit for unit in free if unit is units[0] or not effects.region[unit[0]]), [None])
+    first: list[Any] = next(
+        (unit for unit in free if unit is units[0] or not effects.region[unit[0]]), [None]
+    )
 
     wanted = {first[0]}
     reasons: dict[int, tuple[Record, str | None]] = {}
