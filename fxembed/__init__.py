@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "KeyedJagged": "jagged",
     "Plan": "planner",
+    "Prune": "pruning.options",
     "Report": "report",
     "explain": "report",
     "pipeline": "pipelining.loop",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from .pipelining.loop import pipeline as pipeline
     from .planner import Plan as Plan
     from .planner import plan as plan
+    from .pruning.options import Prune as Prune
     from .report import Report as Report
     from .report import explain as explain
     from .transformation import restore as restore

@@ -185,7 +185,9 @@ class Entry:
     def _capture(self, compiling: bool) -> Captured:
         recognise_functions()
         self._has_collections = any(map(is_collection, self.model.modules()))
-        self._exchanges_with = next((weight.table.ranks for weight in sharded_weights(self.model)), None)
+        self._exchanges_with = next(
+            (w.table.ranks for w in sharded_weights(self.model) if w.table.is_shared), None
+        )
         for path, table in table_modules(self.model):
             if (weight := own_weight(table)) is not None:
                 register(weight, path or type(table).__name__)

@@ -17,10 +17,12 @@ from .inductor import Calling, compile_dense_stage
 from .lookup import TableBatchedLookup
 from .passes import DEFAULT, Pass
 from .passes.context import Context
+from .passes.prune import prune
 from .passes.schedule import schedule
 from .passes.shard import shard
 from .passes.stage import stage
 from .pipelining.stage import InputStage
+from .pruning.lookup import CheckIds
 from .sharding.lookup import RouteIds
 from .tables import Record
 
@@ -92,7 +94,7 @@ def compile_graph(
         context.note(f"A graph break: {reason}")
     try:
         passes = DEFAULT if options.passes is None else options.passes
-        gm = _run_passes(gm, context, [*passes, shard, stage, schedule])
+        gm = _run_passes(gm, context, [*passes, prune, shard, stage, schedule])
     except Exception as error:
         return _raising(error)
     if options.strict and context.left_alone:
@@ -138,7 +140,7 @@ def _id_lists(gm: fx.GraphModule) -> list[fx.Node]:
             outer = dict(zip(module.graph.graph.find_nodes(op="placeholder", sort=True), node.args))
             lists |= {outer[inner] for inner in _id_lists(module.graph)}
             continue
-        elif node.op == "call_module" and isinstance(module, TableBatchedLookup | RouteIds):
+        elif node.op == "call_module" and isinstance(module, TableBatchedLookup | RouteIds | CheckIds):
             _, ids, offsets, weights = node.args
         else:
             continue

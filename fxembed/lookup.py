@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from . import kernels, step, torch_internals
 from .call import Lookup, Output, lay_out
-from .gradient import Held, RowGradient, form_all
+from .gradient import Held, RowGradient, add_to_wrapper, form_all, require_plain_backward
 from .kernels import reference
 from .kernels.interface import Backend, BagGradients, Bags, Inputs, Layout, Piece, Pooling
+from .sharding.tensor import Sharded, local_of
 from .tables import Record, register, why_not_weight
 
 ID_DTYPES = (torch.int32, torch.int64)
@@ -33,6 +34,7 @@ class Binding:
     shapes: list[torch.Size]  # of the tables
     # The last "tables" may be rows fetched from other ranks. For each: whether row i is simply bag i.
     fetched: Sequence[bool] = ()
+    has_wrappers: bool = False  # whether some tables are `Sharded`, around the rows that are read
 
 
 class TableBatchedLookup(nn.Module):
@@ -143,14 +145,15 @@ class PoolRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, binding: Binding, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(binding.records)
-        outputs = binding.backend.lookup(bags, tensors[:count])
+        ctx.rows = list(map(local_of, tensors[:count])) if binding.has_wrappers else tensors[:count]
+        outputs = binding.backend.lookup(bags, ctx.rows)
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
         # the gradient of per-sample weights needs its table to stay as it is.
         ctx.binding, ctx.bags, ctx.tables, ctx.weights = binding, bags, tensors[:count], tensors[count:]
         ctx.waiting = set(range(len(outputs))).difference(binding.frozen_outputs)
         features = [binding.layout.features[index] for index in _weighted(bags)] if ctx.weights else []
         learned = [f.table for f, need in zip(features, ctx.needs_input_grad[2 + count :]) if need]
-        ctx.versions = {table: torch_internals.version(tensors[table]) for table in learned}
+        ctx.versions = {table: torch_internals.version(ctx.rows[table]) for table in learned}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(outputs[at] for at in binding.frozen_outputs))
         return tuple(outputs)
@@ -162,13 +165,15 @@ class PoolRows(torch.autograd.Function):
         given = {at: gradient for at, gradient in enumerate(output_gradients) if gradient is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
+        if binding.has_wrappers:
+            require_plain_backward(table for table, need in zip(tables, needed) if need)
         bags, weights = _take_inputs(ctx, given)
         if torch.is_grad_enabled() or not torch_internals.has_memory(next(iter(given.values()))):
-            return None, None, *_differentiable_backward(bags, tables, weights, needed, output_gradients)
+            return None, None, *_differentiable_backward(bags, ctx.rows, weights, needed, output_gradients)
         gradients = binding.backend.gather(bags, output_gradients)
         results: list[Tensor | None] = [None] * len(needed)
         if weights:
-            flat = binding.backend.weight_gradients(gradients, tables).to(binding.layout.dtype)
+            flat = binding.backend.weight_gradients(gradients, ctx.rows).to(binding.layout.dtype)
             for at, (index, like) in enumerate(zip(_weighted(bags), weights), len(tables)):
                 if needed[at] and output_gradients[binding.layout.features[index].output] is not None:
                     results[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
@@ -184,7 +189,7 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
             "Trying to backward through the graph a second time. Pass retain_graph=True first."
         )
     for table, version in ctx.versions.items():
-        if torch_internals.version(ctx.tables[table]) != version:
+        if torch_internals.version(ctx.rows[table]) != version:
             name = ctx.binding.records[table].name
             raise RuntimeError(
                 f"Table {name!r} was modified by an inplace operation since its weighted lookup."
@@ -229,7 +234,9 @@ def _deliver(
         if not (pieces and needed[at] and table.requires_grad):
             continue
         held = Held(record, backend, shape, dtype, device, sparse, pieces)
-        if not plain:
+        if isinstance(table, Sharded):
+            add_to_wrapper(table, replace(held, shape=table.local.shape, sparse=False))
+        elif not plain:
             results[at] = held.form("its gradient was asked for through `autograd.grad` or `inputs=`")
         elif torch_internals.is_watched(table):
             results[at] = held.form("its weight has a gradient hook, or is computed")

@@ -55,7 +55,7 @@ class Filler:
         height = max(_SLAB // max(width, 1), 1)
         for start in range(rows.start - rows.start % height, rows.stop, height):
             slab = torch.zeros(min(height, count - start), width, device="cpu")
-            with self._seeded(f"{path} {start}"):
+            with seeded(f"{path} {start}", self._seed):
                 if self._init:
                     self._init(path, slab)
                 else:
@@ -96,11 +96,11 @@ class Filler:
         for path, module in reversed(list(self._model.named_modules())):  # as in `__init__`, the parts first
             reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
             if path in owners and reset:
-                with self._seeded(path):
+                with seeded(path, self._seed):
                     reset()
         for name, tensor in blank.items():
             if self._init and _is_unset(tensor):
-                with self._seeded(name):
+                with seeded(name, self._seed):
                     self._init(name, tensor)
             if _is_unset(tensor):
                 raise ValueError(
@@ -108,11 +108,12 @@ class Filler:
                     "device, or fill it in the `init=` function given to `transform`."
                 )
 
-    @contextmanager
-    def _seeded(self, key: str) -> Iterator[None]:
-        with torch.random.fork_rng([]), torch.no_grad():
-            torch.default_generator.manual_seed(zlib.crc32(key.encode(), self._seed))
-            yield
+
+@contextmanager
+def seeded(key: str, seed: int) -> Iterator[None]:
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(zlib.crc32(key.encode(), seed))
+        yield
 
 
 def _unset(tensor: Tensor) -> float:

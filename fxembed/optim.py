@@ -23,7 +23,7 @@ from .gradient import RowGradient
 from .kernels.interface import Rule, Settings, Target
 from .kernels.reference import apply_rule
 from .sharding.tensor import Sharded, local_of
-from .sharding.updates import fit_state, is_split_by_column, update_across_columns
+from .sharding.updates import fit_state, is_split_by_column, shapes_of, update_across_columns
 from .step import Group, Update, UpdatesRowsItself, adam_settings, run_updates
 from .tables import TableModule, own_weight, record_of
 
@@ -81,8 +81,11 @@ class _RowOptimizer(UpdatesRowsItself):
         saved = [state_dict["state"].get(key) for group in groups for key in group["params"]]
         loaded = [(p, state) for p, state in zip(parameters, saved) if state]
         for p, state in loaded:
-            shapes = [state[key].shape if key in state else None for key in self._state_keys]
-            if shapes != _state_shapes(p, self._table_rule if state["is_table"] else self._dense_rule):
+            shapes = _state_shapes(p, self._table_rule if state["is_table"] else self._dense_rule)
+            if any(
+                key not in state or state[key].shape not in shapes_of(p, len(shape))
+                for key, shape in zip(self._state_keys, shapes)
+            ):
                 raise ValueError(f"This state does not fit {name} and a parameter of shape {list(p.shape)}.")
         super().load_state_dict(state_dict)
         for p, state in loaded:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -12,8 +12,9 @@ from .compiler import Options
 from .materialise import Init
 from .passes import Pass
 from .planner import Plan
+from .pruning.install import checked
+from .pruning.options import Prune
 from .sharding.install import gather_tables, place_tables, ranks_for
-from .sharding.ranks import Ranks
 from .sharding.tensor import sharded_weights
 from .tables import record_of
 
@@ -26,6 +27,7 @@ def transform(
     compile: bool = False,
     plan: Plan | None = None,
     process_group: torch.distributed.ProcessGroup | None = None,
+    prune: Mapping[str, Prune] | None = None,
     init: Init | None = None,
     device: torch.device | str | None = None,
     passes: Sequence[Pass] | None = None,
@@ -44,6 +46,7 @@ def transform(
     compile: hand the dense layers to Inductor, as `torch.compile` would.
     plan: how to shard the tables, in place of `fxembed.plan(model)`.
     process_group: the ranks to shard over, in place of all.
+    prune: a `Prune` for each table, by path, that is to have fewer rows than ids.
     init: for a model on `meta`: `init(name, tensor)` fills a slab of a table's rows, in place.
     device: where to put a model that is on `meta`.
     passes: the graph passes to run, in place of `fxembed.passes.DEFAULT`.
@@ -58,24 +61,30 @@ def transform(
     options = Options(kernel, None if passes is None else tuple(passes), strict, {} if compile else None)
     options.check()
 
-    if (sharded := sharded_weights(model)) and plan is None and process_group is None:
-        ranks: Ranks | None = sharded[0].table.ranks
-        for weight in sharded:
+    weights = sharded_weights(model)
+    if weights and plan is None and process_group is None and prune is None:
+        ranks = next((weight.table.ranks for weight in weights if weight.table.is_shared), None)
+        for weight in weights:
             weight.table.kernel = kernel
             weight.table.calls.clear()
+    elif pruned := [weight.table.name for weight in weights if weight.table.pruned]:
+        raise ValueError(
+            f"Table {pruned[0]!r} is pruned already. For another plan, `fxembed.save` this model and load "
+            "that into a new one."
+        )
     else:
-        ranks = ranks_for(plan, process_group)
+        ranks, chosen = ranks_for(plan, process_group), checked(model, prune)
         gather_tables(model)
-        place_tables(model, ranks, plan, kernel, init, device)
+        place_tables(model, ranks, plan, chosen, kernel, init, device)
     return capture(model, methods, options, ranks)
 
 
 def restore(model: Model) -> Model:
     """Undo `transform`, in place, and return the plain PyTorch model with its trained weights.
 
-    With sharded tables every rank must call it, and gets the whole of each.
+    With sharded tables every rank must call it, and gets the whole of each. A pruned table's module is
+    replaced with one that maps ids to the rows that are left.
     """
-    gather_tables(model)
     for record in filter(None, map(record_of, model.parameters())):
-        record.sharding = None
-    return release(model)
+        record.sharding = record.pruning = None
+    return gather_tables(release(model))  # type: ignore[return-value]

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..sharding.tensor import Sharded, joined, local_of
+from ..pruning.pruner import Pruner
+from ..sharding.tensor import Sharded, local_of, logical
 from .team import Team
 
 
 def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, Any]:
     """A copy of the whole model's state on the CPU, which the untransformed model loads strictly.
 
-    With sharded tables every rank must call it.
+    With sharded tables every rank must call it. A pruned table comes at its full size.
 
     rank: the one rank, among those that share the model, to get it. The others get an empty dict.
     """
@@ -25,9 +26,14 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
         raise ValueError(f"rank={rank!r} is not one of the {team.size} that share the model.")
     device = torch.device("cpu" if rank is None or rank == team.rank else "meta")
     state, full = model.state_dict(), OrderedDict()
+    pruners = {
+        path for path, module in model.named_modules(remove_duplicate=False) if isinstance(module, Pruner)
+    }
     for key, value in state.items():
+        if key.rpartition(".")[0] in pruners:
+            continue
         if isinstance(value, Sharded):
-            value = joined(value, device)
+            value = logical(value, device)
         elif isinstance(value, Tensor):
             value = value.to(device, copy=True)
         full[original_name(model, key)] = value

@@ -44,7 +44,7 @@ class Context:
         """A copy of a graph has other nodes and tensors, so it starts afresh."""
 
     def has_sharded_tables(self) -> bool:
-        return any(isinstance(tensor, Sharded) for tensor in self.tensors.values())
+        return any(isinstance(tensor, Sharded) and tensor.table.is_shared for tensor in self.tensors.values())
 
     def name(self, weight: Tensor, default: str) -> str:
         return self._names.get(id(weight), default)

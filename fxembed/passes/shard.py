@@ -1,8 +1,9 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from ..lookup import TableBatchedLookup
 from ..sharding import lookup as steps
@@ -18,19 +19,23 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     After:   request = route_ids(tables, ids, offsets, weights)
              outputs = wait_rows(send_rows(look_up_shards(wait_ids(send_ids(request)))), tables)
 
+    With pruned tables, `map_ids` follows `wait_ids`.
     A sharded lookup that no call covers gets an exchange of its own. This pass always runs, after the rest.
     """
     context = context_of(gm)
-    if not context.has_sharded_tables():
+    if not any(isinstance(tensor, Sharded) for tensor in context.tensors.values()):
         return gm
-    alone = {found.node: found for found in find_lookups(gm, context) if isinstance(found.weight, Sharded)}
-    for node in list(gm.graph.nodes):
-        call = gm.get_submodule(node.target) if node.op == "call_module" else None
-        if isinstance(call, TableBatchedLookup):
-            if any(isinstance(context.tensors.get(table), Sharded) for table in node.args[0]):
-                _expand(gm, node, call)
-        elif node in alone:
-            given, lookup = arguments(node), alone[node].lookup
+    for node in batched_calls(gm):
+        if weights := [
+            weight for weight in map(context.tensors.get, node.args[0]) if isinstance(weight, Sharded)
+        ]:
+            mapping = [(steps.map_ids,)] if any(weight.table.pruned for weight in weights) else []
+            start = [(steps.send_ids, False), (steps.wait_ids,), *mapping]
+            rest = [(steps.look_up_shards,), (steps.send_rows,), (steps.wait_rows, node.args[0])]
+            expand(gm, node, "route_ids", steps.RouteIds, [*start, *rest])
+    for found in find_lookups(gm, context):
+        if isinstance(found.weight, Sharded):
+            node, given, lookup = found.node, arguments(found.node), found.lookup
             inputs = (given.get(key) for key in ("weight", "input", "offsets", "per_sample_weights"))
             node.args, node.kwargs = ((0, int(lookup.pooling), *lookup[2:]), *inputs), {}
             node.target = steps.look_up_alone
@@ -38,15 +43,26 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     return gm
 
 
-def _expand(gm: fx.GraphModule, node: Any, call: TableBatchedLookup) -> None:
-    first: dict[Any, int] = {}
-    repeats = [first.setdefault(key, at) for at, key in enumerate(zip(call.lookups, *node.args[1:]))]
-    name = node.target.replace("batched_lookup", "route_ids")
+def batched_calls(gm: fx.GraphModule) -> list[Any]:
+    nodes = gm.graph.find_nodes(op="call_module")
+    return [node for node in nodes if isinstance(gm.get_submodule(node.target), TableBatchedLookup)]
+
+
+def expand(
+    gm: fx.GraphModule, node: Any, name: str, first: Callable[..., nn.Module], rest: list[Any]
+) -> None:
+    """Replace a batched call with a module that takes its arguments, then a chain of functions.
+
+    Each of `rest` is a function, and the arguments that it takes after the result of the one before.
+    """
+    call: Any = gm.get_submodule(node.target)
+    seen: dict[Any, int] = {}
+    repeats = [seen.setdefault(key, at) for at, key in enumerate(zip(call.lookups, *node.args[1:]))]
     delattr(gm, node.target)
-    gm.add_submodule(name, steps.RouteIds(call, repeats))
+    gm.add_submodule(name := node.target.replace("batched_lookup", name), first(call, repeats))
     with gm.graph.inserting_before(node):
-        step = gm.graph.call_function(steps.send_ids, (gm.graph.call_module(name, node.args), False))
-        for function in (steps.wait_ids, steps.look_up_shards, steps.send_rows):
-            step = gm.graph.call_function(function, (step,))
-        node.replace_all_uses_with(gm.graph.call_function(steps.wait_rows, (step, node.args[0])))
+        step = gm.graph.call_module(name, node.args)
+        for function, *others in rest:
+            step = gm.graph.call_function(function, (step, *others))
+    node.replace_all_uses_with(step)
     gm.graph.erase_node(node)

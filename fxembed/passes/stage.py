@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..lookup import TableBatchedLookup
 from ..pipelining.stage import InputStage
+from ..pruning.lookup import CheckIds
 from ..sharding.lookup import RouteIds
 from ..tables import Record, register
 from .context import context_of
@@ -32,7 +33,7 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     calls = {
         node: module
         for node in gm.graph.find_nodes(op="call_module")
-        if isinstance(module := gm.get_submodule(node.target), TableBatchedLookup | RouteIds)
+        if isinstance(module := gm.get_submodule(node.target), TableBatchedLookup | RouteIds | CheckIds)
     }
     if not calls:
         return gm
@@ -47,7 +48,7 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     wanted = {first[0]}
     reasons: dict[int, tuple[Record, str | None]] = {}
     for node, module in calls.items():
-        call = module.call if isinstance(module, RouteIds) else module
+        call = module if isinstance(module, TableBatchedLookup) else module.call
         for lookup, *inputs in zip(call.lookups, *node.args[1:]):
             need = next((late[source] for source in (*inputs, *routes & {node}) if source in late), None)
             reason = need and f"its ids need {need}"

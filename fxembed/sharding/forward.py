@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
+from ..gradient import require_plain_backward
 from ..torch_internals import profiled, tree_leaves
-from .ranks import Notice, Ranks, Topic
+from .ranks import Ranks
 from .rounds import Round, Status
 from .routing import Request
 
@@ -77,7 +78,6 @@ class Forward:
         self.ranks, self.closed = ranks, False
         self.trained: dict[int, Round] = {}  # the rounds that have gradients, by when they ended
         self._round: Round | None = None  # under way
-        self._claim: Notice | None = None
         self._last = False
 
     def start(self, request: Request, last: bool) -> Round:
@@ -121,9 +121,9 @@ class Forward:
             if (early := ahead.ready) is not None:
                 # The rows go at once, beside a notice that says whether the batch is still the one prepared.
                 ahead.ready, self._round = None, early
-                wanted = request is not None and request is early.request
+                wanted = request is not None and early.still_stands_for(request)
                 claim = status._replace(asks=True) if wanted else Status(more=True, abandoned=ahead.abandoned)
-                self._claim = Notice(self.ranks, Topic.CLAIM, [claim] * self.ranks.size)
+                early.claim(claim)
                 if wanted:
                     return early
                 self._end(next(_clock))
@@ -134,14 +134,10 @@ class Forward:
             return started
 
     def _end(self, time: int) -> list[Tensor]:
-        ended, claim = self._round, self._claim
+        ended, self._round = self._round, None
         assert ended is not None
-        self._round = self._claim = None
         with self._closing_on_error():
-            statuses = ended.statuses
-            if claim is not None:
-                with profiled("fxembed::wait_rows"):
-                    statuses = [Status(*notice) for notice in claim.result()]
+            statuses = ended.latest_statuses()
             if not any(status.asks for status in statuses):
                 ended.join()
                 blocks = []
@@ -221,13 +217,6 @@ class _Fetched(torch.autograd.Function):
     @staticmethod
     @torch_internals.outside_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        plain = torch_internals.backward_fills_every_grad() and not torch.is_grad_enabled()
-        for weight in ctx.weights:
-            if not plain or torch_internals.is_watched(weight):
-                raise RuntimeError(
-                    f"Table {weight.table.name!r} is sharded, so its gradient exists only once a plain "
-                    "`backward()` has ended: gradient hooks, `autograd.grad`, `inputs=` and `create_graph` "
-                    f"cannot have it. Plan with `sharding={{{weight.table.name!r}: 'replicated'}}`."
-                )
+        require_plain_backward(ctx.weights)
         _Backward.of(ctx.forward_pass).add(ctx.forward_pass, ctx.time, gradients)
         return (None,) * len(ctx.needs_input_grad)

@@ -13,6 +13,7 @@ from .. import torch_internals
 from ..call import Lookup, Output
 from ..kernels.interface import Inputs, Pooling
 from ..lookup import TableBatchedLookup
+from ..pruning import lookup as pruned
 from .forward import Forward, forward_pass, open_forward
 from .rounds import Round
 from .routing import Request
@@ -49,6 +50,11 @@ def wait_ids(exchange: Exchange) -> Exchange:
     return exchange
 
 
+def map_ids(exchange: Exchange) -> Exchange:
+    exchange.round.map_ids()
+    return exchange
+
+
 def look_up_shards(exchange: Exchange) -> Exchange:
     exchange.round.look_up()
     return exchange
@@ -76,13 +82,16 @@ def look_up_alone(
         lookup, ids, offsets = lookup._replace(include_last_offset=True), *jagged[:2]
         weights = None if weights is None else weights.values()
     if lookup not in table.calls:
-        table.calls[lookup] = RouteIds(
-            TableBatchedLookup([table.name], [lookup], [Output((0,))], table.kernel), [0]
-        )
+        call = TableBatchedLookup([table.name], [lookup], [Output((0,))], table.kernel)
+        table.calls[lookup] = (RouteIds if table.is_shared else pruned.CheckIds)(call, [0])
+    if weights is not None and lookup.pooling == Pooling.MEAN:
+        raise NotImplementedError(f"Table {table.name!r} takes per-sample weights only with mode='sum'.")
+    if not table.is_shared:
+        return pruned.look_up_rows(
+            pruned.map_ids(table.calls[lookup]([weight], [ids], [offsets], [weights]))
+        )[0]
     alone = open_forward(table.ranks) is None
     with forward_pass(table.ranks) if alone else nullcontext():
-        if weights is not None and lookup.pooling == Pooling.MEAN:
-            raise NotImplementedError(f"Table {table.name!r} takes per-sample weights only with mode='sum'.")
         request = table.calls[lookup]([weight], [ids], [offsets], [weights])
         return wait_rows(send_ids(request, alone), [weight])[0]
 

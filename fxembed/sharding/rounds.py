@@ -40,6 +40,7 @@ class Round:
     ) -> None:
         self.ranks, self.request = ranks, request
         self._asked: list[list[Part]] = request.parts if request else [[]] * ranks.size
+        self._counted = _counted(request)
         head = [*status._replace(asks=request is not None), -1, -1, -1]
         if request:
             table = request.weights[0].table
@@ -51,10 +52,14 @@ class Round:
                 TABLE_DTYPES.index(dtypes[1]) if trained else -1,
             )
         with profiled("fxembed::exchange_ids"):
-            payloads = [[*head, *(field for part in parts for field in part)] for parts in self._asked]
+            payloads = [
+                [*head, *(field for part in parts for field in self._as_sent(part))] for parts in self._asked
+            ]
             self._sizes: Notice | None = Notice(ranks, topic, payloads)
         self.statuses: list[Status] = []
         self.before_sending: Callable[[], None] | None = None  # as when its ids were made on another stream
+        self._claim: Notice | None = None
+        self._mapped = False
         self._ids: Transfer | None = None
         self._rows: Transfer | None = None
         self._served: Served | None = None
@@ -65,6 +70,19 @@ class Round:
         return any(status.asks for status in self.statuses) and not any(
             status.failed for status in self.statuses
         )
+
+    def still_stands_for(self, request: Request) -> bool:
+        return request is self.request and _counted(request) == self._counted
+
+    def claim(self, status: Status) -> None:
+        """Say whether a round that began a batch early is still wanted."""
+        self._claim = Notice(self.ranks, Topic.CLAIM, [status] * self.ranks.size)
+
+    def latest_statuses(self) -> list[Status]:
+        if self._claim is not None:
+            with profiled("fxembed::wait_claims"):
+                self.statuses, self._claim = [Status(*notice) for notice in self._claim.result()], None
+        return self.statuses
 
     def send_ids(self) -> None:
         if self._sizes is None:
@@ -99,8 +117,17 @@ class Round:
             self._served = Served(self.ranks, [part for parts in self._given for part in parts], message)
         return self
 
-    def look_up(self) -> Round:
+    def map_ids(self) -> Round:
         self.wait_ids()
+        if self._served and not self._mapped:
+            self._mapped = True
+            if any(self.ranks.weights[part.table].table.pruned for parts in self._given for part in parts):
+                statuses = self.latest_statuses()  # a batch that has since changed must not be counted
+                self._served.map_ids(bool(s.asks) for s, parts in zip(statuses, self._given) for _ in parts)
+        return self
+
+    def look_up(self) -> Round:
+        self.map_ids()
         if self._served and self._answers is None:
             assert self._row_dtype is not None
             with profiled("fxembed::lookup"), torch.no_grad():
@@ -111,7 +138,9 @@ class Round:
         self.look_up()
         if self._answers is not None and self._rows is None:
             with profiled("fxembed::exchange_rows"):
-                self._rows = self._transfer(self._answers, self._given, self._asked, lambda part: part.size)
+                self._rows = self._transfer(
+                    self._answers, self._given, self._asked, lambda p: p.size * p.answered
+                )
         return self
 
     def take_rows(self) -> list[Tensor]:
@@ -126,8 +155,11 @@ class Round:
         self._kept, self._served = self._served, None
         rows = rows.to(request.dtype) if request else rows
         for part in (part for parts in self._asked for part in parts):
-            blocks.append(rows.as_strided((part.bags, part.width), (part.width, 1), start))
-            start += part.size
+            if part.answered:
+                blocks.append(rows.as_strided((part.bags, part.width), (part.width, 1), start))
+                start += part.size
+            else:
+                blocks.append(rows.new_zeros(()).expand(part.bags, part.width))
         return blocks
 
     def join(self) -> None:
@@ -162,6 +194,9 @@ class Round:
 
         return receive
 
+    def _as_sent(self, part: Part) -> Part:
+        return part._replace(counted=False) if part.counted and part.table not in self._counted else part
+
     def _average(self, parts: Sequence[Part], gradients: Sequence[Tensor | None]) -> Tensor:
         """The message of gradients, each divided by the number of ranks as DDP's are."""
         flat, zero = [self._empty(torch.float32)], torch.zeros(1, device=self._device)
@@ -182,6 +217,12 @@ class Round:
 
     def _empty(self, dtype: torch.dtype) -> Tensor:
         return torch.empty(0, dtype=dtype, device=self._device)
+
+
+def _counted(request: Request | None) -> set[int]:
+    """Its pruned tables that are in training."""
+    tables = [weight.table for weight in request.weights] if request else []
+    return {table.number for table in tables if table.pruned and table.pruned.counts_now()}
 
 
 def _widest(codes: Iterable[int]) -> torch.dtype | None:

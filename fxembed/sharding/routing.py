@@ -8,6 +8,7 @@ outputs are then an ordinary batched lookup in those matrices and in the replica
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -32,9 +33,12 @@ class Part(NamedTuple):
     bags: int
     ids: int
     offsets: int  # 0 where each id is a bag
-    weights: int  # 0, or as many as ids
+    weights: int  # 0, or as many as ids. With no offsets, they say how often each id occurs
     trained: int
     width: int
+    # A pruned table's ids go to every rank. One that holds none of it has a width of 0, and only counts them.
+    answered: int = True
+    counted: int = False
 
     @property
     def size(self) -> int:
@@ -82,7 +86,7 @@ class Request:
                         weight.table, pooled, weight.requires_grad and torch.is_grad_enabled()
                     )
                 fetches[key].features.append(index)
-        self._fetches = list(fetches.values())
+        self._fetches, self._repeats = list(fetches.values()), repeats
         self._asked: list[tuple[int, Part, list[Tensor], int]] = []  # of a rank, with its data, for a fetch
         self._own = [at for at, table in enumerate(tables) if not isinstance(table, Sharded)]
         self.weights = [table for table in tables if isinstance(table, Sharded)]
@@ -106,8 +110,9 @@ class Request:
     def finish(self, blocks: Sequence[Tensor], tables: Sequence[Tensor]) -> Sequence[Tensor]:
         """The call's outputs, given the answer to each part."""
         answers: list[list[Tensor]] = [[] for _ in self._fetches]
-        for (*_, at), block in zip(self._asked, blocks):
-            answers[at].append(block)
+        for (_, part, _, at), block in zip(self._asked, blocks):
+            if part.width:
+                answers[at].append(block)
         matrices = [*(tables[at] for at in self._own), *map(_combine, self._fetches, answers)]
         if not torch.is_grad_enabled():
             return self._binding.backend.lookup(self._bags, matrices)
@@ -117,14 +122,26 @@ class Request:
     def _ask(
         self, at: int, rank: int, like: Part, offsets: Tensor | None, ids: Tensor, weights: Tensor | None
     ) -> None:
-        rows, columns = self._fetches[at].table.placement.blocks[rank]
-        padding = like.padding - rows.start if like.padding in rows else NO_PADDING
+        table = self._fetches[at].table
+        rows, columns = table.placement.block(rank)
+        padding = table.pruned.padding_row(like.padding, table.name) if table.pruned else like.padding
         data = [tensor for tensor in (offsets, ids) if tensor is not None]
         if weights is not None:
-            data.append(weights.view(torch.int32))
+            data.append(weights if offsets is None else weights.view(torch.int32))
         count, ends = ids.shape[0], 0 if offsets is None else offsets.shape[0]
-        sizes = ends - 1 if ends else count, count, ends, 0 if weights is None else count
-        self._asked.append((rank, Part(*like[:2], padding, *sizes, like.trained, len(columns)), data, at))
+        part = Part(
+            *like[:2],
+            padding - rows.start if padding in rows else NO_PADDING,
+            ends - 1 if ends else count,
+            count,
+            ends,
+            0 if weights is None else count,
+            like.trained and bool(rows),
+            len(columns) if rows else 0,
+            rank == self.ranks.rank if table.placement.kind == "replicated" else bool(rows),
+            like.trained and table.pruned is not None,
+        )
+        self._asked.append((rank, part, data, at))
 
     def _ask_for_sums(self, at: int, bags: Bags) -> None:
         fetch = self._fetches[at]
@@ -133,7 +150,7 @@ class Request:
         like = _like(fetch, min(feature.pooling, Pooling.SUM), feature.padding)
         if feature.pooling == Pooling.MEAN:
             fetch.divisor = divisors(bags, index)  # type: ignore[assignment]
-        if placement.kind == "row_wise" and len(placement.ranks) > 1:
+        if _splits_ids(fetch.table):
             cuts, count = _constant(placement.cuts, ids.device), len(placement.ranks)
             holder = torch.bucketize(ids, cuts[1:], right=True)
             order = holder.to(torch.int16 if count < 2**15 else torch.int64).argsort(stable=True)
@@ -145,7 +162,7 @@ class Request:
             for rank, share in zip(placement.ranks, shares):
                 self._ask(at, rank, like, *share)
         else:
-            for rank in placement.ranks:
+            for rank in _asked_ranks(fetch.table):
                 self._ask(at, rank, like, offsets, ids, weights)
         for index in fetch.features:
             plain = {"pooling": Pooling.NONE, "padding": NO_PADDING, "rows": feature.bags}
@@ -163,8 +180,8 @@ class Request:
         for fetch in fetches:
             placement = fetch.table.placement
             bases += [base] * len(fetch.features)
-            cuts += [base + cut for cut in (placement.cuts[:-1] if placement.kind == "row_wise" else (0,))]
-            base += placement.shape[0]
+            cuts += [base + cut for cut in (placement.cuts[:-1] if _splits_ids(fetch.table) else (0,))]
+            base += fetch.table.shape[0]
         counts = [ids.shape[0] for ids in all_ids]
         distinct, inverse = (torch.cat(all_ids) + _repeated(bases, counts, device)).unique(
             return_inverse=True
@@ -172,13 +189,20 @@ class Request:
         ends = torch.searchsorted(distinct, _constant((*cuts, base), device)).tolist()
         sizes = [end - start for start, end in pairwise(ends)]
         shares = iter(zip(ends, (distinct - _repeated(cuts, sizes, device)).split(sizes)))
+        times = inverse[:0]
+        if any(fetch.table.pruned for fetch in fetches):
+            new = [
+                part for index, part in zip(indices, inverse.split(counts)) if self._repeats[index] == index
+            ]
+            times = torch.cat(new).bincount(minlength=len(distinct))
         firsts: list[int] = []
         places = iter(inverse.split(counts))
         for at, fetch in zip(chosen, fetches):
             placement, padding = fetch.table.placement, bags.layout.features[fetch.features[0]].padding
-            taken = [next(shares) for _ in (placement.ranks if placement.kind == "row_wise" else (0,))]
-            for rank, (_, ids) in zip(placement.ranks, taken * len(placement.ranks)):
-                self._ask(at, rank, _like(fetch, Pooling.NONE, padding), None, ids, None)
+            taken = [next(shares) for _ in (placement.ranks if _splits_ids(fetch.table) else (0,))]
+            for rank, (start, ids) in zip(_asked_ranks(fetch.table), itertools.cycle(taken)):
+                its_times = times[start : start + len(ids)] if fetch.table.pruned else None
+                self._ask(at, rank, _like(fetch, Pooling.NONE, padding), None, ids, its_times)
             first, rows = taken[0][0], sum(ids.shape[0] for _, ids in taken)
             if padding != NO_PADDING:
                 found = (distinct[first : first + rows] == bases[len(firsts)] + padding).nonzero()
@@ -212,6 +236,15 @@ class Request:
         self._bags = call.backend.pack(self._binding.layout, self._inputs)
 
 
+def _splits_ids(table: Table) -> bool:
+    """Whether an id tells which of several ranks has its row."""
+    return table.placement.kind == "row_wise" and len(table.placement.ranks) > 1 and not table.pruned
+
+
+def _asked_ranks(table: Table) -> Sequence[int]:
+    return range(table.ranks.size) if table.pruned else table.placement.ranks
+
+
 def _like(fetch: _Fetch, pooling: int, padding: int) -> Part:
     return Part(fetch.table.number, pooling, padding, 0, 0, 0, 0, fetch.trained, 0)
 
@@ -221,7 +254,7 @@ def _combine(fetch: _Fetch, blocks: list[Tensor]) -> Tensor:
         matrix = blocks[0]
     elif fetch.table.placement.kind == "column_wise":
         matrix = torch.cat(blocks, 1)
-    elif fetch.pooled:
+    elif fetch.pooled or fetch.table.pruned:
         matrix = functools.reduce(torch.add, (block.float() for block in blocks))
     else:
         matrix = torch.cat(blocks)

@@ -1,4 +1,4 @@
-"""A sharded `weight`, and its gradient and optimizer state: the whole shape outside, this rank's part inside.
+"""A sharded or pruned `weight`, and its gradient and state: the whole shape outside, this rank's rows inside.
 
 What works element by element runs on the part, which is all that most optimizers need. The gradient's norm
 and `GradScaler`'s check are agreed among the ranks. Anything else raises, so nothing takes a part for the
@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,10 @@ from torch import Tensor, nn
 from .. import dynamo, torch_internals
 from ..torch_internals import tree_leaves, tree_map_only
 from .placement import Block, Placement
-from .ranks import Ranks
+from .ranks import Alone, Ranks
+
+if TYPE_CHECKING:
+    from ..pruning.rows import Rows
 
 aten = torch.ops.aten
 _LOCAL = {
@@ -41,12 +44,31 @@ class Table:
     kernel: str
     exchange_dtype: torch.dtype | None
     siblings: range  # the numbers of all the model's sharded tables
+    pruned: Rows | None = None  # `placement` is then that of the rows that are left
     calls: dict[Any, Any] = field(default_factory=dict)  # for lookups outside a graph
 
     @cached_property
     def block(self) -> Block:
         """This rank's part."""
         return self.placement.block(self.ranks.rank)
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """As the model knows it, with a row for each id."""
+        rows, width = self.placement.shape
+        return len(self.pruned.pruner.entries) if self.pruned else rows, width
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether its lookups go through an exchange."""
+        return not isinstance(self.ranks, Alone)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """This rank's part of a matrix or vector that has a row for each id."""
+        if self.pruned is None:
+            return part_of(whole, self.block)
+        owners = part_of(self.pruned.pruner.owners(), self.block).to(whole.device)
+        return part_of(whole[owners], Block(range(len(owners)), self.block.columns))
 
     def __deepcopy__(self, memo: Any) -> Table:
         return self
@@ -69,7 +91,7 @@ class Sharded(Tensor):
         if torch.is_inference_mode_enabled():  # views of a parameter share its version counter
             with torch.inference_mode(False):
                 return cls(local, table, is_gradient)
-        shape = table.placement.shape[: local.dim()]
+        shape = table.shape[: local.dim()]
         self = torch_internals.wrapper(cls, shape, dtype=local.dtype, device=local.device)
         self.local, self.table, self.is_gradient = local, table, is_gradient
         return self
@@ -81,16 +103,17 @@ class Sharded(Tensor):
         kind = self.table.placement.kind
         return f"Sharded({self.table.name!r}, {kind}, {list(self.shape)}, here {list(self.local.shape)})"
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise ShardedReadError(
-            f"Table {self.table.name!r} is sharded, so one rank cannot save or copy it. On every rank, call "
-            "`fxembed.save(path, model, optimizer)` or `fxembed.full_state_dict(model)`."
-        )
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.table.is_shared or isinstance(self, nn.Parameter):
+            raise ShardedReadError(
+                f"Table {self.table.name!r} is {'sharded' if self.table.is_shared else 'pruned'}, so it "
+                "cannot be pickled or copied with its model. On every rank, call `fxembed.save(path, model, "
+                "optimizer)`, `fxembed.full_state_dict(model)` or `fxembed.restore(model)`."
+            )
+        return self.local.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        if isinstance(self, nn.Parameter):
-            self.__reduce_ex__(None)
-        return self.detach().clone()
+        return self.__reduce_ex__(None) if isinstance(self, nn.Parameter) else self.detach().clone()
 
     @property
     def data(self) -> Tensor:
@@ -158,8 +181,10 @@ def part_of(whole: Tensor, block: Block) -> Tensor:
 
 
 def cut(whole: Tensor, table: Table) -> Sharded:
-    """This rank's part of a tensor that every rank has."""
-    return Sharded(part_of(whole.detach(), table.block).clone(memory_format=torch.contiguous_format), table)
+    """This rank's part of a tensor that every rank has, with a row for each of the table's rows or ids."""
+    stored = whole.shape == table.placement.shape[: whole.dim()]
+    part = part_of(whole.detach(), table.block) if stored else table.part_of(whole.detach())
+    return Sharded(part.clone(memory_format=torch.contiguous_format), table)
 
 
 def joined(tensor: Sharded, device: torch.device | None = None) -> Tensor:
@@ -168,6 +193,8 @@ def joined(tensor: Sharded, device: torch.device | None = None) -> Tensor:
     whole = torch.empty(
         table.placement.shape[: local.dim()], dtype=local.dtype, device=device or local.device
     )
+    if table.placement.kind == "replicated":
+        whole.copy_(local)
     for rank, block in table.placement.blocks.items():
         place = part_of(whole, block)
         direct = place.is_contiguous() and place.device == local.device
@@ -177,8 +204,19 @@ def joined(tensor: Sharded, device: torch.device | None = None) -> Tensor:
     return whole
 
 
+def logical(tensor: Sharded, device: torch.device | None = None) -> Tensor:
+    """As `joined`, but with a row for each id even if the table is pruned."""
+    whole, pruned = joined(tensor, device), tensor.table.pruned
+    return whole if pruned is None else whole.index_select(0, pruned.pruner.row_of_each_id().to(whole.device))
+
+
 def _refuse(tensor: Sharded, what: str) -> NoReturn:
     name, kind = tensor.table.name, tensor.table.placement.kind
+    if tensor.table.pruned:
+        raise ShardedReadError(
+            f"Table {name!r} is pruned, so it has no row for each id, which {what} needs. Look ids up "
+            "through its module, or leave it out of `prune=`."
+        )
     raise ShardedReadError(
         f"Table {name!r} is sharded ({kind}), so no rank has all of it, which {what} needs. To use its "
         f"weight directly, pass `plan=fxembed.plan(model, sharding={{{name!r}: 'replicated'}})` to "
@@ -194,7 +232,7 @@ def _by_element(func: Any, first: Sharded, args: Any, kwargs: Any) -> Any:
             if (tensor.table.placement, tensor.shape) == (first.table.placement, first.shape):
                 return tensor.local
         elif tensor is not written and tensor.dim() <= first.dim():
-            return part_of(tensor.expand(first.shape), first.table.block) if tensor.dim() else tensor
+            return first.table.part_of(tensor.expand(first.shape)) if tensor.dim() else tensor
         _refuse(first, f"`{func.overloadpacket.__name__}` with a tensor that is not sharded alike")
 
     args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
@@ -231,7 +269,7 @@ def _norm(gradient: Sharded, order: float) -> Tensor:
         gradients: Sequence[Sharded] = [other for other in others if other is not None]
         if not any(other is gradient for other in gradients):
             gradients = [gradient]
-        norms = torch.stack([_local_norm(other.local, order) for other in gradients])
+        norms = torch.stack([_local_norm(other, order) for other in gradients])
         if order == math.inf:
             both = torch.stack([norms.nan_to_num(0, math.inf), norms.isnan()])  # a maximum may drop a NaN
             ranks.all_reduce(both, dist.ReduceOp.MAX)
@@ -245,7 +283,8 @@ def _norm(gradient: Sharded, order: float) -> Tensor:
     return gradient.known_norm[2]
 
 
-def _local_norm(local: Tensor, order: float) -> Tensor:
-    if not local.numel():
+def _local_norm(gradient: Sharded, order: float) -> Tensor:
+    local, table = gradient.local, gradient.table
+    if not local.numel() or (table.placement.kind == "replicated" and table.ranks.rank):
         return torch.zeros((), dtype=torch.float64, device=local.device)
     return torch.linalg.vector_norm(local, order, dtype=torch.float32).double()

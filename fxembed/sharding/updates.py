@@ -27,8 +27,14 @@ def fit_state(optimizer: Optimizer) -> None:
                     start = group.get("initial_accumulator_value", 0) if value.dim() else 0
                     like = p.detach() if value.dim() else torch.empty((), dtype=value.dtype, device=p.device)
                     optimizer.state[p][key] = torch.full_like(like, start)
-                elif type(p) is Sharded and value.shape in (p.shape, p.shape[:1]):
+                elif type(p) is Sharded and value.dim() and value.shape in shapes_of(p, value.dim()):
                     optimizer.state[p][key] = cut(value, p.table)
+
+
+def shapes_of(weight: Tensor, dims: int) -> list[tuple[int, ...]]:
+    """The shapes that a whole matrix or vector of its state may have. A pruned table's is saved by row."""
+    shapes = [weight.shape, weight.table.placement.shape] if isinstance(weight, Sharded) else [weight.shape]
+    return [tuple(shape[:dims]) for shape in shapes]
 
 
 def is_split_by_column(weight: Tensor) -> bool:

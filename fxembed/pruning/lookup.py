@@ -1,0 +1,84 @@
+"""A batched call that has pruned tables and needs no other rank, as the steps that a graph shows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..kernels.interface import Bags, Inputs
+from ..lookup import Binding, PoolRows, TableBatchedLookup
+from ..sharding.tensor import Sharded, local_of
+from .pruner import Ids
+
+
+class Packed(NamedTuple):
+    binding: Binding
+    bags: Bags
+    tables: Sequence[Tensor]
+    weights: Sequence[Tensor | None]
+    repeats: Sequence[int]
+
+
+class CheckIds(nn.Module):
+    """Takes a `TableBatchedLookup`'s arguments, and makes a checked copy of the ids."""
+
+    def __init__(self, call: TableBatchedLookup, repeats: Sequence[int]) -> None:
+        super().__init__()
+        self.call, self.repeats = call, repeats
+
+    def forward(self, tables: Sequence[Tensor], *given: Any) -> Packed:
+        binding = self.call.bind(tables, inputs := Inputs(*given))
+        bags = binding.backend.pack(binding.layout, inputs)
+        binding.backend.check()  # a bad id must change no count
+        return Packed(binding, bags, tables, inputs.weights, self.repeats)
+
+
+def map_ids(packed: Packed) -> Packed:
+    """Put rows in place of the pruned tables' ids."""
+    binding, bags, tables = packed[:3]
+    if "mapped" not in bags.layout.cache:
+        bags.layout.cache["mapped"] = _by_rows(binding, tables)
+    binding, features = bags.layout.cache["mapped"]
+    mapped = replace(bags, layout=binding.layout)
+    for at, indices in features.items():
+        weight: Any = tables[at]
+        pruned = weight.table.pruned
+        counted = weight.requires_grad and torch.is_grad_enabled() and pruned.counts_now()
+        batch = [
+            Ids(
+                bags.ids[bags.id_starts[index] : bags.id_starts[index + 1]],
+                counted and packed.repeats[index] == index,
+            )
+            for index in indices
+        ]
+        for index, ids, rows in zip(indices, batch, pruned.map(weight, batch)):
+            ids.values.copy_(rows)
+            pruned.note_use(mapped, index)
+    return Packed(binding, mapped, *packed[2:])
+
+
+def look_up_rows(packed: Packed) -> Sequence[Tensor]:
+    binding, bags, tables, weights, _ = packed
+    with torch_internals.profiled("fxembed::lookup"):
+        if not torch.is_grad_enabled():
+            return binding.backend.lookup(bags, list(map(local_of, tables)))
+        return PoolRows.apply(binding, bags, *tables, *[w for w in weights if w is not None])
+
+
+def _by_rows(binding: Binding, tables: Sequence[Tensor]) -> tuple[Binding, dict[int, list[int]]]:
+    """The same call on rows, and the features of each pruned table."""
+    features, pruned = list(binding.layout.features), defaultdict(list)
+    for index, f in enumerate(features):
+        if isinstance(weight := tables[f.table], Sharded) and (rows := weight.table.pruned):
+            features[index] = f._replace(
+                rows=len(weight.local), padding=rows.padding_row(f.padding, weight.table.name)
+            )
+            pruned[f.table].append(index)
+    layout = replace(binding.layout, features=tuple(features), cache={})
+    return replace(binding, layout=layout, has_wrappers=True), pruned

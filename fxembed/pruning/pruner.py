@@ -1,0 +1,181 @@
+"""Which id has which row, and how that changes. docs/pruning.md states the rule.
+
+It takes 4 bytes an id and 4 a row, laid out as `kernels/remap.py` says. Every rank has all of it and is sent
+every rank's ids, so it does not depend on the plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..kernels.interface import NO_PADDING
+from ..kernels.remap import MOST, remap
+from .options import Prune
+
+FORMAT = 1
+MOST_IDS = 2**32
+UNIT = 256  # what one occurrence adds to a count, so that decay loses little to rounding
+_CHUNK = 1 << 21  # ids
+# The places in `Pruner.progress`. A row is free if it lies below FREE_BELOW and has a count of 0.
+_FORMAT, STEPS, _FREE_BELOW, _REASSIGNED, _SEEN, _MISSED, _SEEN_BEFORE, _MISSED_BEFORE = range(8)
+
+
+class Ids(NamedTuple):
+    values: Tensor
+    counted: bool
+    times: Tensor | None = None  # how often each occurs, if not once
+
+
+class Change(NamedTuple):
+    """Rows that have gone to other ids."""
+
+    rows: Tensor
+    ids: Tensor
+
+
+class Pruner(nn.Module):
+    """A submodule of its table, so that `state_dict` has it. `provisional`: the first ids have rows."""
+
+    keeps_state_in_explain = True
+    entries: Tensor
+    row_counts: Tensor
+    progress: Tensor
+
+    def __init__(self, options: Prune, ids: int, padding: int | None, provisional: bool) -> None:
+        super().__init__()
+        self.interval, self.decay = options.interval, options.decay
+        self.padding, rows = NO_PADDING if padding is None else padding, options.rows_for(ids)
+        self.usable = rows - 1 - (padding is not None)  # the fallback and the padding id have the last rows
+        # NumPy's zeros take no memory until they are written to, and ask for huge pages.
+        self.register_buffer("entries", torch.from_numpy(np.zeros(ids, np.int32)))
+        self.register_buffer("row_counts", torch.from_numpy(np.zeros(rows, np.int32)))
+        self.register_buffer("progress", torch.from_numpy(np.array([FORMAT, 0, self.usable, 0, 0, 0, 0, 0])))
+        if options.counts is not None:
+            self.entries.copy_((torch.as_tensor(options.counts).double() * UNIT).ceil().clamp(max=MOST))
+        elif provisional:
+            self.entries[: self.usable] = ~torch.arange(self.usable, device="cpu")
+        if padding is not None:
+            self.entries[padding] = ~self.usable
+        if options.counts is not None:
+            self._swap(decay=1)
+
+    def extra_repr(self) -> str:
+        return f"ids={len(self.entries)}, rows={len(self.row_counts)}"
+
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.entries, self.row_counts = (
+            function(self.entries),
+            function(self.row_counts),
+        )  # `progress` is the host's
+        return self
+
+    def check_format(self, progress: Tensor) -> None:
+        if progress[_FORMAT] > FORMAT:
+            raise ValueError("This pruning state was saved by a later fxembed. Upgrade fxembed to load it.")
+
+    def map(self, batch: Sequence[Ids], plain: bool) -> tuple[list[Tensor], Change | None]:
+        """Each id's row. Counted ids that have none first get the free rows, the smaller ids first."""
+        progress, state, change = (
+            self.progress.numpy(),
+            (self.padding, self.entries, self.row_counts, plain),
+            None,
+        )
+        results = [remap(ids.values, ids.times, UNIT * ids.counted, *state) for ids in batch]
+        lacking = [
+            ids.values[rows == len(self.row_counts) - 1]
+            for ids, (rows, _, missed) in zip(batch, results)
+            if ids.counted and missed and progress[_FREE_BELOW]
+        ]
+        if lacking:
+            change = self._admit(torch.cat(lacking).long().unique())
+            results = [remap(ids.values, ids.times, 0, *state) for ids in batch]
+        for ids, (_, seen, missed) in zip(batch, results):
+            if ids.counted:
+                progress[_SEEN] += seen
+                progress[_MISSED] += missed
+        return [rows for rows, _, _ in results], change
+
+    def reassign(self) -> Change:
+        """End an interval."""
+        progress = self.progress.numpy()
+        # While rows are free, every id that has a count has a row, so there is no need to look at the ids.
+        change = (
+            Change(*self.entries.new_empty(2, 0).long()) if progress[_FREE_BELOW] else self._swap(self.decay)
+        )
+        self.row_counts.copy_(_decayed(self.row_counts, self.decay).maximum(self.row_counts.clamp(max=1)))
+        progress[_REASSIGNED] += len(change.rows)
+        progress[_SEEN_BEFORE:], progress[_SEEN:_SEEN_BEFORE], progress[STEPS] = (
+            progress[_SEEN:_SEEN_BEFORE],
+            0,
+            0,
+        )
+        return change
+
+    def row_of_each_id(self) -> Tensor:
+        return torch.where(self.entries < 0, ~self.entries, len(self.row_counts) - 1)
+
+    def owners(self) -> Tensor:
+        """For each row, an id that reads it; or 0."""
+        result = torch.zeros_like(self.row_counts, dtype=torch.int64)
+        for start in range(0, len(self.entries), _CHUNK):
+            chunk = self.entries[start : start + _CHUNK]
+            ids = torch.arange(start, start + len(chunk), device=chunk.device)
+            result.scatter_reduce_(0, torch.where(chunk < 0, ~chunk, len(result) - 1).long(), ids, "amax")
+        return result
+
+    def figures(self) -> dict[str, Any]:
+        """The hit rate is that of this interval and the one before."""
+        progress = self.progress.tolist()
+        seen, missed = (progress[at] + progress[at + 2] for at in (_SEEN, _MISSED))
+        return {"hit_rate": 1 - missed / seen if seen else None, "reassigned": progress[_REASSIGNED]}
+
+    def _admit(self, ids: Tensor) -> Change:
+        progress, found, wanted = self.progress.numpy(), [], len(ids)
+        while wanted and (end := int(progress[_FREE_BELOW])):
+            start = max(end - max(wanted, 4096), 0)
+            found.append(free := ((self.row_counts[start:end] == 0).nonzero()[:, 0] + start).flip(0)[:wanted])
+            wanted -= len(free)
+            progress[_FREE_BELOW] = start if wanted else int(free[-1])
+        rows = torch.cat(found)
+        ids, provisional = ids[: len(rows)], rows[self.entries[rows] == ~rows]
+        self.entries[provisional] = 0
+        self.row_counts[rows] = self.entries[ids]
+        self.entries[ids] = ~rows.int()
+        return Change(rows, ids)
+
+    def _swap(self, decay: float) -> Change:
+        """Give the weakest rows to the strongest ids that have none. The counts of those left out decay."""
+        counts = self.row_counts[: self.usable]
+        owners = torch.full_like(self.row_counts, -1, dtype=torch.int64)
+        lowest, strongest = counts.min(), owners[:0]
+        for start in range(0, len(self.entries), _CHUNK):
+            chunk = self.entries[start : start + _CHUNK]
+            places = chunk.nonzero()[:, 0]
+            entries = chunk[places]
+            chunk[places] = torch.where(entries < 0, entries, _decayed(entries, decay))
+            owners[~entries[entries < 0]] = places[entries < 0] + start
+            strongest = torch.cat([strongest, _rank(entries, places + start)[entries > lowest]])
+            if len(strongest) > 2 * self.usable:
+                strongest = strongest.topk(self.usable, sorted=False).values
+        strongest = strongest.sort(descending=True).values[: self.usable]
+        weakest, rows = _rank(counts, owners[: self.usable].clamp(min=0)).sort(stable=True)
+        wins = strongest >> 32 > weakest[: len(strongest)] >> 32
+        strongest, rows = strongest[wins], rows[: len(wins)][wins]
+        ids, left = MOST_IDS - 1 - strongest % MOST_IDS, rows[owners[rows] >= 0]
+        self.entries[owners[left]] = _decayed(counts[left], decay)
+        self.entries[ids], counts[rows] = ~rows.int(), (strongest >> 32).int()
+        return Change(rows, ids)
+
+
+def _rank(counts: Tensor, ids: Tensor) -> Tensor:
+    """One number that orders by count, and then puts the smaller id first."""
+    return counts.long() << 32 | (MOST_IDS - 1 - ids)
+
+
+def _decayed(counts: Tensor, decay: float) -> Tensor:
+    return (counts.double() * decay).int()

@@ -1,0 +1,38 @@
+"""Keeping `DistributedDataParallel` away from sharded and pruned tables."""
+
+from __future__ import annotations
+
+import functools
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import torch_internals
+from ..pruning.pruner import Pruner
+from .tensor import Sharded
+
+
+@functools.cache
+def watch_for_ddp() -> None:
+    """DDP reads a list of parameters to ignore only from the very module it wraps, which trainers choose."""
+    register_module_module_registration_hook(_on_submodule)
+
+
+def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    if not isinstance(parent, DistributedDataParallel) or module is None:
+        return
+    found = {n: p for n, p in module.named_parameters(remove_duplicate=False) if isinstance(p, Sharded)}
+    members = dist.get_process_group_ranks(parent.process_group)
+    for table in (weight.table for weight in found.values()):
+        if members != table.ranks.members and len(members) + table.ranks.size > 2:
+            raise ValueError(
+                f"Table {table.name!r} was transformed for ranks {table.ranks.members}, but "
+                f"DistributedDataParallel spans {members}. Call `transform` after `init_process_group`, and "
+                "give both the same `process_group`."
+            )
+    pruners = ((path, m) for path, m in module.named_modules(remove_duplicate=False) if isinstance(m, Pruner))
+    buffers = {name for path, pruner in pruners for name, _ in pruner.named_buffers(path)}
+    if found:
+        torch_internals.keep_from_reducer(parent, {*found, *buffers})
