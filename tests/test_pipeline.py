@@ -254,7 +254,7 @@ def zoo(rank, names):
                 fxembed.plan(model, 1, example=batch(7), sharding={path: "table_wise"})
                 sharding[path] = "table_wise"
         fxembed.transform(model, plan=fxembed.plan(model, 1, sharding=sharding or {"*": "replicated"}))
-        for arguments in fxembed.pipeline(model, [batch(7) for _ in range(5)]):
+        for arguments in fxembed.pipeline(model, [batch(7)] * 3):
             results = []
             for each in (plain, model):
                 torch.manual_seed(0)

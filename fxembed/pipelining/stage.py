@@ -15,11 +15,15 @@ from ..torch_internals import profiled
 from .recipe import Prepared, Recipe
 
 _PATIENCE = 4  # batches in a row whose early results go unused, before that is reported
+_NEW_GRAPH = 0.25  # what one counts for if another graph ran, as is usual while sizes are found to vary
 _OUTSIDE = (
     "its ids need a tensor that is not in the batch and changes from call to call, as after a graph break or "
     "when the model is given NumPy arrays"
 )
-_CHANGED = "the model's arguments keep differing from what the pipeline's `inputs` gave for the batch"
+_CHANGED = (
+    "the model's arguments keep differing from what the pipeline's `inputs` gave for the batch, or each "
+    "batch runs another graph than the one before"
+)
 
 
 class InputStage(nn.Module):
@@ -47,7 +51,7 @@ class Feeder:
         self._known: dict[bool, Recipe] = {}
         self._expected: tuple[Sequence[Any], Prepared | None, str | None] | None = None
         self._call: tuple[Sequence[Any], bool] | None = None
-        self._misses = 0
+        self._misses = 0.0
 
     def expect(self, batch: Sequence[Any], prepared: Prepared | None, why_not: str | None) -> None:
         """`why_not`: the pipeline's reason to prepare nothing."""
@@ -82,10 +86,12 @@ class Feeder:
         steady = known is None or known.stage is not stage or known.has_the_constants(inputs)
         self._known[training] = recipe = Recipe(stage, inputs, batch, arguments)
         self.recipes[training] = recipe if steady else None
-        self._misses += why_not is None and known is not None and known.stage is stage
+        before = self._misses
+        if why_not is None and known is not None:
+            self._misses += 1 if known.stage is stage else _NEW_GRAPH
         if self._misses >= _PATIENCE:
             why_not = _CHANGED if steady else _OUTSIDE
-            if self._misses == _PATIENCE and stage.routes:
+            if before < _PATIENCE and stage.routes:
                 warnings.warn(f"fxembed: the pipeline hides no wait, since {why_not}.", stacklevel=2)
         _report(stage, why_not if steady else _OUTSIDE)
         return None

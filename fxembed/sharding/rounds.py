@@ -64,6 +64,7 @@ class Round:
         self._rows: Transfer | None = None
         self._served: Served | None = None
         self._answers: Tensor | None = None
+        self._kept: Served | None = None  # for backward
 
     @property
     def goes_ahead(self) -> bool:
