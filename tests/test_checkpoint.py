@@ -46,12 +46,18 @@ def sharded(sharding, model=None, **options):
     return fxembed.transform(model, plan=plan, **options)
 
 
+def batch(seed):
+    """Always of one shape, which is compiled once."""
+    dense, ids, *_ = draw(seed)
+    return dense, ids, ids.flatten() % 21, torch.arange(0, 24, 4), ids.flatten() / 30
+
+
 def train(model, optimizers, steps, rank=0, count=1):
     """Each step has six batches, however many ranks share them, and lowers the learning rate."""
     for step in steps:
         model.zero_grad()
         for at in range(rank, 6, count):
-            (loss(model(*draw(6 * step + at))) * count / 6).backward()
+            (loss(model(*batch(6 * step + at))) * count / 6).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.param_groups[0]["lr"] *= 0.8

@@ -5,6 +5,7 @@ import os
 import torch
 
 import fxembed
+import fxembed.checkpoint.slabs
 
 from .helpers import Recommender, batch
 

@@ -21,7 +21,7 @@ MANIFEST = "fxembed-checkpoint.json"
 VALUES = "values.pt"
 METADATA = ".metadata"  # torch's name
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
-_OURS = re.compile(rf"__\d+_\d+\.distcp|{METADATA}(\.tmp)?|{VALUES}|{MANIFEST}")
+_OURS = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|values\.pt|fxembed-checkpoint\.json")
 
 Files = dict[str, dict[str, Any]]  # each one's "bytes" and "sha256"
 
