@@ -11,8 +11,8 @@ _HOMES = {
     "KeyedJagged": "jagged",
     "Plan": "planner",
     "Prune": "pruning.options",
-    "Report": "report",
-    "explain": "report",
+    "Report": "inspection.report",
+    "explain": "inspection.explaining",
     "pipeline": "pipelining.loop",
     "full_state_dict": "checkpoint",
     "load": "checkpoint",
@@ -21,6 +21,8 @@ _HOMES = {
     "save": "checkpoint",
     "td_to_kjt": "convert",
     "transform": "transformation",
+    "verify": "inspection.verification",
+    "MismatchError": "inspection.verification",
 }
 
 if TYPE_CHECKING:
@@ -30,13 +32,15 @@ if TYPE_CHECKING:
     from .checkpoint import load as load
     from .checkpoint import save as save
     from .convert import td_to_kjt as td_to_kjt
+    from .inspection.explaining import explain as explain
+    from .inspection.report import Report as Report
+    from .inspection.verification import MismatchError as MismatchError
+    from .inspection.verification import verify as verify
     from .jagged import KeyedJagged as KeyedJagged
     from .pipelining.loop import pipeline as pipeline
     from .planner import Plan as Plan
     from .planner import plan as plan
     from .pruning.options import Prune as Prune
-    from .report import Report as Report
-    from .report import explain as explain
     from .transformation import restore as restore
     from .transformation import transform as transform
 else:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import logging
 import threading
 import warnings
 import weakref
@@ -17,6 +19,7 @@ from torch import fx, nn
 from . import torch_internals
 from .compiler import NotFusedError, Options, compile_graph
 from .dynamo import Captured
+from .history import Journal, caller
 from .pipelining.stage import Feeder
 from .sharding.forward import forward_pass
 from .sharding.lookup import sharded_forward
@@ -35,6 +38,7 @@ from .torchrec_modules import (
 Model = TypeVar("Model", bound=nn.Module)
 PICKLE_FORMAT = 1  # pickles also name `Entry`, the `forward`s that `restore` lists, and `Options`' fields
 _FALLBACK = "Some code runs eagerly"
+_log = logging.getLogger(__name__)
 
 
 class _Running(threading.local):
@@ -73,7 +77,7 @@ def release(model: Model) -> Model:
             ):
                 del vars(module)[name]
     for record in filter(None, map(record_of, model.parameters())):
-        record.call = None
+        record.call = record.eager_at = record.journal = None
         record.left_alone.clear()
     return model
 
@@ -92,8 +96,7 @@ class Entry:
     ) -> None:
         self.model, self.name, self.options = model, name, options
         self.previous = previous  # the instance's own attribute of that name, if it had one
-        self.notes: dict[str, None] = {}  # for the report, as an ordered set
-        self.regroups: dict[Any, Any] = {}  # likewise
+        self.journal = Journal(f"{type(model).__name__}.{name}")  # for the report
         self._captured: dict[bool, Captured] = {}  # by whether the caller is under `torch.compile`
         self.ranks: Ranks | None = None  # that share the model
         self.feeder: Feeder | None = None  # once a pipeline has been made for it
@@ -145,7 +148,7 @@ class Entry:
         if self._has_collections:
             note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []
-        _running.active, _running.uncaptured = True, uncaptured
+        _running.active, _running.uncaptured, self.journal.ran = True, uncaptured, []
         try:
             if self._exchanges_with is None and self.feeder is None:
                 result = self._captured[compiling](*args, **kwargs)
@@ -153,6 +156,7 @@ class Entry:
                 result = self._run_staged(self._captured[compiling], args, kwargs)
         finally:
             _running.active = False
+        self.journal.eager_lookups = len(uncaptured)
         if uncaptured:
             self._note_uncaptured(uncaptured)
         return result
@@ -166,6 +170,7 @@ class Entry:
             result = captured(*args, **kwargs)
         if forward is not None:
             forward.watch(result)
+            self.journal.exchanged = forward.exchanged()
         return result
 
     def feed_from(self, feeder: Feeder) -> None:
@@ -191,34 +196,44 @@ class Entry:
         for path, table in table_modules(self.model):
             if (weight := own_weight(table)) is not None:
                 register(weight, path or type(table).__name__)
-        model, notes, regroups = weakref.ref(self.model), self.notes, self.regroups  # Dynamo keeps backends
+        model, journal = weakref.ref(self.model), self.journal  # Dynamo keeps backends
         options = replace(self.options, inductor={}) if compiling else self.options
         pipelined = self.feeder is not None
 
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return compile_graph(gm, inputs, model(), options, notes, regroups, pipelined)
+            return compile_graph(gm, inputs, model(), options, journal, pipelined)
 
         function = self.__wrapped__
         if self.name == "forward" and self.previous is None and is_collection(self.model):
             function = functools.partial(collection_forward, self.model)
         if self.name == "forward" and self.previous is None and is_regroup(self.model):
             function = functools.partial(regroup_forward, self.model)
+        if inspect.ismethod(function) and (code := getattr(function, "__code__", None)):
+            journal.arguments = code.co_varnames[1 : code.co_argcount]
         return Captured(function, fxembed, self._fell_back)
 
     def _fell_back(self, reason: str) -> None:
-        if not any(note.startswith(_FALLBACK) for note in self.notes):
-            method = f"{type(self.model).__name__}.{self.name}"
+        if not any(note.startswith(_FALLBACK) for note in self.journal.notes):
+            method = self.journal.method
             warnings.warn(
                 f"fxembed: part of {method} runs eagerly, which may be slower: {reason}", stacklevel=2
             )
-        self.notes[f"{_FALLBACK}: {reason}"] = None
+        _log.info("%s: %s", _FALLBACK, reason)
+        self.journal.notes[f"{_FALLBACK}: {reason}"] = None
 
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
     captured = torch.compiler.is_compiling() and _running.active
     if _running.active and not captured:
-        _running.uncaptured.append(table)
+        _note_eager(table)
     if not captured and isinstance(table._parameters.get("weight"), Sharded):
         return sharded_forward(table, *args, **kwargs)
     return type(table).forward(table, *args, **kwargs)
+
+
+@torch_internals.outside_dynamo
+def _note_eager(table: TableModule) -> None:
+    _running.uncaptured.append(table)
+    if (record := record_of(table._parameters.get("weight"))) and record.eager_at is None:  # type: ignore[arg-type]
+        record.eager_at = caller()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from . import dynamo, kernels
 from .convert import unpack_entries
+from .history import History, Journal
 from .inductor import Calling, compile_dense_stage
 from .lookup import TableBatchedLookup
 from .passes import DEFAULT, Pass
@@ -24,7 +26,9 @@ from .passes.stage import stage
 from .pipelining.stage import InputStage
 from .pruning.lookup import CheckIds
 from .sharding.lookup import RouteIds
-from .tables import Record
+from .tables import Record, register
+
+_log = logging.getLogger(__name__)
 
 
 class NotFusedError(RuntimeError):
@@ -67,7 +71,7 @@ def backend(
             "`fxembed.transform(model, compile=True)` in DDP, or set "
             "`torch._dynamo.config.optimize_ddp = False`."
         )
-    return compile_graph(gm, inputs, None, chosen, {}, {})
+    return compile_graph(gm, inputs, None, chosen, Journal())
 
 
 def compile_graph(
@@ -75,26 +79,27 @@ def compile_graph(
     inputs: Sequence[Any],
     model: nn.Module | None,
     options: Options,
-    notes: dict[str, None],
-    regroups: dict[Any, Any],
+    journal: Journal,
     pipelined: bool = False,
 ) -> Callable[..., Any]:
-    """Adds to `notes`, an ordered set, whatever keeps the lookups from being one batched call."""
-    context = Context(model, options.kernel, notes=notes, regroups=regroups)
+    """Adds to `journal` the graph's history, and whatever keeps the lookups from being one batched call."""
+    history = History(journal.method, options)
+    context = Context(model, options.kernel, notes=journal.notes, regroups=journal.regroups)
     context.inductor = options.inductor is not None
     placeholders = gm.graph.find_nodes(op="placeholder")
     context.tensors.update(
         (node, value) for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)
     )
+    context.substitute(journal.stand_ins or {})
     if model is not None and dynamo.is_whole_call(gm):
-        context.whole_call = gm.graph
+        context.whole_call, history.arguments = gm.graph, journal.arguments
     if pipelined or context.has_sharded_tables():
         context.to_stage = gm.graph
     if reason := dynamo.why_graph_ends(gm):
         context.note(f"A graph break: {reason}")
     try:
         passes = DEFAULT if options.passes is None else options.passes
-        gm = _run_passes(gm, context, [*passes, prune, shard, stage, schedule])
+        gm = _run_passes(gm, context, [*passes, prune, shard, stage, schedule], history)
     except Exception as error:
         return _raising(error)
     if options.strict and context.left_alone:
@@ -103,9 +108,10 @@ def compile_graph(
         if isinstance(module, TableBatchedLookup):
             module.guarded = True
     dynamo.forget_counts(_id_lists(gm))
-    if options.inductor is not None:
+    if options.inductor is not None and journal.stand_ins is None:
         try:
             compile_dense_stage(gm, context.tensors, options.inductor)
+            history.keep("inductor", gm, context.describe)
         except Exception as error:
             if dynamo.asks_for_retrace(error):
                 raise
@@ -113,18 +119,38 @@ def compile_graph(
             note = f"Inductor failed, so the dense layers run eagerly: {cause}"
             context.note(note)
             warnings.warn(f"fxembed: {note}", stacklevel=2)
+    _file(history, journal, context)
+    if journal.stand_ins is not None:
+        gm = history.stages["captured"].build()
     _checkpoint_eagerly(gm)
     gm.recompile()
-    return _recording(gm.forward, context.to_record) if context.to_record else gm.forward
+    return _recording(gm.forward, context.to_record, journal, history)
 
 
-def _recording(forward: Callable[..., Any], left_alone: list[tuple[Record, Any, str]]) -> Callable[..., Any]:
+def _file(history: History, journal: Journal, context: Context) -> None:
+    history.close()
+    journal.histories.append(history)
+    for name, (weight, stack_trace) in context.lookups.items():
+        history.lookups[name] = stack_trace
+        if context.model is None and isinstance(weight, nn.Parameter):  # the report has no other way to it
+            register(weight, name).journal = journal
+    seconds, tables = sum(history.seconds.values()), len(history.lookups)
+    _log.info("%s: compiled a graph with %d tables in %.2f s", journal.method, tables, seconds)
+    for name, reason in context.left_alone.items():
+        _log.info("%s: table %r is not fused: %s", journal.method, name, reason)
+
+
+def _recording(
+    forward: Callable[..., Any], left_alone: list[tuple[Record, Any, str]], journal: Journal, history: History
+) -> Callable[..., Any]:
     """Report what was left alone only once it has run, since torch may refuse it as a bad batch."""
 
     def run(*args: Any) -> Any:
         results = forward(*args)
         for record, key, reason in left_alone:
             record.left_alone[key] = reason
+        if journal.ran is not None:
+            journal.ran.append(history)
         return results
 
     return run
@@ -157,18 +183,34 @@ def _raising(error: Exception) -> Callable[..., Any]:
     return run
 
 
-def _run_passes(gm: fx.GraphModule, context: Context, passes: Sequence[Pass]) -> fx.GraphModule:
+def _run_passes(
+    gm: fx.GraphModule,
+    context: Context,
+    passes: Sequence[Pass],
+    history: History | None = None,
+) -> fx.GraphModule:
+    def keep(name: str) -> None:
+        if history is not None:
+            history.keep(name, gm, context.describe)
+
+    keep("captured")
     for node, name, _ in dynamo.checkpointed_regions(gm):
         for inner, outer in zip(getattr(gm, name).graph.find_nodes(op="placeholder"), node.args[1:]):
             if isinstance(outer, fx.Node) and outer in context.tensors:
                 context.tensors[inner] = context.tensors[outer]
         setattr(gm, name, _run_passes(getattr(gm, name), context, passes))
+        keep("checkpointed_region")
     for run in passes:
         gm.meta["fxembed"] = context
         gm = run(gm) or gm
+        keep(name_of_pass(run))
     gm.meta.pop("fxembed", None)  # it holds the real tensors, which a cached graph must not keep alive
     gm.graph.lint()
     return gm
+
+
+def name_of_pass(run: Pass) -> str:
+    return getattr(getattr(run, "func", run), "__name__", type(run).__name__)
 
 
 def _checkpoint_eagerly(gm: fx.GraphModule) -> None:

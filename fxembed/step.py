@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import torch_internals
 from .gradient import Held, RowGradient, form_all
+from .history import caller
 from .kernels.interface import Piece, Rule, Settings, Target
 from .sharding.tensor import Sharded, local_of
 from .sharding.updates import fit_state
@@ -108,6 +109,8 @@ def _leave_to_torch(parameters: list[tuple[Tensor, str | None]]) -> None:
         else:
             p.grad = held.formed
     for _, record, why in tables:
+        if record.update_fused is not False:
+            record.stepped_at = caller()
         record.update_fused, record.update_reason = False, why or record.dense_because
 
 

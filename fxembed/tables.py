@@ -32,6 +32,11 @@ class Record:
     sharding: str | None = None  # None in one process
     overlap_reason: str | None = "no pipeline has fed it"  # None: its ids are prepared a batch early
     pruning: Callable[[], dict[str, Any]] | None = None  # gives its figures, if it is pruned
+    # Stack traces: of a lookup outside the graphs, and of the optimizer step that was not fused.
+    eager_at: str | None = None
+    stepped_at: str | None = None
+    journal: Any = None  # of its last graph under the "fxembed" backend
+    plan: Any = None  # that placed it
     update_fused: bool | None = None  # None until its first step
     update_reason: str | None = None
     dense_because: str = "its gradient came from outside the batched calls"  # or why it was formed in full

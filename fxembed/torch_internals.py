@@ -111,6 +111,22 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def set_version(tensor: Tensor, count: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    """The dicts that hold its hooks."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+def count_buckets(parameters: Sequence[Tensor]) -> int:
+    """How many all-reduces DDP makes of these, with its default sizes and gradients that come last first."""
+    blanks = [torch.empty(p.shape, dtype=p.dtype, device="meta") for p in reversed(parameters)]
+    limits = [torch.distributed._DEFAULT_FIRST_BUCKET_BYTES, 25 << 20]
+    return len(torch.distributed._compute_bucket_assignment_by_size(blanks, limits)[0]) if blanks else 0
+
+
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 

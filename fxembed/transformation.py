@@ -86,5 +86,5 @@ def restore(model: Model) -> Model:
     replaced with one that maps ids to the rows that are left.
     """
     for record in filter(None, map(record_of, model.parameters())):
-        record.sharding = record.pruning = None
+        record.sharding = record.plan = record.pruning = None
     return gather_tables(release(model))  # type: ignore[return-value]

@@ -45,6 +45,11 @@ def check_movielens(output):
     assert all(table in output for table in ("user_bias", "movie_bias", "year", "genres"))
 
 
+def check_inspection(output):
+    assert "27 of 28 tables fused, in 1 batched call, if run on 64 ranks" in output
+    assert "match the untransformed model" in output and "causes it is 'drop_the_dropout'" in output
+
+
 def check_losses(output, proof_of_fusion):
     plain, fused = map(float, re.search(r"loss: (\S+) plain, (\S+) with", output).groups())
     assert plain < 0.6 and fused == pytest.approx(plain, abs=1.5e-4)
@@ -61,6 +66,7 @@ def check_multi_tower(output):
 def test_example_gives_its_result(script):
     check = {
         "movielens.py": check_movielens,
+        "inspect_graphs.py": check_inspection,
         "multi_tower.py": check_multi_tower,
         "tensordict_input.py": lambda output: check_losses(output, "2 of 2 tables fused, in 1 batched call"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),

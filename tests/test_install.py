@@ -36,6 +36,7 @@ print(json.dumps({
     "trained": not torch.equal(fused[0].weight, before),
     "kernel": report.to_dict()["tables"]["0"]["kernel"],
     "report": str(report),
+    "drawn": "<svg" in report._repr_html_(),
     "optional": [name for name in ("fbgemm_gpu", "pandas", "tensordict", "torchrec") if find_spec(name)],
 }))
 """
@@ -93,6 +94,7 @@ def test_trains_when_installed_without_extras(tmp_path, package):
     assert (site / "fxembed" / "py.typed").is_file()
     result = json.loads(run(python, "-c", TRAIN, cwd=tmp_path))
     assert Path(result["file"]).is_relative_to(site)
-    assert result["trained"]
+    assert result["trained"] and result["drawn"]
+    assert "doctor" in run(env / "bin" / "fxembed", "--help", cwd=tmp_path)
     assert result["kernel"] == "cpu", result["report"]
     assert result["optional"] == []

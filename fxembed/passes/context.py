@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +12,8 @@ from torch import Tensor, fx, nn
 from ..regrouping import Outcome
 from ..sharding.tensor import Sharded
 from ..tables import Record, own_weight, register, table_modules, why_not_module
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -21,7 +25,9 @@ class Context:
     to_record: list[tuple[Record, Any, str]] = field(
         default_factory=list
     )  # the same, for `Record.left_alone`
-    notes: dict[str, None] = field(default_factory=dict)  # for the report, as an ordered set
+    notes: dict[str, str | None] = field(default_factory=dict)  # for the report, each with a stack trace
+    # By a table's name: its weight, and the stack trace of its first lookup.
+    lookups: dict[str, tuple[Tensor | None, str | None]] = field(default_factory=dict)
     regroups: dict[Any, Outcome] = field(default_factory=dict)  # for the report
     inductor: bool = False  # whether it will compile the dense stage
     # Graphs, since the passes also run on the bodies of checkpoints within them.
@@ -31,12 +37,14 @@ class Context:
     def __post_init__(self) -> None:
         self._names: dict[int, str] = {}
         self._refusals: dict[int, str] = {}
+        self._tables: set[int] = set()
         if self.model is not None:
             named = [*self.model.named_buffers(), *self.model.named_parameters()]
             self._names = {id(tensor): name for name, tensor in named}
             for path, module in reversed(list(table_modules(self.model))):
                 weight = own_weight(module)
                 self._names[id(weight)] = path or type(module).__name__
+                self._tables.add(id(weight))
                 if reason := why_not_module(module):
                     self._refusals[id(weight)] = reason
 
@@ -49,12 +57,28 @@ class Context:
     def name(self, weight: Tensor, default: str) -> str:
         return self._names.get(id(weight), default)
 
+    def describe(self, node: fx.Node) -> dict[str, Any]:
+        """What the report should know of an input that is the model's."""
+        key = id(self.tensors.get(node, node))
+        return {"parameter": self._names[key], "is_table": key in self._tables} if key in self._names else {}
+
+    def substitute(self, stand_ins: Mapping[int, Tensor]) -> None:
+        """Show the passes these tensors in place of the tables with those ids."""
+        self.tensors.update({node: stand_ins.get(id(real), real) for node, real in self.tensors.items()})
+        for key, stand_in in stand_ins.items():
+            self._tables.add(id(stand_in))
+            for known in (self._names, self._refusals):
+                if key in known:
+                    known[id(stand_in)] = known[key]
+
     def why_not_owner(self, weight: Tensor) -> str | None:
         """Why a module that has this weight is not covered."""
         return self._refusals.get(id(weight))
 
-    def note(self, text: str) -> None:
-        self.notes[text] = None
+    def note(self, text: str, node: fx.Node | None = None) -> None:
+        if text not in self.notes:
+            _log.info("%s", text)
+        self.notes[text] = None if node is None else node.stack_trace
 
     def leave_alone(self, name: str, weight: Tensor | None, reason: str) -> None:
         self.left_alone[name] = reason

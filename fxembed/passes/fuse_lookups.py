@@ -49,7 +49,8 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
 
     for group in list(groups.values())[1:]:
         context.note(
-            f"{group[0].name} is in a further batched call: {_why_apart(group[0], groups, depth, effects)}"
+            f"{group[0].name} is in a further batched call: {_why_apart(group[0], groups, depth, effects)}",
+            group[0].node,
         )
 
     # Let each group's first node stand for it, and run everything as early in the program as it may.

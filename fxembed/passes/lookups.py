@@ -79,6 +79,7 @@ def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
         given.get("per_sample_weights"),
         Lookup(-1, pooling, given["padding_idx"], last, given["sparse"], node.target is summed_embedding),
     )
+    context.lookups.setdefault(found.name, (weight, node.stack_trace))
     options = given.get("max_norm"), given.get("scale_grad_by_freq", False), mode
     found.reason = why_not_options(*options) or _why_not(found, context)
     return found

@@ -51,7 +51,7 @@ def regroup(gm: fx.GraphModule, kernel: str = "auto") -> fx.GraphModule:
         if is_permute(node) and not context.inductor:
             _permute_by_arguments(gm, context, node, kernel)
         elif is_join(node) and _cuts_at_varying_places(node):
-            context.note("A regroup runs as written, since its widths change from call to call")
+            context.note("A regroup runs as written, since its widths change from call to call", node)
     gm.recompile()
     return gm
 

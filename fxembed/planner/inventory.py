@@ -45,7 +45,7 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, TableModule):
             own = own_weight(module)
-            weight = _like_computed(module) if own is None else own
+            weight = like_computed(module) if own is None else own
             fresh = Table({}, weight, (len(weight), weight.shape[1:].numel()))
             table = by_weight.setdefault(id(module if own is None else own), fresh)
             table.modules[path] = module
@@ -110,7 +110,7 @@ def _why_not_sharded(module: TableModule) -> str | None:
     return why_not_options(module.max_norm, module.scale_grad_by_freq, mode) or why_not_weight(weight)
 
 
-def _like_computed(module: TableModule) -> Tensor:
+def like_computed(module: TableModule) -> Tensor:
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
     trained = any(p.requires_grad for p in module.parameters())
     shape = module.num_embeddings, module.embedding_dim

@@ -79,6 +79,7 @@ class Forward:
         self.trained: dict[int, Round] = {}  # the rounds that have gradients, by when they ended
         self._round: Round | None = None  # under way
         self._last = False
+        self._before = [ranks.collectives, ranks.bytes_sent]
 
     def start(self, request: Request, last: bool) -> Round:
         """`last`: this rank surely has no later lookup."""
@@ -104,6 +105,11 @@ class Forward:
             self._start(None, Status(failed=error is not None), error)
             self._end(next(_clock))
 
+    def exchanged(self) -> tuple[int, int]:
+        """The collectives so far and this rank's bytes in them, with those that backward will add."""
+        sent = self.ranks.bytes_sent + sum(round.gradient_bytes for round in self.trained.values())
+        return self.ranks.collectives + 2 * len(self.trained) - self._before[0], sent - self._before[1]
+
     def watch(self, outputs: Any) -> None:
         """A rank must exchange gradients even if its loss uses none of its lookups."""
         for output in tree_leaves(outputs) if self.trained else ():
@@ -121,6 +127,7 @@ class Forward:
             if (early := ahead.ready) is not None:
                 # The rows go at once, beside a notice that says whether the batch is still the one prepared.
                 ahead.ready, self._round = None, early
+                self._before[0] -= 1  # its sizes were posted before this pass began
                 wanted = request is not None and early.still_stands_for(request)
                 claim = status._replace(asks=True) if wanted else Status(more=True, abandoned=ahead.abandoned)
                 early.claim(claim)

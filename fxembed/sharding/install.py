@@ -96,7 +96,8 @@ def place_tables(
         if path in prune:
             pruning.attach(module, weight)
         if plan is not None:
-            register(weight, path or type(module).__name__).sharding = plan.placements[path].kind
+            record = register(weight, path or type(module).__name__)
+            record.sharding, record.plan = plan.placements[path].kind, plan
     for _, module in table_modules(model):
         if isinstance(own_weight(module), Sharded):
             vars(module)["_apply"] = functools.partial(_convert, module)

@@ -57,6 +57,7 @@ class Ranks:
         self.capacity = 64  # of a notice, in integers; all ranks raise it together
         self.id_dtype = torch.int32
         self.bytes_sent = 0  # to other ranks, in transfers
+        self.collectives = 0  # notices and transfers
         self.weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by number
         self.tables_numbered = 0
 
@@ -115,6 +116,7 @@ class Notice:
         self._received = np.empty_like(sent)
         into, out = torch.from_numpy(self._received), torch.from_numpy(sent)
         self._work = dist.all_to_all_single(into, out, group=self._ranks.control, async_op=True)
+        self._ranks.collectives += 1
 
     def join(self) -> None:
         """Wait for what is under way. Unlike `result`, this starts nothing."""
@@ -147,6 +149,7 @@ class Transfer:
             self._received, sent, received_sizes, sent_sizes, ranks.data, async_op=True
         )
         ranks.bytes_sent += (len(sent) - sent_sizes[ranks.rank]) * sent.itemsize
+        ranks.collectives += 1
 
     def result(self) -> Tensor:
         _wait(self._work)

@@ -72,6 +72,13 @@ class Round:
             status.failed for status in self.statuses
         )
 
+    @property
+    def gradient_bytes(self) -> int:
+        """What `send_gradients` sends to other ranks."""
+        others = (parts for rank, parts in enumerate(self._asked) if rank != self.ranks.rank)
+        values = sum(part.size for parts in others for part in parts if part.trained)
+        return values * self.gradient_dtype.itemsize if self.gradient_dtype else 0
+
     def still_stands_for(self, request: Request) -> bool:
         return request is self.request and _counted(request) == self._counted
 

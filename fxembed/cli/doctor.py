@@ -1,0 +1,104 @@
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import shutil
+from argparse import Namespace
+from collections.abc import Callable
+from importlib import metadata
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import kernels
+from ..inspection.explaining import explain
+from ..inspection.verification import verify
+from ..transformation import transform
+from . import Result
+
+_PACKAGES = (
+    "fxembed torch numba numpy networkx rich jinja2 pygraphviz triton fbgemm-gpu|fbgemm-gpu-cpu torchrec "
+    "tensordict"
+)
+
+
+def run(options: Namespace) -> Result:
+    """It fails if a device has no kernel that "auto" would pick, or if that one does not work."""
+    versions = {"python": platform.python_version(), **dict(map(_version, _PACKAGES.split()))}
+    versions["cuda"] = torch.version.cuda
+    devices = [torch.device("cpu"), *[torch.device("cuda", 0)] * torch.cuda.is_available()]
+    checks: dict[str, Callable[[], str]] = {
+        name: functools.partial(_kernel, name, devices) for name in kernels.NAMES
+    }
+    checks |= {"gloo": functools.partial(_built_with, "gloo"), "nccl": functools.partial(_built_with, "nccl")}
+    checks |= {"inductor": _compiler, "drawing": _drawing}
+    backends = {}
+    for name, check in checks.items():
+        try:
+            backends[name] = {"works": True, "detail": check()}
+        except Exception as error:
+            backends[name] = {"works": False, "detail": " ".join(str(error).split()) or repr(error)}
+    lines = [f"Versions, on {platform.system()} {platform.machine()}:"]
+    lines += [f"  {name:16}{version or 'not installed'}" for name, version in versions.items()]
+    for title, names in (("Kernels:", kernels.NAMES), ("The rest:", list(checks)[len(kernels.NAMES) :])):
+        lines.append(title)
+        for name in names:
+            lines.append(
+                f"  {name:11}{'yes' if backends[name]['works'] else 'no':5}{backends[name]['detail']}"
+            )
+    return Result(
+        "\n".join(lines), {"versions": versions, "backends": backends}, int(not backends["auto"]["works"])
+    )
+
+
+def _version(choices: str) -> tuple[str, str | None]:
+    for name in choices.split("|"):
+        for distribution in metadata.distributions(name=name):
+            return name, distribution.version
+    return choices.partition("|")[0], None
+
+
+def _tiny(device: torch.device) -> tuple[nn.Module, torch.Tensor]:
+    model = nn.Sequential(nn.EmbeddingBag(10, 8, mode="sum"), nn.Tanh()).to(device)
+    return model, torch.tensor([[1, 2], [2, 9]], device=device)
+
+
+def _kernel(name: str, devices: list[torch.device]) -> str:
+    """Has it look rows up and form their gradient on each device, and compares those with torch's."""
+    right, refusal = [], None
+    for device in devices:
+        try:
+            chosen = kernels.choose(name, device, torch.float32).backend.name
+        except kernels.UnsupportedError as error:
+            if name == "auto":
+                raise
+            refusal = error
+            continue
+        model, ids = _tiny(device)
+        verify(transform(model, kernel=name, strict=True), ids)
+        right.append(f"{chosen!r} on {device.type}" if name == "auto" else device.type)
+    if refusal and not right:
+        raise refusal
+    return f"{'picks' if name == 'auto' else 'matches torch on'} {' and '.join(right)}"
+
+
+def _built_with(backend: str) -> str:
+    if not (dist.is_available() and getattr(dist, f"is_{backend}_available")()):
+        raise RuntimeError("this torch was built without it")
+    if backend == "nccl" and not torch.cuda.is_available():
+        raise RuntimeError("torch finds no CUDA device")
+    return "built into this torch"
+
+
+def _compiler() -> str:
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    if path := next(filter(None, map(shutil.which, names)), None):
+        return f"compile=True has a C++ compiler, {path}"
+    raise RuntimeError(f"compile=True needs a C++ compiler on the CPU, but there is no {' or '.join(names)}")
+
+
+def _drawing() -> str:
+    explain(*_tiny(torch.device("cpu")))._repr_html_()
+    return "Graphviz lays out the page's graphs"

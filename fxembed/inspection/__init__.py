@@ -1,0 +1,1 @@
+"""Seeing what was rewritten, and checking it."""

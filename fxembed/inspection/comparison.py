@@ -1,0 +1,139 @@
+"""One forward and backward pass, taken down by name, and the comparison of two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..sharding.tensor import local_of
+from ..tables import record_of
+from ..torch_internals import tree_leaves, tree_map_only
+from .state import unchanged
+
+GRADIENT = "the gradient of "
+_DEPTH = 6  # of containers and objects in a result
+
+
+class Difference(NamedTuple):
+    excess: float  # over what is allowed, as a ratio
+    text: str
+
+
+def observe(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The outputs, the buffers, and the gradients of a fixed random weighting of the outputs."""
+    with unchanged(model, args, kwargs), _gradients_set_aside(model), torch.enable_grad():
+        if any(_is_learned(leaf) for leaf in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, _apart_from_its_graph, (args, kwargs))
+        learned = {name: t for name, t in flatten((args, kwargs), "", 2 * _DEPTH) if _is_learned(t)}
+        outputs = dict(flatten(model(*args, **kwargs)))
+        if not any(isinstance(output, Tensor) for output in outputs.values()):
+            raise ValueError(f"{type(model).__name__} returns no tensor that verify could compare.")
+        seen = {name: _copy(output) for name, output in outputs.items()}
+        for path, module in model.named_modules():
+            if not getattr(module, "keeps_state_in_explain", False):
+                seen |= {f"the buffer {name!r}": _copy(b) for name, b in module.named_buffers(path, False)}
+        roots = [outputs[name] for name in sorted(outputs) if _is_learned(outputs[name])]
+        generator = torch.Generator().manual_seed(0)
+        weights = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in roots]
+        torch.autograd.backward(roots, weights)
+        leaves = {repr(name): p for name, p in model.named_parameters() if p.requires_grad}
+        leaves |= {f"the argument {name[3:]}": tensor for name, tensor in learned.items()}
+        for name, leaf in leaves.items():
+            seen[GRADIENT + name] = None if leaf.grad is None else local_of(leaf.grad).to_dense().detach()
+        return seen
+
+
+def differences(actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float) -> list[Difference]:
+    """One for each name. A gradient that cancels out is all rounding, so the largest one sets a floor."""
+    floor = max((_largest(t) for name, t in expected.items() if name.startswith(GRADIENT)), default=0) / 20
+    return [
+        _difference(name, actual, expected, tolerance, floor * name.startswith(GRADIENT))
+        for name in {**expected, **actual}
+    ]
+
+
+def _difference(name: str, actual: Any, expected: Any, tolerance: float, floor: float) -> Difference:
+    if name not in actual or name not in expected:
+        return Difference(math.inf, f"{name} is {'missing' if name in expected else 'new'}")
+    got, wanted = actual[name], expected[name]
+    if name.startswith(GRADIENT) and (got is None) != (wanted is None):
+        got, wanted = (torch.zeros_like(wanted), wanted) if got is None else (got, torch.zeros_like(got))
+    if type(got) is type(wanted) is float:
+        got, wanted = torch.tensor(got), torch.tensor(wanted)
+    if _form(got) != _form(wanted):
+        return Difference(math.inf, f"{name} is {_form(got)}, but should be {_form(wanted)}")
+    if not isinstance(wanted, Tensor) or not wanted.numel() or torch.equal(got, wanted):
+        return Difference(0.0, name)
+    wide = torch.promote_types(wanted.dtype, torch.float32)
+    error = (got.to(wide) - wanted.to(wide)).abs().nan_to_num(math.inf, math.inf)
+    error.masked_fill_((got == wanted) | (got.isnan() & wanted.isnan()), 0)
+    if wanted.is_floating_point() or wanted.is_complex():
+        allowed = tolerance * (wanted.abs().to(error.dtype).nan_to_num(0, 0) + (_largest(wanted) + floor) / 4)
+        excess = (error / allowed).nan_to_num(0, math.inf)
+    else:
+        excess = torch.where(got != wanted, math.inf, 0.0)
+    at = [int(index) for index in torch.unravel_index(excess.argmax(), excess.shape)]
+    values = f"is {got[tuple(at)].item():.6g} at {at}, but should be {wanted[tuple(at)].item():.6g}"
+    share = f"{int((excess > 1).sum()):,} of {excess.numel():,} values differ"
+    return Difference(float(excess.max()), f"{name} {values} ({share})")
+
+
+def _form(value: Any) -> str:
+    return f"a {list(value.shape)} {value.dtype} tensor" if isinstance(value, Tensor) else repr(value)
+
+
+def _largest(tensor: Tensor | None) -> float:
+    return float(tensor.abs().nan_to_num(0, 0).max()) if tensor is not None and tensor.numel() else 0.0
+
+
+def flatten(value: Any, name: str = "the output", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
+    """The tensors and plain values in it, each with a name."""
+    parts: list[tuple[str, Any]] = []
+    if isinstance(value, Tensor) and value.is_nested:
+        parts = [(f"[{at}]", part) for at, part in enumerate(value.unbind())]
+    elif value is None or isinstance(value, Tensor | bool | int | float | str):
+        yield name, value
+    elif isinstance(value, Mapping):
+        parts = [(f"[{key!r}]", part) for key, part in value.items()]
+    elif isinstance(value, list | tuple):
+        parts = [(f"[{at}]", part) for at, part in enumerate(value)]
+    elif (leaves := tree_leaves(value)) and leaves[0] is not value:  # such as a batch of jagged features
+        parts = [(f"'s part {at}", part) for at, part in enumerate(leaves) if part is not None]
+    elif not callable(value):
+        keys = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+        parts = [(f".{key}", getattr(value, key, None)) for key in keys]
+    for suffix, part in parts if depth else ():
+        yield from flatten(part, name + suffix, depth - 1)
+
+
+def _is_learned(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _apart_from_its_graph(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().to_dense().clone() if isinstance(value, Tensor) else value
+
+
+@contextmanager
+def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    """With their hooks, one of which may take an optimizer's step."""
+    with ExitStack() as stack:
+        for p in model.parameters():
+            stack.callback(setattr, p, "grad", p.grad)
+            p.grad = None
+            for hooks in torch_internals.gradient_hooks(p):
+                stack.callback(hooks.update, hooks.copy())
+                hooks.clear()
+            if record := record_of(p):
+                stack.callback(setattr, record, "dense_because", record.dense_because)
+        yield

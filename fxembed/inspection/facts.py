@@ -1,0 +1,142 @@
+"""Reading a model's records and journals into a `Report`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import kernels
+from ..capture import entries
+from ..compiler import Options
+from ..history import Journal, source_in
+from ..planner import Plan
+from ..planner.inventory import like_computed
+from ..sharding.tensor import local_of
+from ..tables import Record, own_weight, record_of, table_modules, why_not_module
+from . import findings, flow
+from .findings import Subject
+from .graphs import Graph
+from .report import Report
+from .step import count_step
+
+
+def journals_of(model: nn.Module) -> list[Journal]:
+    """Its entries'; or, if the "fxembed" backend serves it, those of its tables' last graphs."""
+    records = filter(None, map(record_of, model.parameters()))
+    served = {id(record.journal): record.journal for record in records if record.journal}
+    return [entry.journal for entry in entries(model)] or list(served.values())
+
+
+def options_of(model: nn.Module) -> Options:
+    """Those that it was transformed or compiled with, if any."""
+    given = [entry.options for entry in entries(model)]
+    return next(iter(given or [h.options for j in journals_of(model) for h in j.histories]), Options())
+
+
+def report_on(model: nn.Module, what_if: bool = False) -> Report:
+    journals = journals_of(model)
+    ran = [history for j in journals for history in (j.histories if j.ran is None else j.ran)]
+    histories = dict.fromkeys([*ran, *(history for journal in journals for history in journal.histories)])
+    graphs = {history: Graph(history, history in ran) for history in histories}
+    flows = {
+        history: tuple(flow.operations(history.stages[s]) for s in ("captured", graphs[history].last_pass))
+        for history in dict.fromkeys(ran)
+    }
+    lookups = {name: trace for history in reversed(histories) for name, trace in history.lookups.items()}
+    subjects = _subjects(model, lookups, [op for before, _ in flows.values() for op in before])
+
+    calls: dict[object, int] = {}
+    tables = {path: _describe(subject, calls) for path, subject in subjects.items()}
+    for kernel in () if what_if else {table["kernel"] for table in tables.values()} - {None}:
+        kernels.load(kernel).check()  # a GPU may not have told of a bad id yet
+    plan = next((subject.record.plan for subject in subjects.values() if subject.record.plan), None)
+    planned = plan and plan.to_dict()
+    ranks = _ranks(plan, planned, subjects)
+    notes = {note: trace for journal in journals for note, trace in journal.notes.items()}
+    regroups = [regroup for journal in journals for regroup in journal.regroups.values()]
+    data = {
+        "model": type(model).__name__,
+        "world_size": len(ranks),
+        "what_if": what_if,
+        "tables": tables,
+        "calls": len(calls),
+        "step": count_step(model, [flows[h] for h in ran], journals, plan, ranks) if histories else None,  # type: ignore[misc]
+        "findings": findings.find(model, tables, subjects, notes),
+        "regroups": [{**vars(regroup), "widths": list(regroup.widths)} for regroup in regroups],
+        "notes": list(notes),
+        "graphs": [{"method": g.method, "ran": g.ran, "stages": list(g)} for g in graphs.values()],
+        "plan": planned,
+        "ranks": ranks,
+    }
+    return Report(data, list(graphs.values()), plan)
+
+
+def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[flow.Op]) -> dict[str, Subject]:
+    weights: dict[str, tuple[Tensor, nn.Module | None]] = {}
+    for path, module in table_modules(model):
+        weight = own_weight(module)
+        weights[path] = (like_computed(module) if weight is None else weight, module)
+    owned = {id(weight) for weight, _ in weights.values()}
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if id(tensor) not in owned and record_of(tensor):
+            weights[path] = (tensor, None)
+    reads = {
+        op.name: user.row.meta.get("stack_trace")
+        for op in ops
+        for user in (reversed(op.users) if op.kind == "table" else ())
+        if not user.is_lookup and getattr(user.value, "requires_grad", False)
+    }
+    subjects = {}
+    for path, (weight, owner) in weights.items():
+        record = record_of(weight) or Record(path)
+        # A graph knows a computed weight only by the end of its module's path.
+        trace = lookups.get(record.name) or (None if record_of(weight) else _by_ending(lookups, path))
+        at = source_in(trace or record.eager_at)
+        subjects[path] = Subject(weight, owner, record, at, source_in(reads.get(record.name)))
+    return subjects
+
+
+def _by_ending(lookups: dict[str, str | None], path: str) -> str | None:
+    return next((trace for name, trace in lookups.items() if name.endswith(f".{path}")), None)
+
+
+def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
+    weight, record = subject.weight, subject.record
+    refusal = None if subject.module is None else why_not_module(subject.module)  # type: ignore[arg-type]
+    reason = refusal or record.left_alone.get((weight.device, weight.dtype))
+    if reason is None and record.call is None:
+        reason = "no captured method has looked it up so far"
+    fused = reason is None
+    return {
+        "shape": list(weight.shape),
+        "dtype": str(weight.dtype).removeprefix("torch."),
+        "fused": fused,
+        "reason": reason,
+        "source": findings.described(subject.looked_up_at),
+        "call": calls.setdefault(record.call, len(calls) + 1) if fused else None,
+        "kernel": record.kernel if fused else None,
+        "kernel_reason": record.kernel_reason if fused else None,
+        "trained": weight.requires_grad,
+        "update_fused": record.update_fused,
+        "update_reason": reason if record.update_fused is False and reason else record.update_reason,
+        "sharding": record.sharding,
+        "overlapped": record.overlap_reason is None,
+        "overlap_reason": record.overlap_reason,
+        "pruning": record.pruning and record.pruning(),
+    }
+
+
+def _ranks(plan: Plan | None, planned: Any, subjects: dict[str, Subject]) -> list[dict[str, Any]]:
+    """Each one's bytes of table weights, with the plan's predictions if it has any."""
+    everywhere, parts = 0, [0] * (plan.world_size if plan else 1)
+    for path, weight in {id(s.weight): (path, s.weight) for path, s in reversed(subjects.items())}.values():
+        placement = plan.placements.get(path) if plan else None
+        if placement is None or placement.kind == "replicated":
+            everywhere += local_of(weight).numel() * weight.itemsize
+            continue
+        for rank, (rows, columns) in placement.blocks.items():
+            parts[rank] += len(rows) * len(columns) * weight.itemsize
+    predicted = (planned or {}).get("ranks") or [{}] * len(parts)
+    return [{"weights": everywhere + part, **figures} for part, figures in zip(parts, predicted)]

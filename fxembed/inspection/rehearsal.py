@@ -1,0 +1,136 @@
+"""What if: capturing a stand-in for the model, whose passes see the tables sharded, in one process.
+
+The graphs run as they were captured, on whole tables. Those that have no values here are pages of zeros,
+which take no memory until they are written to.
+"""
+
+from __future__ import annotations
+
+import copy
+import mmap
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import kernels, planner
+from ..capture import capture, entries
+from ..history import Journal, Snapshot
+from ..planner import Plan, hardware
+from ..sharding.tensor import Sharded, Table, sharded_weights
+from ..tables import own_weight, record_of, register, table_modules
+from ..torch_internals import tree_map_only
+from . import flow
+from .facts import options_of
+from .state import captured_afresh, contents, unchanged
+
+
+def rehearse(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], world_size: int | None, plan: Plan | None
+) -> nn.Module:
+    """The stand-in, once it has been called. Its records say what the ranks would do."""
+    if not (args or kwargs):
+        raise ValueError("To show other ranks, explain needs one rank's batch. `fxembed.plan` needs none.")
+    if plan is not None and not isinstance(plan, Plan):
+        raise TypeError(f"plan= takes what `fxembed.plan` returns, but got {type(plan).__name__}.")
+    if plan is not None and world_size not in (None, plan.world_size):
+        raise ValueError(f"The plan is for {plan.world_size} ranks, but world_size={world_size!r}.")
+    if any(record and record.pruning for record in map(record_of, model.parameters())):
+        raise ValueError("explain cannot try other ranks on a pruned model. Use `fxembed.plan(prune=...)`.")
+    options, device = replace(options_of(model), strict=False), hardware.device_of(model)
+    methods = sorted({entry.name for entry in entries(model) if entry.model is model} or {"forward"})
+    with unchanged(model, args, kwargs):  # the stand-in shares its tables, and may share more
+        with captured_afresh(model, None):
+            stand_in = _copy(model)
+        if plan is not None:
+            plan.check(stand_in)
+        elif world_size is not None:
+            plan = _plan(stand_in, args, kwargs, world_size, device)
+        sharded = _shard(stand_in, plan, options.kernel) if plan else {}
+        journals = [entry.journal for entry in entries(capture(stand_in, methods, options))]
+        for journal in journals:
+            journal.stand_ins = sharded
+        args, kwargs = tree_map_only(Tensor, lambda t: _zeros(t) if t.is_meta else t, (args, kwargs))
+        stand_in(*args, **kwargs)
+    _record_calls(stand_in, journals, options.kernel, device)
+    return stand_in
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    tables = {id(own_weight(module)) for _, module in table_modules(model)}
+    memo: dict[int, Any] = {}
+    for value in contents(model):
+        if isinstance(value, Optimizer):
+            memo[id(value)] = value
+        elif isinstance(value, Tensor) and (value.is_meta or id(value) in tables or not value.is_leaf):
+            data = _zeros(value) if value.is_meta or isinstance(value, Sharded) else value.detach()
+            is_parameter = isinstance(value, nn.Parameter)
+            memo[id(value)] = nn.Parameter(data, value.requires_grad) if is_parameter else data
+    memo.update((id(weight.table.ranks), None) for weight in sharded_weights(model))
+    return copy.deepcopy(model, memo)
+
+
+def _zeros(like: Tensor) -> Tensor:
+    size = like.numel() * like.itemsize
+    if size == 0 or sys.platform == "win32" or not (like.is_meta or like.is_cpu):
+        return torch.zeros(like.shape, dtype=like.dtype, device="cpu" if like.is_meta else like.device)
+    unreserved = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | unreserved)
+    return torch.frombuffer(pages, dtype=like.dtype).view(like.shape).detach()
+
+
+def plan_for_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Plan:
+    """`fxembed.plan`, for an example that may have keyword arguments."""
+
+    def add_kwargs(module: nn.Module, args: Any, given: Any) -> Any:
+        return args, kwargs
+
+    with model.register_forward_pre_hook(add_kwargs, with_kwargs=True) if kwargs else nullcontext():
+        return planner.plan(model, example=args, **options)
+
+
+def _plan(model: nn.Module, args: Any, kwargs: Any, world_size: int, device: torch.device) -> Plan:
+    try:
+        return plan_for_call(model, args, kwargs, world_size=world_size, device=device)
+    except ValueError as error:
+        if "memory=" not in str(error):
+            raise
+        raise ValueError(f"{error} Then give that plan to explain.") from None
+
+
+def _shard(model: nn.Module, plan: Plan, kernel: str) -> dict[int, Tensor]:
+    """A `Sharded` with no values for each table that the plan shards, by the id of its weight."""
+    ranks: Any = SimpleNamespace(rank=0, size=plan.world_size)
+    sharded: dict[int, Tensor] = {}
+    for number, (path, placement) in enumerate(plan.placements.items()):
+        module: Any = model.get_submodule(path)
+        if (weight := own_weight(module)) is None:
+            continue
+        record = register(weight, path or type(module).__name__)
+        record.sharding, record.plan = placement.kind, plan
+        if placement.kind != "replicated":
+            numbers = range(len(plan.placements))
+            table = Table(record.name, placement, ranks, number, kernel, plan.exchange_dtype, numbers)
+            local = weight.new_empty(0, weight.shape[1])
+            sharded[id(weight)] = nn.Parameter(Sharded(local, table), weight.requires_grad)
+    return sharded
+
+
+def _record_calls(model: nn.Module, journals: list[Journal], kernel: str, device: torch.device) -> None:
+    """What each batched call would note of its tables, if it ran."""
+    weights = {name.removesuffix(".weight"): p for name, p in model.named_parameters()}
+    weights |= {record.name: p for p in model.parameters() if (record := record_of(p))}
+    last: list[Snapshot] = [next(reversed(h.stages.values())) for j in journals for h in j.histories]
+    for op in (op for snapshot in last for op in flow.operations(snapshot)):
+        call: Any = getattr(op.module, "call", op.module)
+        for name in call.names if op.is_lookup and call else ():
+            weight = weights.get(name, weights.get(name.removesuffix(".weight")))
+            if weight is not None:
+                backend, why = kernels.choose(kernel, device, weight.dtype)
+                record = register(weight, name)
+                record.call, record.kernel, record.kernel_reason = id(call), backend.name, why

@@ -1,0 +1,71 @@
+"""What one training step does, before and after: operator calls, collectives and bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from .. import torch_internals
+from ..history import Journal
+from ..planner import Plan
+from ..tables import Record, own_weight, record_of, table_modules
+from .flow import Op
+
+_FORWARD, _BACKWARD = 3, 2  # the collectives of one exchange
+
+
+def count_step(
+    model: nn.Module,
+    graphs: Sequence[tuple[list[Op], list[Op]]],
+    journals: Sequence[Journal],
+    plan: Plan | None,
+    ranks: Sequence[dict[str, Any]],
+) -> dict[str, Any]:
+    """`graphs`: those of the last call, as captured and after the passes."""
+    eager = sum(journal.eager_lookups for journal in journals)
+    sides = [[op for pair in graphs for op in pair[side] if op.kind == "call"] for side in (0, 1)]
+    size = plan.world_size if plan else 1
+    measured = [journal.exchanged for journal in journals if journal.exchanged]
+    trained = [p for p in model.parameters() if p.requires_grad]
+    whole = [p for p in trained if (r := record_of(p)) is None or _is_all_reduced(r)]
+    if size == 1:
+        exchanges, sent = 0, 0
+    elif measured:
+        exchanges, sent = map(sum, zip(*measured))
+    else:
+        exchanges = _exchanges(sides[1], len(whole) < len(trained))
+        sent = max(rank.get("bytes_sent", 0) for rank in ranks)
+    sparse = {id(own_weight(module)) for _, module in table_modules(model) if module.sparse}
+    buckets, reduced = zip(*(_all_reduces(parameters, sparse, size) for parameters in (trained, whole)))
+    counts = {
+        "lookups": [eager + sum(op.is_lookup for op in side) for side in sides],
+        "operator_calls": [eager + len(side) for side in sides],
+        "collectives": [buckets[0], buckets[1] + exchanges],
+        "exchange_collectives": [0, exchanges],
+        "bytes_exchanged": [0, sent],
+        "bytes_all_reduced": reduced,
+    }
+    step = {key: dict(zip(("before", "after"), pair)) for key, pair in counts.items()}
+    return {**step, "measured": bool(measured) or size == 1}
+
+
+def _is_all_reduced(record: Record) -> bool:
+    return record.sharding in (None, "replicated") and record.pruning is None
+
+
+def _exchanges(calls: Sequence[Op], trained: bool) -> int:
+    starts = [op for op in calls if op.name in ("send_ids", "look_up_alone")]
+    # Unless the last one is known to be so, the ranks need one more notice to agree that they are done.
+    closing = bool(starts) and starts[-1].row.arguments[0][-1] is not True
+    return len(starts) * (_FORWARD + _BACKWARD * trained) + closing
+
+
+def _all_reduces(parameters: Sequence[nn.Parameter], sparse: set[int], size: int) -> tuple[int, int]:
+    """DDP's, and a rank's bytes in them on a ring. A sparse gradient has its own, of a size that varies."""
+    if size == 1:
+        return 0, 0
+    dense = [p for p in parameters if id(p) not in sparse]
+    count = torch_internals.count_buckets(dense) + len(parameters) - len(dense)
+    return count, round(sum(p.numel() * p.itemsize for p in dense) * 2 * (size - 1) / size)

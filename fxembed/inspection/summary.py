@@ -1,0 +1,122 @@
+"""The report's data as sentences and cells, which the terminal and the page both show."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..planner.words import in_bytes, in_shape
+from ..regrouping import Outcome
+from ..tables import Record
+from .words import counted, in_ms, named
+
+Data = dict[str, Any]
+COLUMNS = ("table", "shape", "lookup", "kernel", "update", "sharding", "overlap", "pruning")
+RANK_FIGURES = (
+    ("table weights", "weights", in_bytes),
+    ("memory, predicted", "memory", in_bytes),
+    ("load, predicted", "ms", in_ms),
+    ("sent, predicted", "bytes_sent", in_bytes),
+)
+_MOST_REMARKS = 4  # of one sort
+
+
+class Line(NamedTuple):
+    paths: list[str]
+    cells: list[str]
+    fused: bool
+
+
+def headline(data: Data) -> str:
+    fused = sum(table["fused"] for table in data["tables"].values())
+    text = f"{fused:,} of {len(data['tables']):,} tables fused, in {counted(data['calls'], 'batched call')}"
+    if data["plan"]:
+        text += f", {'if run ' * data['what_if']}on {counted(data['world_size'], 'rank')}"
+    return text
+
+
+def table_lines(tables: dict[str, Data], most: float) -> list[Line]:
+    """As finely as fits in `most` lines: singly, by shape, by order of magnitude, or whatever their call."""
+    cells = {path: _cells(table) for path, table in tables.items()}
+    keys: list[Callable[[str], object]] = [
+        lambda path: path,
+        lambda path: (tuple(tables[path]["shape"]), cells[path][0], cells[path][-1]),
+        lambda path: (len(str(math.prod(tables[path]["shape"]))), cells[path][0]),
+        lambda path: cells[path][0],
+        lambda path: None,
+    ]
+    for key in keys:
+        groups = defaultdict(list)
+        for path, table in tables.items():
+            groups[table["fused"], bool(table["pruning"]), *cells[path][1:-1], key(path)].append(path)
+        if len(groups) <= most:
+            break
+    lines = []
+    for paths in groups.values():
+        shapes = {tuple(tables[path]["shape"]) for path in paths}
+        shape = "up to " * (len(shapes) > 1) + in_shape(max(shapes, key=math.prod))
+        rest = [set(column) for column in zip(*(cells[path] for path in paths))]
+        row = [named(paths), shape, *(texts.pop() if len(texts) == 1 else "various" for texts in rest)]
+        lines.append(Line(paths, row, tables[paths[0]]["fused"]))
+    if len(lines) < len(tables):
+        lines.sort(key=lambda line: (line.fused, -max(math.prod(tables[p]["shape"]) for p in line.paths)))
+    return lines
+
+
+def _cells(table: Data) -> list[str]:
+    update = {True: "fused", False: "as before", None: "no step yet"}[table["update_fused"]]
+    pruning = table["pruning"]
+    return [
+        f"call {table['call']}" if table["fused"] else "as before",
+        table["kernel"] or "-",
+        update if table["trained"] else "frozen",
+        table["sharding"] or "-",
+        "yes" if table["overlapped"] else "no",
+        f"{pruning['rows']:,} rows" if pruning else "-",
+    ]
+
+
+def step_lines(data: Data) -> list[tuple[str, str, str]]:
+    """A title, and the figures before and after."""
+    step, count = data["step"], "{:,}".format
+    shown: list[tuple[str, str, Callable[[int], str]]]
+    shown = [("lookup calls", "lookups", count), ("operator calls in forward", "operator_calls", count)]
+    shown += [("collectives", "collectives", count), ("bytes exchanged", "bytes_exchanged", in_bytes)]
+    if data["world_size"] > 1:
+        shown.append(("bytes all-reduced", "bytes_all_reduced", in_bytes))
+    return [(title, show(step[key]["before"]), show(step[key]["after"])) for title, key, show in shown]
+
+
+def remarks(data: Data) -> Iterator[str]:
+    tables, step = data["tables"], data["step"]
+    if step and data["world_size"] > 1:
+        how = "measured on this rank" if step["measured"] else "predicted for the busiest rank"
+        yield (
+            f"The exchange takes {counted(step['exchange_collectives']['after'], 'collective')}, and its "
+            f"bytes are {how}. The rest are DDP's all-reduces, worked out from the dense gradients' sizes."
+        )
+    for kernel, why in {t["kernel"]: t["kernel_reason"] for t in tables.values() if t["kernel"]}.items():
+        yield f"Kernel {kernel!r}: {why}."
+    late = defaultdict(list)  # of sharded tables, a finding tells
+    for path, table in tables.items():
+        if table["fused"] and table["sharding"] in (None, "replicated"):
+            late[table["overlap_reason"]].append(path)
+    for why, paths in late.items():
+        if why not in (None, Record.overlap_reason):
+            yield f"{named(paths)}: not overlapped, since {why}."
+    pruned = [_pruning(path, table["pruning"]) for path, table in tables.items() if table["pruning"]]
+    regroups = [f"{Outcome(**regroup)}." for regroup in data["regroups"]]
+    for sentences, noun in ((pruned, "pruned table"), (regroups, "regroup")):
+        yield from sentences[:_MOST_REMARKS]
+        if rest := len(sentences[_MOST_REMARKS:]):
+            yield f"And {counted(rest, f'more {noun}')}, which to_dict() lists."
+
+
+def _pruning(path: str, figures: Data) -> str:
+    sizes = f"{in_bytes(figures['bytes_before'])} to {in_bytes(figures['bytes_after'])}"
+    text = f"{named([path])} is pruned: {figures['ids']:,} ids share {figures['rows']:,} rows, from {sizes}"
+    if figures["hit_rate"] is None:
+        return f"{text}."
+    return f"{text}. Hit rate {figures['hit_rate']:.1%}, {counted(figures['reassigned'], 'row')} reassigned."

@@ -1,0 +1,112 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import fxembed
+from fxembed.passes import DEFAULT
+from fxembed.sharding.tensor import sharded_weights
+
+from .helpers import Model, Recommender, batch
+from .ranks import on_ranks
+from .sharded import KINDS, TABLES, Ranker, draw
+
+
+def noisy():
+    def forward(self, x, gain):
+        return {"score": nn.functional.dropout(self.a(x) + self.b(x)) * gain, "best": x.max()}
+
+    return Model(forward, a=nn.Embedding(9, 4), b=nn.Embedding(9, 4, sparse=True))
+
+
+def after_tanh(change):
+    def wrong(gm):
+        for node in gm.graph.find_nodes(op="call_function", target=torch.tanh):
+            with gm.graph.inserting_after(node):
+                changed = gm.graph.call_function(change, (node,))
+            node.replace_all_uses_with(changed, lambda user, changed=changed: user is not changed)
+
+    return wrong
+
+
+def slightly_larger(x):
+    return x * 1.01
+
+
+def with_half_the_gradient(x):
+    return (x + x.detach()) / 2
+
+
+def test_dropout_and_the_arguments_gradients_are_compared():
+    gain = torch.ones(4, requires_grad=True)
+    result = fxembed.verify(noisy(), torch.arange(7), gain)
+    assert (result.outputs, result.gradients) == (2, 3) and gain.grad is None
+
+
+@pytest.mark.parametrize(
+    ("change", "symptom"),
+    [(slightly_larger, "the output is"), (with_half_the_gradient, "the gradient of 'user.weight' is")],
+)
+def test_it_names_the_first_wrong_pass(change, symptom):
+    model = fxembed.transform(Recommender(), passes=[DEFAULT[3], after_tanh(change), *DEFAULT[4:]])
+    entry = model.forward
+    with pytest.raises(
+        fxembed.MismatchError, match=f"first pass that causes it is 'wrong':\n  {symptom}"
+    ) as e:
+        fxembed.verify(model, *batch())
+    assert e.value.culprit == "wrong" and model.forward is entry
+    assert all(table["fused"] for table in fxembed.explain(model).to_dict()["tables"].values())
+
+
+def test_no_pass_is_blamed_for_a_model_that_does_not_repeat_itself():
+    numbers = iter(range(1, 100))
+    model = Model(
+        lambda self, x: self.a(x) * torch.compiler.disable(lambda: next(numbers))(), a=nn.Embedding(9, 4)
+    )
+    with pytest.raises(fxembed.MismatchError, match="does not repeat its own results") as error:
+        fxembed.verify(model, torch.arange(3))
+    assert error.value.culprit is None
+
+
+def test_what_cannot_be_compared_is_refused():
+    with pytest.raises(ValueError, match="returns no tensor"):
+        fxembed.verify(Model(lambda self, x: None), torch.arange(3))
+    with pytest.raises(ValueError, match="no values"):
+        fxembed.verify(Recommender().to("meta"), *batch())
+    with pytest.raises(IndexError):
+        fxembed.verify(noisy(), torch.tensor([9]), 1.0)
+
+
+def test_a_pruned_model_is_verified_and_explained_without_being_counted():
+    model = fxembed.transform(Recommender(), prune={"item": fxembed.Prune(rows=6, interval=1)})
+    model(*batch()).sum().backward()
+    state = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    assert fxembed.verify(model, *batch(1)).gradients == 7
+    report = fxembed.explain(model, *batch(2))
+    assert "item is pruned: 400 ids share 6 rows" in str(report) and "map_ids" in report._repr_html_()
+    assert report.to_dict()["step"]["lookups"] == {"before": 4, "after": 1}
+    torch.testing.assert_close(dict(model.named_buffers()), state, rtol=0, atol=0)
+
+
+def inspect_on_a_rank(rank):
+    model, args = Ranker(), draw(rank)
+    plan = fxembed.plan(model, 2, sharding=dict(zip(TABLES, KINDS)), example=args)
+    predicted = fxembed.explain(model, *args, plan=plan).to_dict()["step"]
+    wrapped = DistributedDataParallel(fxembed.transform(model, plan=plan))
+    ranks = sharded_weights(model)[0].table.ranks
+
+    step = fxembed.explain(wrapped, *args).to_dict()["step"]
+    assert fxembed.verify(wrapped, *args).gradients == len(list(model.parameters()))
+    assert ranks.bytes_sent == 0 and all(p.grad is None for p in model.parameters())
+    wrapped(*args).sum().backward()
+    assert step["bytes_exchanged"]["after"] == ranks.bytes_sent > 0
+    assert step["exchange_collectives"]["after"] == ranks.collectives == 5
+    assert step["collectives"] == predicted["collectives"] and step["measured"] and not predicted["measured"]
+
+    passes = [after_tanh(slightly_larger) if rank else DEFAULT[0], DEFAULT[3]]
+    with pytest.raises(fxembed.MismatchError, match=r"(?s)first pass that causes it.*on rank \d, the"):
+        fxembed.verify(fxembed.transform(model, passes=passes), *args)
+
+
+def test_sharded_models_are_verified_and_their_bytes_counted():
+    on_ranks(2, inspect_on_a_rank, timeout=120)
