@@ -11,17 +11,17 @@ from torch import Tensor, fx, nn
 
 import fxembed
 
-FIELDS, WIDTH, BATCH = 26, 16, 512
+WIDTH, BATCH = 16, 512
 
 
 class Ranker(nn.Module):
-    def __init__(self, rows: int) -> None:
+    def __init__(self, fields: int, rows: int) -> None:
         super().__init__()
         self.rows = rows
-        self.fields = nn.ModuleList(nn.Embedding(rows, WIDTH) for _ in range(FIELDS))
+        self.fields = nn.ModuleList(nn.Embedding(rows, WIDTH) for _ in range(fields))
         self.history = nn.EmbeddingBag(10 * rows, WIDTH, mode="mean")
         self.tags = nn.EmbeddingBag(1000, WIDTH, mode="max")  # which fxembed leaves alone
-        self.top = nn.Sequential(nn.Dropout(0.1), nn.Linear((FIELDS + 2) * WIDTH, 1))
+        self.top = nn.Sequential(nn.Dropout(0.1), nn.Linear((fields + 2) * WIDTH, 1))
 
     def forward(self, ids: Tensor, history: Tensor, tags: Tensor) -> Tensor:
         rows = [table(ids[:, at] % self.rows) for at, table in enumerate(self.fields)]
@@ -29,15 +29,15 @@ class Ranker(nn.Module):
         return self.top(torch.cat(rows, 1))
 
 
-def batch() -> tuple[Tensor, ...]:
+def batch(fields: int) -> tuple[Tensor, ...]:
     return tuple(
-        torch.randint(high, (BATCH, size)) for high, size in ((10**9, FIELDS), (10**4, 20), (1000, 3))
+        torch.randint(high, (BATCH, size)) for high, size in ((10**9, fields), (10**4, 20), (1000, 3))
     )
 
 
 def build() -> tuple[nn.Module, tuple[Tensor, ...]]:
     """A factory, as the command line takes one."""
-    return Ranker(rows=10_000), batch()
+    return Ranker(fields=3, rows=100_000), batch(fields=3)
 
 
 def drop_the_dropout(gm: fx.GraphModule) -> None:
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     model, args = build()
     report = fxembed.explain(fxembed.transform(model), *args)
     print(report, end="\n\n")
-    print(*report.graphs[0].diff("join_outputs").splitlines()[:8], "...", sep="\n", end="\n\n")
+    print(report.graphs[0].diff(), end="\n\n")
     print(fxembed.verify(model, *args), end="\n\n")
 
     try:
@@ -59,8 +59,8 @@ if __name__ == "__main__":
         print(*str(error).splitlines()[:2], sep="\n", end="\n\n")
 
     with torch.device("meta"):
-        large = Ranker(rows=1_000_000)
-    what_if = fxembed.explain(large, *args, world_size=64)
+        large = Ranker(fields=26, rows=1_000_000)
+    what_if = fxembed.explain(large, *batch(fields=26), world_size=64)
     print(what_if)
     if sys.argv[1:]:
         what_if.save_html(sys.argv[1])

@@ -153,7 +153,7 @@ def test_each_stage_is_a_graph_that_runs_and_keeps_nothing_alive(caplog):
     assert len(re.findall(r"^-.*F\.embedding", graph.diff("fuse_lookups"), re.M)) == 4
     assert graph.diff("deduplicate") == "" and graph.diff() == graph.diff("captured", "schedule") != ""
     with pytest.raises(KeyError, match="Did you mean 'fuse_lookups'"):
-        graph.diff("fuse")
+        graph.diff("fuse_lookup")
     step = report.to_dict()["step"]
     assert step["lookups"] == {"before": 4, "after": 1} and step["operator_calls"] == {
         "before": 12,
