@@ -41,6 +41,8 @@ class Ranks:
         """A collective call the first time."""
         if group not in _known:
             _known[group] = Ranks(group)
+            # Also at exit: a gloo thread that outlives the interpreter would abort the process.
+            weakref.finalize(group, _known[group]._groups.clear)
         return _known[group]
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -51,15 +53,29 @@ class Ranks:
             "timeout": torch_internals.timeout_of(group),
             "use_local_synchronization": group is not dist.group.WORLD,
         }
-        self.control = dist.new_group(self.members, backend="gloo", **options)
         data_backend = "cpu:gloo,cuda:nccl" if "nccl" in self.backend else "gloo"
-        self.data = dist.new_group(self.members, backend=data_backend, **options)
+        self._groups = [
+            dist.new_group(self.members, backend=name, **options) for name in ("gloo", data_backend)
+        ]
         self.capacity = 64  # of a notice, in integers; all ranks raise it together
         self.id_dtype = torch.int32
         self.bytes_sent = 0  # to other ranks, in transfers
         self.collectives = 0  # notices and transfers
         self.weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by number
         self.tables_numbered = 0
+
+    @property
+    def control(self) -> Any:
+        return self._group(0)
+
+    @property
+    def data(self) -> Any:
+        return self._group(1)
+
+    def _group(self, index: int) -> Any:
+        if not self._groups:
+            raise RuntimeError("The process group that this model was transformed in has been destroyed.")
+        return self._groups[index]
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, by pickling."""
