@@ -65,15 +65,18 @@ def ways(inputs: list[Tensor], features: int, width: int) -> dict[str, Callable[
 
 
 def timed(steps: dict[str, Step]) -> dict[str, float]:
-    """Median milliseconds. One that takes 50 ms, and 20 times as long as a copy, is run only once."""
-    first = {}
-    for name, step in steps.items():
+    """Median milliseconds. To save minutes, one that is far behind is given the better of two runs at most."""
+
+    def once(step: Step) -> float:
         start = time.perf_counter()
         step(0)
-        first[name] = (time.perf_counter() - start) * 1e3
-    raced = {name: step for name, step in steps.items() if first[name] < max(50, 20 * first[COPY])}
+        return (time.perf_counter() - start) * 1e3
+
+    first = {name: ms if (ms := once(step)) > 1000 else min(ms, once(step)) for name, step in steps.items()}
+    behind = {name for name, ms in first.items() if ms > max(50, 20 * first[COPY]) or ms > max(1000, 2 * first[COPY])}
+    raced = {name: step for name, step in steps.items() if name not in behind or name.endswith("*")}
     total = sum(first[name] for name in raced)
-    rounds, burst = int(np.clip(200 / total, 3, 60)), 5 if total < 100 else 1
+    rounds, burst = int(np.clip(200 / total, 3 if total < 1000 else 2, 60)), 5 if total < 100 else 1
     return first | {name: timing.median for name, timing in race(raced, rounds, burst).items()}
 
 
@@ -153,7 +156,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, nargs="*", default=default)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument(
-        "--most-gb", type=float, default=1, help="skip larger inputs; a run takes 8 times this"
+        "--most-gb", type=float, default=0.25, help="skip larger inputs; a run takes 8 times this"
     )
     parser.add_argument(
         "--results", type=Path, default=Path("build/regroup.json"), help="also names the plot"
