@@ -65,7 +65,7 @@ def ways(inputs: list[Tensor], features: int, width: int) -> dict[str, Callable[
 
 
 def timed(steps: dict[str, Step]) -> dict[str, float]:
-    """Median milliseconds. To save minutes, one that is far behind is given the better of two runs at most."""
+    """Median milliseconds. To save minutes, one that is far behind gets the better of two runs at most."""
 
     def once(step: Step) -> float:
         start = time.perf_counter()
@@ -73,7 +73,11 @@ def timed(steps: dict[str, Step]) -> dict[str, float]:
         return (time.perf_counter() - start) * 1e3
 
     first = {name: ms if (ms := once(step)) > 1000 else min(ms, once(step)) for name, step in steps.items()}
-    behind = {name for name, ms in first.items() if ms > max(50, 20 * first[COPY]) or ms > max(1000, 2 * first[COPY])}
+    behind = {
+        name
+        for name, ms in first.items()
+        if ms > max(50, 20 * first[COPY]) or ms > max(1000, 2 * first[COPY])
+    }
     raced = {name: step for name, step in steps.items() if name not in behind or name.endswith("*")}
     total = sum(first[name] for name in raced)
     rounds, burst = int(np.clip(200 / total, 3 if total < 1000 else 2, 60)), 5 if total < 100 else 1

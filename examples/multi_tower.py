@@ -86,6 +86,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--features", type=int, default=200)
     parser.add_argument("--tables", type=int, default=20, help="which the features take in turn")
+    parser.add_argument("--rounds", type=int, default=12, help="of 5 training steps and 40 inferences")
     options = parser.parse_args()
     features, rows = options.features, ROWS * options.features // options.tables
     torch.manual_seed(0)
@@ -95,10 +96,14 @@ if __name__ == "__main__":
     models = fxembed.transform(copy.deepcopy(model), passes=others), fxembed.transform(model)
 
     losses: tuple[list[float], ...] = ([], [])
-    compare(f"Training, batch {BATCH}", *(trainer(m, batches, seen) for m, seen in zip(models, losses)), 12)
+    compare(
+        f"Training, batch {BATCH}",
+        *(trainer(m, batches, seen) for m, seen in zip(models, losses)),
+        options.rounds,
+    )
     print(f"Last loss: {losses[0][-1]:.4f} without the pass, {losses[1][-1]:.4f} with it")
     one = [tensor[:1].clone() for tensor in batches[0]]
     with torch.inference_mode():
-        compare("Inference, batch 1", *(lambda m=m: m(*one) for m in models), 100)
+        compare("Inference, batch 1", *(lambda m=m: m(*one) for m in models), 8 * options.rounds)
     report = str(fxembed.explain(model))
     print(report[report.index("Regroup") :])

@@ -14,7 +14,7 @@ from . import dynamo
 from .lookup import TableBatchedLookup
 from .passes.effects import Effects, example, name_of, reshaped_in_place
 from .pipelining.stage import InputStage
-from .regrouping import Regroup
+from .regrouping import Permute, Regroup
 from .sharding.lookup import wait_rows
 
 
@@ -127,5 +127,5 @@ def _is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
         return False
     target = operator.attrgetter(str(node.target))(gm)
     return isinstance(target, nn.Module) and any(
-        isinstance(m, TableBatchedLookup | Regroup | InputStage) for m in target.modules()
+        isinstance(m, TableBatchedLookup | Regroup | Permute | InputStage) for m in target.modules()
     )

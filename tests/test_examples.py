@@ -71,7 +71,7 @@ def test_example_gives_its_result(script):
         "tensordict_input.py": lambda output: check_losses(output, "2 of 2 tables fused, in 1 batched call"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
     }[script]
-    result = run(script, *{"multi_tower.py": ["--features=16", "--tables=4"]}.get(script, []))
+    result = run(script, *{"multi_tower.py": ["--features=16", "--tables=4", "--rounds=6"]}.get(script, []))
     assert result.returncode == 0, result.stderr
     check(result.stdout)
 

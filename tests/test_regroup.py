@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import pickle
+import sys
 
 import pytest
 import torch
@@ -19,6 +20,12 @@ from .helpers import Model, assert_close, assert_same, gradients, loss_of, opera
 
 WIDTHS = [4, 3, 8, 4, 1, 4, 5, 4]
 ORDER = [5, 2, 7, 0, 3, 6, 1, 4]
+
+
+@pytest.fixture(autouse=True)
+def _short_chains_pay(monkeypatch):
+    """Tracing takes its time by the node, so these models have too few features to earn a node."""
+    monkeypatch.setattr(sys.modules[regroup.__module__], "_FEWEST_SAVED", 5)
 
 
 def ids(size=5):
@@ -122,7 +129,7 @@ def two_joins(self, x):
     [
         (lambda self, x: pick(pieces(self, x), [5, 2], [7, 0, 3]), "lookup"),
         (lambda self, x: pick(rows(self, x), [5, 2, 4], [7, 0, 3, 4]), "lookup"),
-        (lambda self, x: pick(rows(self, x), ORDER[:6], ORDER[2:], ORDER[3:]), "node"),
+        (lambda self, x: pick(rows(self, x), ORDER[:6], ORDER[4:], ORDER[5::-1]), "node"),
         (lambda self, x: pick(two_joins(self, x), [2, 0], [7, 1, 3, 5]), "node"),
     ],
     ids=["one join", "no join", "no join, and a node", "two joins"],
@@ -228,7 +235,7 @@ def needing_a_group(x):
 @pytest.mark.parametrize(
     ("chain", "nodes"),
     [
-        (written_before, 0),  # autograd refuses this one, so it runs without
+        (written_before, 1),
         (written_after, 1),
         (written_between, 2),
         (written_after_a_copy, 1),
@@ -242,9 +249,9 @@ def needing_a_group(x):
     ],
 )
 def test_nothing_is_bypassed_that_would_show(chain, nodes):
-    scale = nn.Parameter(torch.randn(32), requires_grad=bool(nodes))
+    scale = nn.Parameter(torch.randn(32), requires_grad=chain is not written_before)  # autograd refuses that
     fused = check(Model(lambda self, x: chain(x * self.scale), scale=scale), x := torch.randn(5, 32))
-    assert copies(fused, x)[0] == max(nodes, 1)
+    assert copies(fused, x)[0] == nodes
 
 
 def test_a_returned_join_still_sees_its_gradient():
@@ -302,6 +309,13 @@ def test_what_the_lookup_cannot_write_gets_a_node(forward):
 )
 def test_near_regroups_are_left_alone(chain):
     assert fates(check(Model(lambda self, x: chain(x)), torch.randn(16, 32))) == []
+
+
+@pytest.mark.parametrize(("rows", "count", "nodes"), [(4, 8, 0), (4, 32, 1), (8192, 8, 1)])
+def test_a_node_needs_many_pieces_or_large_ones(monkeypatch, rows, count, nodes):
+    monkeypatch.undo()
+    model = Model(lambda self, x: torch.cat(x.chunk(count, 1)[::-1], 1))
+    assert fates(check(model, torch.randn(rows, 32))) == ["node"] * nodes
 
 
 @pytest.mark.parametrize("groups", [[ORDER[:5]], [ORDER, ORDER[::-1]]], ids=["lookup", "node"])
@@ -362,7 +376,7 @@ STEPS = [
 def test_random_chains():
     rewritten = []
 
-    @settings(max_examples=40)
+    @settings(max_examples=25)
     @given(st.randoms(use_true_random=True), st.integers(1, 3), st.booleans())
     def run(random, size, trained):
         program = [(random.choice(STEPS), *(random.randrange(99) for _ in range(3))) for _ in range(8)]

@@ -20,7 +20,8 @@ from .effects import example, name_of
 from .regroup_chains import CUTS, Chain, Chains, is_cast, is_join, row_shape, same_rows
 from .regroup_fbgemm import is_permute
 
-_FEWEST_SAVED = 5  # tensors that a node must spare the model to be worth its own call
+# A node costs about as much as cutting or joining this many tensors. On large ones it also saves copying.
+_FEWEST_SAVED, _FEWEST_SAVED_IF_LARGE, _LARGE = 16, 5, 1 << 18
 
 
 def regroup(gm: fx.GraphModule, kernel: str = "auto") -> fx.GraphModule:
@@ -48,7 +49,7 @@ def regroup(gm: fx.GraphModule, kernel: str = "auto") -> fx.GraphModule:
         if not rewrote and len(settled) + len(opaque) == before:
             break
     for node in list(gm.graph.nodes):
-        if is_permute(node) and not context.inductor:
+        if is_permute(node):
             _permute_by_arguments(gm, context, node, kernel)
         elif is_join(node) and _cuts_at_varying_places(node):
             context.note("A regroup runs as written, since its widths change from call to call", node)
@@ -105,7 +106,7 @@ def _rewrite(
     looked_up = [source for source in sources if lookups.call_of(chains, source, lead)]
     spent = [s for s in looked_up if all(user in unneeded or user in roots for user in s.users)]
     permutes = any(map(is_permute, (*roots, *steps)))
-    taken = Counter(np.concatenate([chain.columns for chain in group]).tolist())
+    taken = Counter(np.concatenate([chain.columns for chain in group]).tolist() if looked_up else ())
     shares = any(source not in spent or taken[chains.span(source, lead).start] > 1 for source in looked_up)
     if not (permutes or shares or any(map(_is_cut, steps))):  # plain joins, as `join_outputs` folds them
         settled.update(roots)
@@ -119,11 +120,13 @@ def _rewrite(
         results = lookups.write_layout(gm, group, layout)
     else:
         inputs = [*lookups.by_reach(group, spent), *([source] for source in sources if source not in spent)]
-        saved = len(steps & unneeded.keys()) + sum(len(s.users) for s in spent) - len(inputs)
-        for_inductor = context.inductor and not _feeds_on_lookups(chains, sources, group[0].root)
-        if for_inductor or not (permutes or saved >= _FEWEST_SAVED):
-            if for_inductor and saved >= _FEWEST_SAVED:
-                _record(context, Outcome(widths, pieces, None, "it is left to Inductor"))
+        saved = len(steps & unneeded.keys()) + len(spent) - len(inputs)
+        large = sum(size_hint(example(root).numel()) or 0 for root in roots) >= _LARGE
+        pays = permutes or saved >= (_FEWEST_SAVED_IF_LARGE if large else _FEWEST_SAVED)
+        if pays and context.inductor and not (permutes or _feeds_on_lookups(chains, sources, group[0].root)):
+            _record(context, Outcome(widths, pieces, None, "it is left to Inductor"))
+            pays = False
+        if not pays:
             settled.update(roots)
             return False
         module = Regroup(
@@ -183,7 +186,7 @@ def _feeds_on_lookups(chains: Chains, sources: Sequence[fx.Node], root: fx.Node)
 def _cuts_at_varying_places(join: fx.Node) -> bool:
     cuts = [example(item) for item in join.all_input_nodes if name_of(item) in CUTS]
     varying = [v for v in cuts if isinstance(v, Tensor) and v.dim() > 1 and not is_concrete_int(v.shape[-1])]
-    return len(varying) > 1 and len(cuts) >= _FEWEST_SAVED
+    return len(varying) > 1 and len(cuts) >= _FEWEST_SAVED_IF_LARGE
 
 
 def _permute_by_arguments(gm: fx.GraphModule, context: Context, node: fx.Node, kernel: str) -> None:

@@ -17,7 +17,7 @@ from ..torch_internals import size_hint
 from .effects import example
 from .regroup_chains import Chain, Chains, row_shape
 
-# Looking an id up once more costs as much as a node takes to copy this many rows, by benchmarks/regroup.py.
+# Looking an id up once more costs as much as a node takes to copy this many rows, roughly.
 _COPIES_PER_ID = 4
 _UNKNOWN_BAG = 4  # ids, where only the data tells
 
