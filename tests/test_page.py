@@ -66,6 +66,13 @@ def test_it_is_one_file_in_which_the_users_text_stays_text(report, tmp_path):
     assert all(link.startswith("#") for link in page.links) and not {"script", "html"} & cell.tags
 
 
+def test_it_shows_a_graph_that_no_pass_changes(tmp_path):
+    fxembed.explain(nn.Linear(2, 2), torch.ones(2)).save_html(tmp_path / "page.html")
+    assert (
+        "fuse_lookups found nothing to change." in Parsed((tmp_path / "page.html").read_text("utf-8")).texts
+    )
+
+
 def test_in_a_browser(report, tmp_path, browser):
     report.save_html(tmp_path / "page.html")
     browser.get((tmp_path / "page.html").as_uri())

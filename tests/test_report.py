@@ -169,17 +169,19 @@ def test_each_stage_is_a_graph_that_runs_and_keeps_nothing_alive(caplog):
 def test_what_if_shards_a_model_that_could_never_be_allocated():
     with torch.device("meta"):
         model = Recommender()
-        model.item = nn.Embedding(10**10, 16)
-    with pytest.raises(ValueError, match="do not fit"):
-        fxembed.explain(model, *batch(), world_size=2)
-    plan = fxembed.plan(model, 64, example=batch(), memory=1e11)
-    report = fxembed.explain(model, *batch(), plan=plan)
+        model.item = nn.Embedding(10**11, 16)
+    report = fxembed.explain(model, *batch(), world_size=64)
+    assert "would have too little memory" in str(report)
 
     data = json.loads(json.dumps(report.to_dict()))
-    assert report.plan == plan and data["tables"]["item"]["sharding"] == "row_wise" and data["calls"] == 1
+    assert (
+        report.plan.world_size == 64
+        and data["tables"]["item"]["sharding"] == "row_wise"
+        and data["calls"] == 1
+    )
     assert all(name in str(report.graphs[0]) for name in ("route_ids", "send_ids", "wait_rows"))
     assert data["step"]["exchange_collectives"]["after"] == 5 and len(data["ranks"]) == 64
-    assert sum(rank["weights"] for rank in data["ranks"]) >= 64 * 10**10 and "if run on 64 ranks" in str(
+    assert sum(rank["weights"] for rank in data["ranks"]) >= 64 * 10**11 and "if run on 64 ranks" in str(
         report
     )
     assert all(p.is_meta for p in model.parameters()) and "forward" not in vars(model)

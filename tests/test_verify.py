@@ -58,6 +58,23 @@ def test_it_names_the_first_wrong_pass(change, symptom):
     assert all(table["fused"] for table in fxembed.explain(model).to_dict()["tables"].values())
 
 
+def test_rounding_across_a_kink_is_no_mismatch_unless_a_tolerance_is_given():
+    top = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1))
+    model = Model(lambda self, x: self.top(self.a(x)), a=nn.EmbeddingBag(500, 16, mode="sum"), top=top)
+    ids = torch.randint(500, (64, 10))
+
+    def blur(gm):  # as another order of summation would
+        (linear, _) = gm.graph.find_nodes(op="call_function", target=nn.functional.linear)
+        with gm.graph.inserting_before(linear):
+            linear.update_arg(0, gm.graph.call_function(torch.mul, (linear.args[0], 1 + 2**-22)))
+
+    with torch.no_grad():  # put each sample on the kink of one unit
+        top[0].bias -= top[0](model.a(ids)).diagonal()
+    assert fxembed.verify(fxembed.transform(model, passes=[blur]), ids).worst is None
+    with pytest.raises(fxembed.MismatchError, match="'blur':\n  the gradient of"):
+        fxembed.verify(model, ids, tolerance=1e-4)
+
+
 def test_no_pass_is_blamed_for_a_model_that_does_not_repeat_itself():
     numbers = iter(range(1, 100))
     model = Model(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -49,16 +49,34 @@ def observe(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return seen
 
 
-def differences(actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float) -> list[Difference]:
+def differences(
+    actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float, slack: Mapping[str, Tensor]
+) -> list[Difference]:
     """One for each name. A gradient that cancels out is all rounding, so the largest one sets a floor."""
     floor = max((_largest(t) for name, t in expected.items() if name.startswith(GRADIENT)), default=0) / 20
     return [
-        _difference(name, actual, expected, tolerance, floor * name.startswith(GRADIENT))
+        _difference(name, actual, expected, tolerance, floor * name.startswith(GRADIENT), slack.get(name, 0))
         for name in {**expected, **actual}
     ]
 
 
-def _difference(name: str, actual: Any, expected: Any, tolerance: float, floor: float) -> Difference:
+def spread(runs: Iterable[Mapping[str, Any]], expected: Mapping[str, Any]) -> dict[str, Tensor]:
+    """For each row of each gradient, the furthest that the runs are from what is expected."""
+    furthest: dict[str, Tensor] = {}
+    for run in runs:
+        for name, wanted in expected.items():
+            comparable = (
+                isinstance(wanted, Tensor) and wanted.numel() and _form(run.get(name)) == _form(wanted)
+            )
+            if name.startswith(GRADIENT) and comparable:
+                gap = (run[name] - wanted).abs().nan_to_num(0, 0).amax(-1, keepdim=True)
+                furthest[name] = gap.maximum(furthest.get(name, gap))
+    return furthest
+
+
+def _difference(
+    name: str, actual: Any, expected: Any, tolerance: float, floor: float, slack: Any
+) -> Difference:
     if name not in actual or name not in expected:
         return Difference(math.inf, f"{name} is {'missing' if name in expected else 'new'}")
     got, wanted = actual[name], expected[name]
@@ -75,7 +93,7 @@ def _difference(name: str, actual: Any, expected: Any, tolerance: float, floor: 
     error.masked_fill_((got == wanted) | (got.isnan() & wanted.isnan()), 0)
     if wanted.is_floating_point() or wanted.is_complex():
         allowed = tolerance * (wanted.abs().to(error.dtype).nan_to_num(0, 0) + (_largest(wanted) + floor) / 4)
-        excess = (error / allowed).nan_to_num(0, math.inf)
+        excess = (error / (allowed + 2 * slack)).nan_to_num(0, math.inf)
     else:
         excess = torch.where(got != wanted, math.inf, 0.0)
     at = [int(index) for index in torch.unravel_index(excess.argmax(), excess.shape)]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import networkx as nx
 from torch import Tensor
 
 from ..history import source_in
@@ -22,7 +23,7 @@ _MOST_BOXES = 60
 _LONGEST = 38  # characters in a line of a box
 _TITLE, _DETAIL = 7.9, 6.7  # the widths of a character, in the page's fonts
 _POINTS = 72  # to the inch, in which Graphviz takes sizes
-_HEADER = 22  # the room for a stage's name
+_MARGIN, _LABEL = 12, 60  # around a stage's boxes, and on their left for its name
 
 
 @dataclass
@@ -55,34 +56,49 @@ def draw(ops: Sequence[Op]) -> Drawing:
     boxes = list(map(_box, groups))
     number = {op: at for at, group in enumerate(groups) for op in group}
     edges = {(number[source], at): None for op, at in number.items() for source in _drawn_from(op, number)}
-    graph = pygraphviz.AGraph(directed=True, nodesep=0.18, ranksep=0.22, newrank=True)
+    edges = {(a, b): None for a, b in edges if a != b}
+    levels = _levels(boxes, list(edges))
+    graph = pygraphviz.AGraph(directed=True, nodesep=0.2, ranksep=0.27)
     for at, box in enumerate(boxes):
         size = {"width": box.width / _POINTS, "height": box.height / _POINTS}
         graph.add_node(at, label="", shape="box", fixedsize=True, **size)
-    graph.add_edges_from([edge for edge in edges if edge[0] != edge[1]], arrowsize=0.6)
-    ends: list[int] = []  # of the stage before, below which the next one starts
-    for stage in flow.STAGES:
-        if members := [at for at, box in enumerate(boxes) if box.stage == stage]:
-            graph.add_subgraph(members, f"cluster_{stage}", margin=_HEADER)
-            inner = [(a, b) for a, b in edges if a != b and a in members and b in members]
-            starts = sorted(set(members) - {b for _, b in inner})
-            unseen = [edge for edge in itertools.product(ends, starts) if edge not in edges]
-            graph.add_edges_from(unseen, style="invis", weight=0)
-            ends = sorted(set(members) - {a for a, _ in inner})
+    for a, b in edges:
+        graph.add_edge(a, b, arrowsize=0.6, constraint=levels[a] < levels[b])
+    spine = [f"level {level}" for level in range(max(levels) + 1)]  # unseen, it keeps the levels in order
+    graph.add_nodes_from(spine, label="", shape="point", width=0.01)
+    graph.add_edges_from(list(itertools.pairwise(spine)), style="invis")
+    for level, mark in enumerate(spine):
+        graph.add_subgraph(
+            [mark, *(at for at in range(len(boxes)) if levels[at] == level)], mark, rank="same"
+        )
     layout = json.loads(graph.draw(format="json0", prog="dot"))
 
-    *_, width, height = _numbers(layout["bb"])
-    stages = []
-    for item in layout.get("objects", ()):
-        if item["name"].startswith("cluster_"):
-            left, bottom, right, top = _numbers(item["bb"])
-            name = item["name"].removeprefix("cluster_")
-            stages.append((name, left + 4, height - top, right - left - 8, top - bottom - 10))
-        else:
+    *_, width, top = _numbers(layout["bb"])
+    top += _MARGIN
+    for item in layout["objects"]:
+        if item["name"].isdecimal():
             box, (x, y) = boxes[int(item["name"])], _numbers(item["pos"])
-            box.x, box.y = x, height - y
-    arrows = [_arrow(edge["pos"], height) for edge in layout.get("edges", ()) if edge.get("style") != "invis"]
-    return Drawing(width, height, boxes, arrows, stages)
+            box.x, box.y = x + _LABEL, top - y
+    arrows = [_arrow(edge["pos"], top) for edge in layout.get("edges", ()) if edge.get("style") != "invis"]
+    width, stages = width + _LABEL + 2 * _MARGIN, []
+    for stage in flow.STAGES:
+        if ys := [box.y + side * box.height / 2 for box in boxes if box.stage == stage for side in (-1, 1)]:
+            stages.append((stage, 0.0, min(ys) - _MARGIN, width, max(ys) - min(ys) + 2 * _MARGIN + 2))
+    return Drawing(width, top + _MARGIN + 2, boxes, arrows, stages)
+
+
+def _levels(boxes: Sequence[Box], edges: Sequence[tuple[int, int]]) -> list[int]:
+    """Each box's row. The stages lie one below the other, with an empty row between."""
+    levels, first = [0] * len(boxes), 0
+    for stage in flow.STAGES:
+        members = {at for at, box in enumerate(boxes) if box.stage == stage}
+        graph = nx.DiGraph((a, b) for a, b in edges if a < b and {a, b} <= members)  # repeats make cycles
+        graph.add_nodes_from(members)
+        rows = list(nx.topological_generations(graph))
+        for at in (at for row in reversed(rows) for at in row):  # as near to its users as it can be
+            levels[at] = min((levels[user] for user in graph[at]), default=first + len(rows)) - 1
+        first += len(rows) + bool(rows)
+    return levels
 
 
 def _is_shown(op: Op) -> bool:
@@ -161,10 +177,10 @@ def _numbers(text: str) -> list[float]:
     return [float(number) for number in re.findall(r"-?[\d.]+(?:e[-+]?\d+)?", text)]
 
 
-def _arrow(spline: str, height: float) -> tuple[str, str]:
+def _arrow(spline: str, top: float) -> tuple[str, str]:
     """Graphviz gives the head's tip, then the curve's control points, with y upwards."""
     numbers = _numbers(spline)
-    tip, *curve = [(x, height - y) for x, y in zip(numbers[::2], numbers[1::2])]
+    tip, *curve = [(x + _LABEL, top - y) for x, y in zip(numbers[::2], numbers[1::2])]
     (x, y), angle = curve[-1], math.atan2(tip[1] - curve[-1][1], tip[0] - curve[-1][0])
     dx, dy = -3 * math.sin(angle), 3 * math.cos(angle)
     start, *rest = (f"{x:.1f},{y:.1f}" for x, y in curve)

@@ -34,7 +34,7 @@ def explain(
         raise TypeError(f"explain takes an nn.Module, but got {type(model).__name__}.")
     model = unwrap(model)
     if world_size is not None or plan is not None or (on_meta(model) and (args or kwargs)):
-        return report_on(rehearse(model, args, kwargs, world_size, plan), what_if=True)
+        return rehearse(model, args, kwargs, world_size, plan)
     if not (args or kwargs):
         if not journals_of(model):
             raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")

@@ -35,7 +35,7 @@ def options_of(model: nn.Module) -> Options:
     return next(iter(given or [h.options for j in journals_of(model) for h in j.histories]), Options())
 
 
-def report_on(model: nn.Module, what_if: bool = False) -> Report:
+def report_on(model: nn.Module, what_if: bool = False, caveat: str | None = None) -> Report:
     journals = journals_of(model)
     ran = [history for j in journals for history in (j.histories if j.ran is None else j.ran)]
     histories = dict.fromkeys([*ran, *(history for journal in journals for history in journal.histories)])
@@ -60,6 +60,7 @@ def report_on(model: nn.Module, what_if: bool = False) -> Report:
         "model": type(model).__name__,
         "world_size": len(ranks),
         "what_if": what_if,
+        "caveat": caveat,
         "tables": tables,
         "calls": len(calls),
         "step": count_step(model, [flows[h] for h in ran], journals, plan, ranks) if histories else None,  # type: ignore[misc]

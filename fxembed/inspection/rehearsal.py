@@ -22,18 +22,21 @@ from .. import kernels, planner
 from ..capture import capture, entries
 from ..history import Journal, Snapshot
 from ..planner import Plan, hardware
+from ..planner.planning import ShortOfMemoryError
+from ..planner.words import in_bytes
 from ..sharding.tensor import Sharded, Table, sharded_weights
 from ..tables import own_weight, record_of, register, table_modules
 from ..torch_internals import tree_map_only
 from . import flow
-from .facts import options_of
+from .facts import options_of, report_on
+from .report import Report
 from .state import captured_afresh, contents, unchanged
 
 
 def rehearse(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], world_size: int | None, plan: Plan | None
-) -> nn.Module:
-    """The stand-in, once it has been called. Its records say what the ranks would do."""
+) -> Report:
+    """The report on a stand-in, whose records are made to say what the ranks would do."""
     if not (args or kwargs):
         raise ValueError("To show other ranks, explain needs one rank's batch. `fxembed.plan` needs none.")
     if plan is not None and not isinstance(plan, Plan):
@@ -44,13 +47,14 @@ def rehearse(
         raise ValueError("explain cannot try other ranks on a pruned model. Use `fxembed.plan(prune=...)`.")
     options, device = replace(options_of(model), strict=False), hardware.device_of(model)
     methods = sorted({entry.name for entry in entries(model) if entry.model is model} or {"forward"})
+    caveat = None
     with unchanged(model, args, kwargs):  # the stand-in shares its tables, and may share more
         with captured_afresh(model, None):
             stand_in = _copy(model)
         if plan is not None:
             plan.check(stand_in)
         elif world_size is not None:
-            plan = _plan(stand_in, args, kwargs, world_size, device)
+            plan, caveat = _plan(stand_in, args, kwargs, world_size=world_size, device=device)
         sharded = _shard(stand_in, plan, options.kernel) if plan else {}
         journals = [entry.journal for entry in entries(capture(stand_in, methods, options))]
         for journal in journals:
@@ -58,7 +62,7 @@ def rehearse(
         args, kwargs = tree_map_only(Tensor, lambda t: _zeros(t) if t.is_meta else t, (args, kwargs))
         stand_in(*args, **kwargs)
     _record_calls(stand_in, journals, options.kernel, device)
-    return stand_in
+    return report_on(stand_in, what_if=True, caveat=caveat)
 
 
 def _copy(model: nn.Module) -> nn.Module:
@@ -94,13 +98,16 @@ def plan_for_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
         return planner.plan(model, example=args, **options)
 
 
-def _plan(model: nn.Module, args: Any, kwargs: Any, world_size: int, device: torch.device) -> Plan:
+def _plan(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> tuple[Plan, str | None]:
+    """The ranks may well be larger than this machine, so tables that do not fit here are no error."""
     try:
-        return plan_for_call(model, args, kwargs, world_size=world_size, device=device)
-    except ValueError as error:
-        if "memory=" not in str(error):
-            raise
-        raise ValueError(f"{error} Then give that plan to explain.") from None
+        return plan_for_call(model, args, kwargs, **options), None
+    except ShortOfMemoryError as error:
+        caveat = (
+            f"Ranks like this machine would have too little memory, so the plan gives each "
+            f"{in_bytes(error.enough)}. To choose, pass plan=fxembed.plan(model, ..., memory=...)"
+        )
+        return plan_for_call(model, args, kwargs, **options, memory=error.enough), caveat
 
 
 def _shard(model: nn.Module, plan: Plan, kernel: str) -> dict[int, Tensor]:

@@ -35,7 +35,9 @@ def count_step(
     elif measured:
         exchanges, sent = map(sum, zip(*measured))
     else:
-        exchanges = _exchanges(sides[1], len(whole) < len(trained))
+        records = filter(None, map(record_of, model.parameters()))
+        alone = sum(bool(record.eager_at) and not _is_all_reduced(record) for record in records)
+        exchanges = _exchanges(sides[1], alone, len(whole) < len(trained))
         sent = max(rank.get("bytes_sent", 0) for rank in ranks)
     sparse = {id(own_weight(module)) for _, module in table_modules(model) if module.sparse}
     buckets, reduced = zip(*(_all_reduces(parameters, sparse, size) for parameters in (trained, whole)))
@@ -55,11 +57,12 @@ def _is_all_reduced(record: Record) -> bool:
     return record.sharding in (None, "replicated") and record.pruning is None
 
 
-def _exchanges(calls: Sequence[Op], trained: bool) -> int:
+def _exchanges(calls: Sequence[Op], alone: int, trained: bool) -> int:
+    """`alone`: the sharded tables that are looked up outside the graphs."""
     starts = [op for op in calls if op.name in ("send_ids", "look_up_alone")]
     # Unless the last one is known to be so, the ranks need one more notice to agree that they are done.
-    closing = bool(starts) and starts[-1].row.arguments[0][-1] is not True
-    return len(starts) * (_FORWARD + _BACKWARD * trained) + closing
+    closing = bool(alone or (starts and starts[-1].row.arguments[0][-1] is not True))
+    return (len(starts) + alone) * (_FORWARD + _BACKWARD * trained) + closing
 
 
 def _all_reduces(parameters: Sequence[nn.Parameter], sparse: set[int], size: int) -> tuple[int, int]:

@@ -91,6 +91,8 @@ def step_lines(data: Data) -> list[tuple[str, str, str]]:
 
 def remarks(data: Data) -> Iterator[str]:
     tables, step = data["tables"], data["step"]
+    if data["caveat"]:
+        yield f"{data['caveat']}."
     if step and data["world_size"] > 1:
         how = "measured on this rank" if step["measured"] else "predicted for the busiest rank"
         yield (

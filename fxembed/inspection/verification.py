@@ -17,12 +17,14 @@ from ..materialise import on_meta
 from ..passes import DEFAULT
 from ..planner.inventory import unwrap
 from ..sharding.tensor import Sharded, logical, part_of, sharded_weights
-from .comparison import GRADIENT, differences, observe
+from ..torch_internals import is_plain
+from .comparison import GRADIENT, differences, observe, spread
 from .facts import options_of
 from .state import captured_afresh, unchanged
 from .words import counted
 
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4}
+_ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-20}  # of a short sum
 _MOST_LISTED = 5
 
 
@@ -44,10 +46,12 @@ class Verification:
     outputs: int
     gradients: int
     tolerance: float
-    worst: float  # the least tolerance that would have passed
+    worst: float | None  # the least tolerance that would do; None if the model's own rounding had to count
 
     def __str__(self) -> str:
         how = f"to within {self.worst:.1e}" if self.worst else "exactly"
+        if self.worst is None:
+            how = "as closely as it matches itself under other rounding"
         compared = f"{counted(self.outputs, 'output')} and {counted(self.gradients, 'gradient')}"
         return f"fxembed: {compared} match the untransformed model {how}"
 
@@ -61,7 +65,8 @@ def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kw
     be transformed, and is left as it was. With sharded tables every rank must call it, and needs room for
     the whole of them. A pruned table counts as one in which each id has the row that it has now.
 
-    tolerance: the relative error allowed. By default 1e-4, or more where there is half precision.
+    tolerance: the relative error allowed. By default 1e-4, or more with half precision; and for gradients,
+        also as much as rounding changes the untransformed model's own.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"verify takes an nn.Module, but got {type(model).__name__}.")
@@ -88,7 +93,8 @@ def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kw
     if not problems:
         names = [name for name, value in trial.expected.items() if isinstance(value, Tensor)]
         outputs, gradients = (sum(name.startswith(s) for name in names) for s in ("the output", GRADIENT))
-        return Verification(outputs, gradients, trial.tolerance, trial.worst * trial.tolerance)
+        worst = trial.worst * trial.tolerance if not trial.slack else None
+        return Verification(outputs, gradients, trial.tolerance, worst)
     culprit, verdict = _blame(trial, options)
     more = [f"and {len(problems) - _MOST_LISTED:,} more"] if problems[_MOST_LISTED:] else []
     message = "\n  ".join([f"{verdict}:", *problems[:_MOST_LISTED], *more])
@@ -103,12 +109,14 @@ class _Trial:
         self.sharded = {name: p for name, p in model.named_parameters() if isinstance(p, Sharded)}
         self._ranks = next((weight.table.ranks for weight in self.sharded.values()), None)
         self.expected = self.untransformed()
-        self.tolerance = self._default_tolerance() if tolerance is None else tolerance
+        self._precision = self._least_precise_dtype()
+        self.tolerance = _TOLERANCES[self._precision] if tolerance is None else tolerance
+        self.slack: dict[str, Tensor] | None = None if tolerance is None else {}
         self.worst, self.error = 0.0, None
 
-    def untransformed(self) -> dict[str, Any]:
+    def untransformed(self, nudge: float = 0, seed: int = 0) -> dict[str, Any]:
         error, seen = None, {}
-        with captured_afresh(self.model, None), _whole_tables(self.model):
+        with captured_afresh(self.model, None), _whole_tables(self.model), _nudged(self.model, nudge, seed):
             try:
                 with torch.compiler.set_stance("force_eager"):
                     seen = observe(self.model, *self._call)
@@ -142,9 +150,16 @@ class _Trial:
         return self.compare(seen)
 
     def compare(self, seen: dict[str, Any]) -> list[str]:
-        found = differences(seen, self.expected, self.tolerance)
+        found = differences(seen, self.expected, self.tolerance, self.slack or {})
         self.worst = max(difference.excess for difference in found)
-        return self._pooled([difference.text for difference in found if difference.excess > 1])
+        problems = self._pooled([difference.text for difference in found if difference.excess > 1])
+        if problems and self.slack is None:
+            # Rounding may take a value across a kink such as ReLU's, where gradients jump. See how far.
+            size = _ROUNDING[self._precision]
+            runs = (self.untransformed(sign * size, seed) for seed in range(2) for sign in (1, -1))
+            self.slack = spread(runs, self.expected)
+            return self.compare(seen)
+        return problems
 
     def _pooled(self, problems: list[str]) -> list[str]:
         if self._ranks is None or self._ranks.size == 1:
@@ -153,12 +168,12 @@ class _Trial:
             f"on rank {r}, {text}" for r, texts in enumerate(self._ranks.gather(problems)) for text in texts
         ]
 
-    def _default_tolerance(self) -> float:
+    def _least_precise_dtype(self) -> torch.dtype:
         tensors = [*self.model.parameters(), *(v for v in self.expected.values() if isinstance(v, Tensor))]
         dtypes = {t.dtype for t in tensors} | {w.table.exchange_dtype for w in self.sharded.values()}
         for device in {t.device.type for t in tensors}:
             dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
-        return next(value for dtype, value in _TOLERANCES.items() if dtype in dtypes | {torch.float32})
+        return next(dtype for dtype in _TOLERANCES if dtype in dtypes | {torch.float32})
 
 
 def _blame(trial: _Trial, options: Options) -> tuple[str | None, str]:
@@ -196,4 +211,17 @@ def _whole_tables(model: nn.Module) -> Iterator[None]:
                 if id(p) in wholes:
                     stack.callback(setattr, module, name, p)
                     setattr(module, name, wholes[id(p)])
+        yield
+
+
+@contextmanager
+def _nudged(model: nn.Module, size: float, seed: int) -> Iterator[None]:
+    """Each value of each parameter, larger or smaller by that share."""
+    generator = torch.Generator().manual_seed(seed)
+    with ExitStack() as stack:
+        for p in model.parameters() if size else ():
+            if p.is_floating_point() and is_plain(p):
+                signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
+                stack.callback(setattr, p, "data", p.data)
+                p.data = p.data + p.data * signs.to(p) * size
         yield

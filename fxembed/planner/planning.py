@@ -25,6 +25,10 @@ from .storage import Basis, check_exchange_dtype
 from .words import in_bytes
 
 
+class ShortOfMemoryError(ValueError):
+    enough: int  # a `memory=` with which the tables fit
+
+
 def plan(
     model: nn.Module,
     world_size: int | None = None,
@@ -94,7 +98,9 @@ def plan(
     costs = {name: Costs(tables[name].shape, d, cluster, value_bytes, width) for name, d in demands.items()}
     outcome = search(costs, fixed, cluster)
     if outcome.memory > cluster.memory:
-        raise ValueError(_shortfall(outcome, costs, fixed, cluster, optimizer))
+        short = ShortOfMemoryError(_shortfall(outcome, costs, fixed, cluster, optimizer))
+        short.enough = outcome.memory
+        raise short
     reasons = {name: (outcome.reasons[name], placement) for name, placement in outcome.placements.items()}
     return Plan(world_size, outcome.placements, exchange_dtype, Basis.of(cluster, demands, reasons))
 
