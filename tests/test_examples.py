@@ -62,16 +62,27 @@ def check_multi_tower(output):
     assert "Regroup of" in output and "one node" in output
 
 
+def check_criteo(output):
+    *_, (loss, guess) = re.findall(r"log loss (\S+), (\S+) by click rate", output)
+    assert float(loss) < 0.9 * float(guess)
+    assert "Training on generated data" in output and "is at sample 51,200" in output
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_example_gives_its_result(script):
+def test_example_gives_its_result(script, tmp_path):
     check = {
+        "criteo.py": check_criteo,
         "movielens.py": check_movielens,
         "inspect_graphs.py": check_inspection,
         "multi_tower.py": check_multi_tower,
         "tensordict_input.py": lambda output: check_losses(output, "2 of 2 tables fused, in 1 batched call"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
     }[script]
-    result = run(script, *{"multi_tower.py": ["--features=16", "--tables=4", "--rounds=6"]}.get(script, []))
+    arguments = {
+        "multi_tower.py": ["--features=16", "--tables=4", "--rounds=6"],
+        "criteo.py": ["--checkpoint", tmp_path / "saved", "--rows=10000", "--batch-size=256"],
+    }
+    result = run(script, *arguments.get(script, []))
     assert result.returncode == 0, result.stderr
     check(result.stdout)
 
