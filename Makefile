@@ -5,7 +5,7 @@ VENV := .venv-make
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench bench-pipeline gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -21,6 +21,10 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/regroup.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/distributed.py sharding)
+
+bench-pipeline: $(VENV)/.dev
+	$(BIN)/python benchmarks/distributed.py pipeline $(ARGS)
 
 gpu:
 	bash benchmarks/gpu.sh $(ARGS)

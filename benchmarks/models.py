@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 import fxembed
 
+KEYS, ROWS, WIDTH, BATCH, BAG = [f"f{i}" for i in range(26)], 100_000, 64, 1024, 10  # of the DLRM
+
 
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[tuple]) -> Step:
     def step(number: int) -> None:
@@ -27,43 +29,44 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[tupl
     return step
 
 
-def dlrm() -> None:
-    """Row-wise Adagrad on the tables and Adagrad on the rest, in both."""
+def build_dlrm(device: str) -> nn.Module:
+    """TorchRec's DLRM, with its tables on `device`."""
     import torchrec
+    from torchrec.models.dlrm import DLRM
+
+    configs = [torchrec.EmbeddingBagConfig(ROWS, WIDTH, f"t{key}", feature_names=[key]) for key in KEYS]
+    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device(device))
+    return DLRM(tables, 13, [128, WIDTH], [256, 64, 1], dense_device=torch.device("cpu"))
+
+
+def draw_dlrm_batch(dtype: torch.dtype = torch.int64) -> tuple:
+    from torchrec import KeyedJaggedTensor
+
+    lengths = torch.full((len(KEYS) * BATCH,), BAG, dtype=dtype)
+    ids = torch.randint(ROWS, (int(lengths.sum()),), dtype=dtype)
+    return torch.randn(BATCH, 13), KeyedJaggedTensor(KEYS, ids, None, lengths)
+
+
+def under_torchrec(model: nn.Module) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Row-wise Adagrad, fused into backward, on the tables; and Adagrad on the rest."""
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.distributed import DistributedModelParallel
-    from torchrec.models.dlrm import DLRM
     from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
-    keys, rows, width, size, bag, cpu = (
-        [f"f{i}" for i in range(26)],
-        100_000,
-        64,
-        1024,
-        10,
-        torch.device("cpu"),
-    )
+    tables = [p for name, p in model.named_parameters() if "sparse_arch" in name]
+    _apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.01})
+    model = DistributedModelParallel(model, device=torch.device("cpu"))
+    return model, torch.optim.Adagrad(p for name, p in model.named_parameters() if "sparse_arch" not in name)
 
-    def build(device: str) -> nn.Module:
-        configs = [torchrec.EmbeddingBagConfig(rows, width, f"t{key}", feature_names=[key]) for key in keys]
-        tables = torchrec.EmbeddingBagCollection(configs, device=torch.device(device))
-        return DLRM(tables, 13, [128, width], [256, 64, 1], dense_device=cpu)
 
-    def draw() -> tuple:
-        lengths = torch.full((len(keys) * size,), bag)
-        return torch.randn(size, 13), torchrec.KeyedJaggedTensor(
-            keys, torch.randint(rows, (int(lengths.sum()),)), None, lengths
-        )
-
-    batches = [draw() for _ in range(8)]
+def dlrm() -> None:
+    """Row-wise Adagrad on the tables and Adagrad on the rest, in both."""
+    batches = [draw_dlrm_batch() for _ in range(8)]
     with tempfile.TemporaryDirectory() as folder:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
-        theirs, ours = build("meta"), fxembed.transform(build("cpu"), strict=True)
-        _apply_optimizer_in_backward(RowWiseAdagrad, theirs.sparse_arch.parameters(), {"lr": 0.01})
-        theirs = DistributedModelParallel(theirs, device=cpu)
-        dense = [p for name, p in theirs.named_parameters() if "sparse_arch" not in name]
+        ours = fxembed.transform(build_dlrm("cpu"), strict=True)
         steps = {
-            "TorchRec, fused": _step(theirs, torch.optim.Adagrad(dense), batches),
+            "TorchRec, fused": _step(*under_torchrec(build_dlrm("meta")), batches),
             "fxembed": _step(ours, fxembed.optim.RowWiseAdagrad(ours.parameters()), batches),
         }
         print_header("DLRM step on one rank, ms", "threads", *steps, "ratio")

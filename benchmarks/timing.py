@@ -18,7 +18,7 @@ class Timing(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        return f"{self.median:.3g} ({self.low:.3g}-{self.high:.3g})"
+        return "{:g} ({:g}-{:g})".format(*(float(f"{ms:.3g}") for ms in self))  # 1230, not 1.23e+03
 
 
 def race(contenders: Mapping[str, Step], rounds: int = 10, burst: int = 3) -> dict[str, Timing]:
