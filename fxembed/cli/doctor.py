@@ -41,7 +41,7 @@ def run(options: Namespace) -> Result:
         except Exception as error:
             backends[name] = {"works": False, "detail": " ".join(str(error).split()) or repr(error)}
     lines = [f"Versions, on {platform.system()} {platform.machine()}:"]
-    lines += [f"  {name:16}{version or 'not installed'}" for name, version in versions.items()]
+    lines += [f"  {name:16}{version or 'none'}" for name, version in versions.items()]
     for title, names in (("Kernels:", kernels.NAMES), ("The rest:", list(checks)[len(kernels.NAMES) :])):
         lines.append(title)
         for name in names:

@@ -54,7 +54,7 @@ _ADVICE = {
     "another shape, dtype or device": "Move the model before making the optimizer",
     "yet to make the state": "Nothing: the next step is fused",
     "recompile limit": "Keep Python values that change, such as a step count, out of forward",
-    "A graph break|runs eagerly:": "Move this out of forward, or after the last lookup",
+    "A graph break|runs eagerly:": "Rewrite this in code that Dynamo traces, or move it out of forward",
     "a change of mode": "Look all tables up under one mode, and detach() a result that needs no gradient",
     "depend on an earlier lookup": "If the ids need no rows, work them out before the first lookup",
     "the first call is for": "Give all tables one dtype and device",
