@@ -126,7 +126,11 @@ def _collapse(ops: Sequence[Op]) -> list[list[Op]]:
         groups = defaultdict(list)
         for op in ops:
             if op.kind == "call":
-                identity = op.name, key(op, frozenset(number[source] for source in _drawn_from(op, number)))
+                name = op.name, flow.about(op.module)
+                identity: Hashable = (
+                    name,
+                    key(op, frozenset(number[source] for source in _drawn_from(op, number))),
+                )
             else:
                 users = frozenset((user.name, key(user, frozenset())) for user in op.users)
                 identity = op.kind, users
