@@ -161,7 +161,7 @@ class PoolRows(torch.autograd.Function):
     @staticmethod
     @torch_internals.outside_dynamo
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        binding, tables, needed = ctx.binding, ctx.tables, ctx.needs_input_grad[2:]
+        binding, tables, rows, needed = ctx.binding, ctx.tables, ctx.rows, ctx.needs_input_grad[2:]
         given = {at: gradient for at, gradient in enumerate(output_gradients) if gradient is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
@@ -169,11 +169,11 @@ class PoolRows(torch.autograd.Function):
             require_plain_backward(table for table, need in zip(tables, needed) if need)
         bags, weights = _take_inputs(ctx, given)
         if torch.is_grad_enabled() or not torch_internals.has_memory(next(iter(given.values()))):
-            return None, None, *_differentiable_backward(bags, ctx.rows, weights, needed, output_gradients)
+            return None, None, *_differentiable_backward(bags, rows, weights, needed, output_gradients)
         gradients = binding.backend.gather(bags, output_gradients)
         results: list[Tensor | None] = [None] * len(needed)
         if weights:
-            flat = binding.backend.weight_gradients(gradients, ctx.rows).to(binding.layout.dtype)
+            flat = binding.backend.weight_gradients(gradients, rows).to(binding.layout.dtype)
             for at, (index, like) in enumerate(zip(_weighted(bags), weights), len(tables)):
                 if needed[at] and output_gradients[binding.layout.features[index].output] is not None:
                     results[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
@@ -197,7 +197,7 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
     if not torch_internals.backward_keeps_the_graph():
         ctx.waiting.difference_update(outputs)
         if not ctx.waiting:
-            ctx.bags = ctx.weights = None
+            ctx.bags, ctx.weights, ctx.tables, ctx.rows = None, None, (), ()
     return bags, weights
 
 

@@ -6,6 +6,7 @@ A table is filled in slabs of rows. Each has a seed of its own, so the values do
 from __future__ import annotations
 
 import math
+import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from .sharding.placement import Block
 from .tables import TableModule, own_weight, table_modules
-from .torch_internals import become
+from .torch_internals import become, version
 from .torchrec_modules import is_collection
 
 Init = Callable[[str, Tensor], object]
@@ -92,12 +93,27 @@ class Filler:
             replace(tensor, tensor.detach().to(self._device))
 
     def _reset(self, blank: dict[str, Tensor]) -> None:
-        owners = {name.rpartition(".")[0] for name in blank}
+        tables = {path: module.weight for path, module in table_modules(self._model) if module.weight.is_meta}
+        versions = {path: version(weight) for path, weight in tables.items()}
         for path, module in reversed(list(self._model.named_modules())):  # as in `__init__`, the parts first
             reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-            if path in owners and reset:
+            is_blank = (
+                any(f"{name}.".startswith(f"{path}.") or not path for name in (*blank, *tables))
+                if reset
+                else False
+            )
+            if reset and is_blank and not isinstance(module, TableModule) and not is_collection(module):
                 with seeded(path, self._seed):
                     reset()
+        if not self._init and (
+            lost := [path for path, weight in tables.items() if version(weight) != versions[path]]
+        ):
+            warnings.warn(
+                f"fxembed: a `reset_parameters` sets table {lost[0]!r}, but tables on meta are filled slab "
+                "by slab. "
+                "Give `transform` the same rule as `init=`.",
+                stacklevel=5,
+            )
         for name, tensor in blank.items():
             if self._init and _is_unset(tensor):
                 with seeded(name, self._seed):

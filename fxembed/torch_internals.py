@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl
 wrapper = Tensor._make_wrapper_subclass  # an instance of a tensor subclass that has no memory
 outside_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, without the slow import
@@ -41,6 +42,16 @@ def backward_keeps_the_graph() -> bool:
 def backward_number() -> int:
     """Tells the running backward pass from others."""
     return torch._C._current_graph_task_id()
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Whether it is computing its forward pass again."""
+    return type(torch._C._current_autograd_node()).__name__ == "CheckpointFunctionBackward"
+
+
+def groups_joined() -> int:
+    """How many process groups this rank is in, which is part of a new sub-group's name."""
+    return len(torch.distributed.distributed_c10d._world.pg_names)
 
 
 def run_after_backward(function: Callable[[], None]) -> None:

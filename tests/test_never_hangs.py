@@ -77,6 +77,27 @@ def test_ranks_that_look_up_different_tables_or_none():
     on_ranks(2, branching)
 
 
+def sub_groups(rank):
+    groups = [dist.new_group([0, 1]), dist.new_group([1, 2])]
+    if rank < 2:
+        with pytest.raises(ValueError, match="process groups"):
+            fxembed.transform(Ranker(), process_group=groups[0])
+    groups.append(dist.new_group([0, 2]))
+    if rank:
+        torch.manual_seed(0)
+        plain, model = nn.Embedding(30, 4), nn.Embedding(30, 4)
+        model.load_state_dict(plain.state_dict())
+        fxembed.transform(
+            model, plan=fxembed.plan(model, 2, sharding={"": "row_wise"}), process_group=groups[1]
+        )
+        assert_close(model(torch.tensor([rank, 29])), plain(torch.tensor([rank, 29])))
+    dist.barrier()
+
+
+def test_sub_groups():
+    on_ranks(3, sub_groups)
+
+
 def bad_ids(rank):
     plain, model = pair(mixed())
     optimizer, before = torch.optim.Adagrad(model.parameters()), whole(model)
@@ -104,6 +125,8 @@ def mismatched(rank):
         fxembed.transform(model, plan=fxembed.plan(model, sharding=sharding))
     with pytest.raises(ValueError, match="plan is for 3 ranks"):
         fxembed.transform(model, plan=fxembed.plan(model, 2 + rank))
+    with pytest.raises(ValueError, match=r"pruning of 'item' is .* checksum"):
+        fxembed.transform(model, prune={"item": fxembed.Prune(5, counts=torch.arange(41) + rank)})
     model.user = nn.Embedding(30 + rank, 5)
     with pytest.raises(ValueError, match=r"user.weight is a \[30, 5\] .* on rank 0, but a \[31, 5\]"):
         fxembed.transform(model)

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import fxembed
 from fxembed import Prune
@@ -232,6 +233,17 @@ def test_a_table_on_meta_is_never_allocated_in_full():
     assert model(torch.tensor([[49_999_999, 5]])).eq(2).all()
 
 
+def test_a_whole_table_loads_into_one_from_meta_as_it_would_have_been_pruned():
+    plain, options = nn.Embedding(50, 16), {"": Prune(6)}
+    model = fxembed.transform(nn.Embedding(50, 16, device="meta"), prune=options)
+    model.load_state_dict(plain.state_dict())
+    assert_close(vectors(model, *range(50)), vectors(fxembed.transform(plain, prune=options), *range(50)))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        checkpoint(
+            lambda x: model(torch.tensor([9])) * x, torch.ones((), requires_grad=True), use_reentrant=True
+        ).sum().backward()
+
+
 def test_shared_tables_and_torchrec_collections():
     torchrec = pytest.importorskip("torchrec")
     bags = torchrec.EmbeddingBagCollection(
@@ -276,6 +288,7 @@ def test_in_one_process_torch_save_resumes_too(make):
     optimizers = [make(model.parameters()) for model in models]
     train(models[0], optimizers[0], 3)
     torch.save((models[0].state_dict(), optimizers[0].state_dict()), file := io.BytesIO())
+    train(models[1], optimizers[1], 1)  # as in a rollback
     for target, state in zip((models[1], optimizers[1]), torch.load(io.BytesIO(file.getvalue()))):
         target.load_state_dict(state)
     for model, optimizer in zip(models, optimizers):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import io
 import pickle
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxembed
 from fxembed.optim import LazyAdam, PartialRowWiseAdam, RowWiseAdagrad
+from fxembed.sharding.serving import Served
 from fxembed.sharding.tensor import Sharded
 
 from .helpers import Model, assert_close, operators, tables
@@ -37,6 +39,7 @@ UNFUSED = [
     lambda p: optim.AdamW(p, 0.01, eps=1e-3, foreach=True),
     lambda p: optim.AdamW(p, 0.01, eps=1e-3, fused=True),
     lambda p: optim.RMSprop(p, 0.01, eps=1e-3),
+    lambda p: optim.Rprop(p, 0.001),
 ]
 
 
@@ -191,6 +194,13 @@ def outside_the_usual_graph(rank):
     with torch.inference_mode():
         assert_close(model.module.item(ids), plain.item(ids))
         assert_close(whole(model), whole(plain))
+    with torch.autocast("cpu"):
+        assert_close(model.module.half().item(ids), plain.half().item(ids))
+    model.float(), plain.float()
+    kept = model.module.item(ids).sum()
+    kept.backward()
+    model.module.item(ids)  # after which `kept` holds no ids
+    assert not any(type(thing) is Served for thing in gc.get_objects())
     assert_close(torch.compile(model.module.item, backend="aot_eager")(ids), plain.item(ids))
     jagged = torch.nested.nested_tensor_from_jagged(torch.tensor([3, 4, 20]), torch.tensor([0, 1, 3]))
     assert_close(model.module.item(jagged).values(), plain.item(jagged).values())
@@ -369,6 +379,18 @@ def test_what_nothing_initialises_is_refused():
         fxembed.transform(model)
     assert all(p.is_meta for p in model.parameters())
     assert fxembed.transform(model, init=lambda name, tensor: tensor.fill_(3)).scale.tolist() == [3, 3]
+
+
+def test_a_parents_reset_parameters_runs_but_cannot_fill_tables():
+    class Parent(nn.Sequential):
+        def reset_parameters(self):
+            nn.init.constant_(self[1].bias, -3)
+            nn.init.zeros_(self[0].weight)
+
+    with torch.device("meta"):
+        model = Parent(nn.Embedding(5, 2), nn.Linear(2, 1))
+    with pytest.warns(UserWarning, match="sets table '0'"):
+        assert fxembed.transform(model)[1].bias.item() == -3
 
 
 def test_a_plan_needs_its_ranks():

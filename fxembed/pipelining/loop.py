@@ -15,14 +15,14 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
-from .. import torch_internals
 from ..capture import entries
 from ..sharding.forward import ahead_of
 from ..sharding.ranks import Topic
 from ..sharding.rounds import Round, Status
 from ..tables import own_weight, register, table_modules
 from ..torchrec_modules import note_key_orders
-from .recipe import Prepared, tensors_in
+from ..walk import tensors_in
+from .recipe import Prepared, Seen
 from .stage import Feeder
 from .streams import Copier
 
@@ -96,7 +96,7 @@ class Pipeline(Generic[Batch]):
         return len(self._batches)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Batch]:
-        source = iter(self._batches)
+        source = itertools.chain(self._batches)  # which puts off an error in `iter` to the first batch
         with ExitStack() as stack:
             worker = stack.enter_context(ThreadPoolExecutor(1, "fxembed"))  # its thread starts on first use
             current = coming = self._fetch(source, worker)
@@ -104,12 +104,9 @@ class Pipeline(Generic[Batch]):
                 for count in itertools.count():
                     if not self._all_have(coming, source, count):
                         break
-                    tensors = (
-                        [] if count else [t for _, t in tensors_in(coming.batch) if not t.is_inference()]
-                    )
-                    versions = list(map(torch_internals.version, tensors))
+                    first = [] if count else [Seen(tensor, True) for _, tensor in tensors_in(coming.batch)]
                     current, coming = coming, self._fetch(source, worker)
-                    if versions != list(map(torch_internals.version, tensors)):
+                    if not all(seen.equals(seen.value) for seen in first):
                         raise ValueError(
                             "The loader wrote the next batch over the one before. A pipeline holds two at a "
                             "time, so have the loader yield copies."
@@ -122,7 +119,7 @@ class Pipeline(Generic[Batch]):
     def _fetch(self, source: Iterator[Batch], worker: ThreadPoolExecutor) -> _Coming:
         coming, request = _Coming(), None
         try:
-            batch = next(source)
+            self._copier.follow(batch := next(source))
             with self._copier.aside():
                 coming.batch = self._copier.copy(batch)
                 coming.arguments = self._arguments(coming.batch)

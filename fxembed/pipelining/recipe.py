@@ -8,45 +8,18 @@ equal inputs.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import torch_internals
+from .. import kernels, torch_internals
 from ..sharding.tensor import Sharded
+from ..walk import Path, follow, tensors_in
 
-Path = tuple[Any, ...]
-_DEPTH = 8
 _SMALL = 1 << 16  # values
-
-
-def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    """Through containers and attributes, so that it needs to know no class of batch."""
-    if isinstance(value, Tensor):
-        yield path, value
-    if len(path) < _DEPTH and not isinstance(value, nn.Module | type | Sharded):
-        for key, part in _parts(value).items():
-            if not isinstance(part, str | int | float):
-                yield from tensors_in(part, (*path, key))
-
-
-def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return getattr(value, "__dict__", {})
-
-
-def _follow(value: Any, path: Path) -> Any:
-    for key in path:
-        value = value[key] if isinstance(value, dict | list | tuple) else getattr(value, key)
-    return value
 
 
 class Seen:
@@ -55,7 +28,12 @@ class Seen:
     def __init__(self, value: Any, from_batch: bool) -> None:
         self.value, self._copy, self._version = value, None, None
         if isinstance(value, Tensor) and not (isinstance(value, Sharded) or value.requires_grad):
-            if value.is_cpu and type(value) is Tensor and (from_batch or value.numel() <= _SMALL):
+            if (
+                value.is_cpu
+                and type(value) is Tensor
+                and value.layout == torch.strided
+                and (from_batch or value.numel() <= _SMALL)
+            ):
                 self._copy = value.clone(memory_format=torch.contiguous_format)
             elif not value.is_inference():
                 self._version = torch_internals.version(value)
@@ -116,8 +94,10 @@ class Recipe:
 
     def prepare(self, batch: Sequence[Any]) -> Prepared | None:
         """None if it fails. Should the batch be at fault, its own forward pass will raise."""
+        for kernel in {record.kernel for record, _ in self.stage.reasons} - {None}:
+            kernels.load(kernel).check()  # a GPU's word of an earlier bad id must not be swallowed here
         try:
-            inputs = [s if isinstance(s, Seen) else Seen(_follow(batch, s), True) for s in self._sources]
+            inputs = [s if isinstance(s, Seen) else Seen(follow(batch, s), True) for s in self._sources]
             with ExitStack() as modes, torch_internals.profiled("fxembed::input_stage"):
                 modes.enter_context(torch.set_grad_enabled(self._grad))
                 for kind, dtype in self._autocast:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..torch_internals import is_plain, tree_map
-from .recipe import tensors_in
+from ..walk import tensors_in
 
 
 class Copier:
@@ -23,13 +23,17 @@ class Copier:
         """Within it, work goes to the side stream."""
         return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
+    def follow(self, batch: Any) -> None:
+        """If the loader made the batch on the device, have the side stream wait for that."""
+        if self.stream is not None and any(tensor.is_cuda for _, tensor in tensors_in(batch)):
+            self.stream.wait_stream(torch.cuda.current_stream(self._device))
+            for _, tensor in tensors_in(batch):
+                if tensor.is_cuda and is_plain(tensor):
+                    tensor.record_stream(self.stream)
+
     def copy(self, batch: Any) -> Any:
         if self._device is None:
             return batch
-        if self.stream is not None and any(tensor.is_cuda for _, tensor in tensors_in(batch)):
-            self.stream.wait_stream(
-                torch.cuda.default_stream(self._device)
-            )  # the loader may still be making it
         return tree_map(self._copy, batch, is_leaf=lambda part: hasattr(part, "to"))
 
     def _copy(self, part: Any) -> Any:

@@ -135,6 +135,10 @@ def _before_load(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
         return
     if (progress := state.get(f"{prefix}pruner.progress")) is None:
         if given.shape == weight.shape:
+            if not isinstance(given, Sharded):
+                module.pruner.lend_rows()
+                rows = first_rows(given.to(weight.device), weight.table, weight.device)
+                state[f"{prefix}weight"] = Sharded(rows, weight.table)
             state.update(module.pruner.state_dict(prefix=f"{prefix}pruner."))
     else:
         module.pruner.check_format(progress)

@@ -57,12 +57,18 @@ class Pruner(nn.Module):
         self.register_buffer("progress", torch.from_numpy(np.array([FORMAT, 0, self.usable, 0, 0, 0, 0, 0])))
         if options.counts is not None:
             self.entries.copy_((torch.as_tensor(options.counts).double() * UNIT).ceil().clamp(max=MOST))
-        elif provisional:
-            self.entries[: self.usable] = ~torch.arange(self.usable, device="cpu")
         if padding is not None:
             self.entries[padding] = ~self.usable
         if options.counts is not None:
             self._swap(decay=1)
+        elif provisional:
+            self.lend_rows()
+
+    def lend_rows(self) -> None:
+        """Unless some row is in use, let the first ids have the rows until others need them."""
+        if not self.row_counts.any():
+            first = self.entries[: self.usable]
+            first.copy_(torch.where(first == 0, ~torch.arange(self.usable, device=first.device), first))
 
     def extra_repr(self) -> str:
         return f"ids={len(self.entries)}, rows={len(self.row_counts)}"

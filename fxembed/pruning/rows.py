@@ -37,6 +37,11 @@ class Rows:
 
     def counts_now(self) -> bool:
         """Whether a lookup that needs a gradient is training. In backward it is a checkpoint's repeat."""
+        if self.pruner.training and torch_internals.in_reentrant_checkpoint():
+            raise RuntimeError(
+                "A pruned table cannot learn its ids under a reentrant checkpoint, whose first pass looks "
+                "like evaluation. Pass `use_reentrant=False`."
+            )
         return self.pruner.training and counting.on and torch_internals.backward_number() < 0
 
     def padding_row(self, padding: int, name: str) -> int:
@@ -68,9 +73,9 @@ class Rows:
         return starts[:, columns.start : columns.stop].to(ids.device).index_select(0, ids % _STARTS)
 
     def before_step(self, weight: Sharded, optimizer: Optimizer) -> None:
+        fit_state(optimizer)
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
-            fit_state(optimizer)
             while self._unreset:
                 _reset_state(optimizer, weight, self._unreset.pop())
 
@@ -105,6 +110,7 @@ class Rows:
 
 
 def _reset_state(optimizer: Optimizer, weight: Sharded, rows: Tensor) -> None:
+    fit_state(optimizer)  # it may have been loaded since its last step
     for key, value in optimizer.state.get(weight, {}).items():
         if isinstance(value, Sharded):
             start = 0.0

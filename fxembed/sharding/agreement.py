@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -30,7 +32,13 @@ def agree(
         name: f"a {list(p.shape)} {p.dtype} parameter{' on meta' * p.is_meta}"
         for name, p in model.named_parameters()
     }
-    facts["prune="] = str(sorted(prune.items()))
+    for path, options in prune.items():
+        counts = (
+            torch.as_tensor(() if options.counts is None else options.counts).cpu().double().numpy().tobytes()
+        )
+        facts[f"The pruning of {path!r}"] = (
+            f"{options}, with counts= whose checksum is {zlib.crc32(counts):x},"
+        )
     facts["The plan"] = f"given, with exchange_dtype={plan.exchange_dtype}" if plan and given else "not given"
     for path, placement in plan.placements.items() if plan and given else ():
         facts[f"The plan for {path!r}"] = (

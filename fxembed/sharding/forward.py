@@ -20,7 +20,8 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..gradient import require_plain_backward
-from ..torch_internals import profiled, tree_leaves
+from ..torch_internals import profiled
+from ..walk import tensors_in
 from .ranks import Ranks
 from .rounds import Round, Status
 from .routing import Request
@@ -43,6 +44,7 @@ class _Running(threading.local):
 _running = _Running()
 _ahead: weakref.WeakKeyDictionary[Ranks, Ahead] = weakref.WeakKeyDictionary()
 _backwards: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
+_spent: list[weakref.ref[Round]] = []  # by a backward pass that did not retain its graph
 _clock = itertools.count()
 
 
@@ -79,6 +81,11 @@ class Forward:
         self.trained: dict[int, Round] = {}  # the rounds that have gradients, by when they ended
         self._round: Round | None = None  # under way
         self._last = False
+        # A loss that is kept, as in a running total, must not keep its ids. Until now, another of the pass's
+        # outputs might have had a backward pass of its own.
+        while _spent:
+            if spent := _spent.pop()():
+                spent.release()
         self._before = [ranks.collectives, ranks.bytes_sent]
 
     def start(self, request: Request, last: bool) -> Round:
@@ -93,7 +100,7 @@ class Forward:
         blocks = self._end(time)
         if self._last:
             self.close()
-        with profiled("fxembed::assemble"):
+        with profiled("fxembed::assemble"), torch_internals.without_autocast():
             if time in self.trained and torch.is_grad_enabled():
                 blocks = _Fetched.apply(self, time, blocks, request, *request.weights)
             return request.finish(blocks, tables)
@@ -112,8 +119,8 @@ class Forward:
 
     def watch(self, outputs: Any) -> None:
         """A rank must exchange gradients even if its loss uses none of its lookups."""
-        for output in tree_leaves(outputs) if self.trained else ():
-            if isinstance(output, Tensor) and output.grad_fn is not None:
+        for _, output in tensors_in(outputs) if self.trained else ():
+            if output.grad_fn is not None:
                 output.register_hook(self._joins_backward)
 
     def _joins_backward(self, gradient: Tensor) -> None:
@@ -187,13 +194,14 @@ class _Backward:
         self._waiting: dict[int, Round] = {}
         self._gradients: dict[int, Sequence[Tensor | None]] = {}
         self._receivers: list[Callable[[], None]] = []
+        self._retains = torch_internals.backward_keeps_the_graph()
 
     def add(self, forward: Forward, time: int, gradients: Sequence[Tensor | None]) -> None:
         if time not in self._waiting:
             raise RuntimeError("Backward reached the sharded lookups of two forward passes out of order.")
         self._gradients[time] = gradients
-        # With several rounds the ranks' graphs may differ, and only the end is the same point in DDP's order.
-        if len(forward.trained) == 1:
+        # Where the ranks' graphs may differ, only the end is the same point in DDP's order on all of them.
+        if len(forward.trained) == 1 and all(status.asks for status in forward.trained[time].statuses):
             self._send_since(time)
 
     def _send_since(self, earliest: int) -> None:
@@ -206,6 +214,10 @@ class _Backward:
         self._send_since(0)
         while self._receivers:
             self._receivers.pop(0)()
+        if not self._retains:
+            _spent.extend(
+                weakref.ref(done) for forward in self._forwards for done in forward.trained.values()
+            )
 
 
 class _Fetched(torch.autograd.Function):

@@ -49,6 +49,15 @@ class Ranks:
         self.rank, self.size = group.rank(), group.size()
         self.members = dist.get_process_group_ranks(group)
         self.backend = str(dist.get_backend(group))
+        if group is not dist.group.WORLD:
+            counts = [0] * self.size
+            dist.all_gather_object(counts, torch_internals.groups_joined(), group)
+            if len(set(counts)) > 1:
+                raise ValueError(
+                    f"Ranks {self.members} are in {counts} process groups. Unless those numbers are equal, "
+                    "torch cannot make further groups among them alone, which sharding over a sub-group "
+                    "needs."
+                )
         options: dict[str, Any] = {
             "timeout": torch_internals.timeout_of(group),
             "use_local_synchronization": group is not dist.group.WORLD,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..kernels import buffers
 from ..kernels.interface import TABLE_DTYPES
-from ..torch_internals import profiled
+from ..torch_internals import profiled, without_autocast
 from .ranks import Notice, Ranks, Topic, Transfer
 from .routing import Part, Request
 from .serving import Served, add_gradient
@@ -138,7 +138,7 @@ class Round:
         self.map_ids()
         if self._served and self._answers is None:
             assert self._row_dtype is not None
-            with profiled("fxembed::lookup"), torch.no_grad():
+            with profiled("fxembed::lookup"), torch.no_grad(), without_autocast():
                 self._answers = self._served.look_up(self._row_dtype, self._device)
         return self
 
@@ -177,12 +177,19 @@ class Round:
         if self._ids is not None:
             self._ids.result()
 
+    def release(self) -> None:
+        self._kept = None
+
     def send_gradients(self, gradients: Sequence[Tensor | None] | None) -> Callable[[], None]:
         """Takes those of `take_rows`' results, if any. Returns what waits and adds to each `.grad`."""
         assert self.gradient_dtype is not None
+        if (served := self._kept) is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Pass retain_graph=True first."
+            )
         asked = [part for parts in self._asked for part in parts]
         gradients = gradients or [None] * len(asked)
-        with profiled("fxembed::exchange_gradients"):
+        with profiled("fxembed::exchange_gradients"), without_autocast():
             flags = iter([gradient is not None for gradient in gradients])
             tables = sorted({part.table for part, gradient in zip(asked, gradients) if gradient is not None})
             payloads = [[*(next(flags) for _ in parts), *tables] for parts in self._asked]
@@ -193,9 +200,8 @@ class Round:
         def receive() -> None:
             with profiled("fxembed::wait_gradients"):
                 notices, values = notice.result(), transfer.result()
-            assert self._kept is not None
             present = [flag for parts, said in zip(self._given, notices) for flag in said[: len(parts)]]
-            pieces = self._kept.pieces(values.float(), present)
+            pieces = served.pieces(values.float(), present)
             for table in {table for parts, said in zip(self._given, notices) for table in said[len(parts) :]}:
                 if (weight := self.ranks.weights[table]).requires_grad:
                     add_gradient(weight, pieces[table])

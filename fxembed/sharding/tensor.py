@@ -27,7 +27,16 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _LOCAL = {
-    *(aten.detach, aten.alias, aten.clone, aten._to_copy, aten.copy_, aten.zero_, aten.fill_),
+    *(
+        aten.detach,
+        aten.alias,
+        aten.clone,
+        aten._to_copy,
+        aten.copy_,
+        aten.zero_,
+        aten.fill_,
+        aten.masked_fill_,
+    ),
     *(aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like),
 }
 _LOOKUPS = {aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only}
@@ -145,6 +154,8 @@ class Sharded(Tensor):
             cls.writes[0] += 1
         if func.overloadpacket in _LOCAL or torch.Tag.pointwise in func.tags:
             return _by_element(func, first, args, kwargs)
+        if func is aten.index_put_.default and _is_mask(args[1]) and not args[2].dim() and len(args) == 3:
+            return args[0].masked_fill_(args[1][0], args[2])
         if name in ("new_empty", "new_full", "new_ones", "new_zeros"):
             return func(first.local, *args[1:], **kwargs)
         if func is aten._foreach_norm.Scalar:
@@ -240,6 +251,10 @@ def _by_element(func: Any, first: Sharded, args: Any, kwargs: Any) -> Any:
     if written is not None:
         return written
     return tree_map_only(Tensor, lambda local: Sharded(local, first.table, first.is_gradient), result)
+
+
+def _is_mask(indices: Sequence[Tensor | None]) -> bool:
+    return len(indices) == 1 and isinstance(indices[0], Sharded) and indices[0].dtype == torch.bool
 
 
 def _by_list(func: Any, args: Any, kwargs: Any) -> Any:
