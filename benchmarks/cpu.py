@@ -151,6 +151,30 @@ def deepfm() -> None:
             threads, plain, sparse, ours, *(f"{peer.median / ours.median:.1f}x" for peer in (plain, sparse))
         )
 
+    del models["sparse=True"], steps
+    print_header(
+        "DeepFM step with Adam, ms",
+        "optimizer",
+        "threads",
+        "untransformed",
+        "fused=True",
+        "fxembed",
+        "ratio",
+        "ratio to fused=True",
+    )
+    for kind in (torch.optim.Adam, torch.optim.AdamW):
+        plain_model, our_model = models.values()
+        steps = {
+            str(at): training_step(m, kind(m.parameters(), fused=fused), batches)
+            for at, (m, fused) in enumerate([(plain_model, None), (plain_model, True), (our_model, None)])
+        }
+        for threads in THREADS:
+            torch.set_num_threads(threads)
+            *peers, ours = race(steps).values()
+            print_row(
+                kind.__name__, threads, *peers, ours, *(f"{p.median / ours.median:.1f}x" for p in peers)
+            )
+
 
 def scaling() -> None:
     small = WORKLOADS["narrow"]

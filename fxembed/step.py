@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import torch_internals
@@ -38,8 +38,11 @@ class UpdatesRowsItself(Optimizer):
 
 
 @torch_internals.outside_dynamo
-def run_updates(updates: Iterable[Update]) -> None:
-    """Apply the updates, in as few kernel calls as their rules, devices and dtypes allow."""
+def run_updates(updates: Iterable[Update], all_rows: bool = False) -> None:
+    """Apply the updates, in as few kernel calls as their rules, devices and dtypes allow.
+
+    `all_rows`: as torch's Adam does, also to the rows that do not occur.
+    """
     batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)
     for held, rule, target in updates:
         state_dtype = target.state[0].dtype if target.state else None
@@ -47,7 +50,12 @@ def run_updates(updates: Iterable[Update]) -> None:
         held.record.update_fused, held.record.update_reason = True, None
     for (backend, rule, *_), targets in batches.items():
         with torch_internals.profiled("fxembed::update"):
-            backend.update(rule, targets)
+            if all_rows:
+                from .kernels.sweep import sweep_adam
+
+                sweep_adam(targets)
+            else:
+                backend.update(rule, targets)
         torch.autograd.graph.increment_version(
             [t for target in targets for t in (target.weight, *target.state)]
         )
@@ -92,9 +100,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _form_gradients(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
-    why = f"{name} is not one of torch's SGD, Adagrad and SparseAdam, or of fxembed.optim"
-    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
-        why = f"{name} also moves the rows that a batch lacks; fxembed.optim.LazyAdam does not"
+    why = f"{name} is not one of torch's SGD, Adagrad, Adam, AdamW and SparseAdam, or of fxembed.optim"
     _leave_to_torch([(p, why) for group in optimizer.param_groups for p in group["params"]])
 
 
@@ -147,7 +153,7 @@ def _update_tables(optimizer: Optimizer) -> None:
                 if isinstance(p, Sharded):
                     p, tensors = p.local, tuple(map(local_of, tensors))
                 updates.append((local_of(gradient).held, rule, Target(p, pieces, settings, tensors)))
-        run_updates(updates)
+        run_updates(updates, all_rows=plan is _plan_adam)
     _hidden[optimizer] = hidden = [table for _, tables in chosen for table in tables]
     for table in hidden:
         table[0].grad = None
@@ -163,6 +169,14 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _why_not_state(weight: Tensor, held: Held, state: Any, optimizer: Optimizer) -> str | None:
     if not state and type(optimizer) is Adagrad:
         return "Adagrad has yet to make the state of a group that was added to it"
+    if type(optimizer) in (Adam, AdamW):
+        if held.sparse or held.formed is not None:
+            return "Adam refuses sparse gradients"
+        if (held.backend.name, held.dtype) != ("cpu", torch.float32):
+            return (
+                f"{type(optimizer).__name__} also moves the rows that a batch lacks, which only the 'cpu' "
+                "kernel does, in float32; fxembed.optim.LazyAdam does not"
+            )
     for key in _MATRICES if state else ():
         if key in state and not held.fits(local_of(state[key])):
             return "its optimizer state has another shape, dtype or device than its gradient"
@@ -230,9 +244,37 @@ def _plan_sparse_adam(optimizer: Optimizer, group: Group, tables: list[_Table]) 
     return Rule.ADAM, planned
 
 
+def _why_not_adam(optimizer: Optimizer, group: Group) -> str | None:
+    return next(
+        (f"Adam with {name} is not covered" for name in ("amsgrad", "capturable") if group[name]), None
+    )
+
+
+def _plan_adam(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
+    states = [optimizer.state[p] for p, *_ in tables]
+    for (p, *_), state in zip(tables, states):
+        if not state:
+            step = torch.zeros((), dtype=torch.float32, device="cpu")
+            state.update(step=step, exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
+    torch_internals.add_one_to_each([state["step"] for state in states])
+    decay, changes = group["weight_decay"], {"sign": _sign(group)}
+    changes |= (
+        {"shrink": 1 - float(group["lr"]) * decay} if group["decoupled_weight_decay"] else {"l2": decay}
+    )
+    return Rule.ADAM, [
+        (
+            adam_settings(group, float(s["step"]), eps_first=False)._replace(**changes),
+            (s["exp_avg"], s["exp_avg_sq"]),
+        )
+        for s in states
+    ]
+
+
 _MATRICES = ("sum", "exp_avg", "exp_avg_sq")
 _STOCK: dict[type, tuple[Callable[..., str | None], Callable[..., Plan]]] = {
     SGD: (_why_not_sgd, _plan_sgd),
     Adagrad: (_why_not_adagrad, _plan_adagrad),
+    Adam: (_why_not_adam, _plan_adam),
+    AdamW: (_why_not_adam, _plan_adam),
     SparseAdam: (_why_not_sparse_adam, _plan_sparse_adam),
 }

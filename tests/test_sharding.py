@@ -28,6 +28,7 @@ FUSED = [
     lambda p: optim.Adagrad(p, 0.1, eps=1e-3, lr_decay=0.1),
     lambda p: optim.Adagrad(p, 0.1, eps=1e-3, fused=True),
     lambda p: LazyAdam(p, 0.01, eps=1e-3, weight_decay=0.1),
+    lambda p: optim.AdamW(p, 0.01, eps=1e-3),
 ]
 ROW_WISE = [
     lambda p: RowWiseAdagrad(p, 0.1, eps=1e-3, weight_decay=0.1),
@@ -35,9 +36,9 @@ ROW_WISE = [
 ]
 UNFUSED = [
     lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1),
-    lambda p: optim.Adam(p, 0.01, eps=1e-3),
-    lambda p: optim.AdamW(p, 0.01, eps=1e-3, foreach=True),
-    lambda p: optim.AdamW(p, 0.01, eps=1e-3, fused=True),
+    lambda p: optim.Adam(p, 0.01, eps=1e-3, amsgrad=True),
+    lambda p: optim.AdamW(p, 0.01, eps=1e-3, amsgrad=True, foreach=True),
+    lambda p: optim.AdamW(p, 0.01, eps=1e-3, amsgrad=True, fused=True),
     lambda p: optim.RMSprop(p, 0.01, eps=1e-3),
     lambda p: optim.Rprop(p, 0.001),
 ]

@@ -202,6 +202,7 @@ FUSED = {
     "SGD": lambda m: SGD(m.parameters(), lr=0.1),
     "Adagrad": lambda m: Adagrad(m.parameters(), lr=0.1, lr_decay=0.1, initial_accumulator_value=0.1),
     "SparseAdam": lambda m: SparseAdam(m.tables(), lr=0.1, eps=1e-4),
+    "Adam": lambda m: Adam(m.parameters(), lr=0.01, eps=1e-4),
 }
 VARIANTS = {
     "SGD, foreach, maximize": lambda m: SGD(m.parameters(), lr=0.01, foreach=True, maximize=True),
@@ -210,6 +211,8 @@ VARIANTS = {
     "Adagrad, groups": lambda m: Adagrad(
         [{"params": m.tables()[:1], "lr": 0.3}, {"params": m.tables()[1:], "maximize": True}], eps=1e-4
     ),
+    "Adam, decay, maximize": lambda m: Adam(m.parameters(), 0.01, (0.5, 0.8), 1e-4, 0.1, maximize=True),
+    "AdamW, fused": lambda m: AdamW(m.parameters(), lr=0.01, eps=1e-4, weight_decay=0.5, fused=True),
     "SparseAdam, maximize": lambda m: SparseAdam(m.tables(), betas=(0.5, 0.8), eps=1e-4, maximize=True),
 }
 
@@ -224,8 +227,7 @@ UNFUSED = {
     "momentum": lambda m: SGD(m.parameters(), lr=0.1, momentum=0.9),
     "SGD with weight_decay": lambda m: SGD(m.parameters(), lr=0.1, weight_decay=0.1),
     "Adagrad with weight_decay": lambda m: Adagrad(m.parameters(), weight_decay=0.1, eps=1e-4),
-    "LazyAdam": lambda m: Adam(m.parameters(), lr=0.01, eps=1e-4),
-    "AdamW": lambda m: AdamW(m.parameters(), lr=0.01, eps=1e-4, fused=True),
+    "amsgrad": lambda m: Adam(m.parameters(), lr=0.01, eps=1e-4, amsgrad=True),
     "RMSprop": lambda m: RMSprop(m.parameters(), eps=1e-4, foreach=True),
     "Subclassed": lambda m: Subclassed(m.parameters(), lr=0.1),
 }
@@ -296,12 +298,35 @@ def test_other_optimizers_give_what_they_gave_and_the_report_says_why(name, loop
         ("SGD, fused", scaled),
         ("Adagrad", accumulation),
         ("SparseAdam", closure),
-        ("LazyAdam", scaled),
+        ("Adam", scaled),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_every_kernel(engine, name, loop):
     assert {table["kernel"] for table in train(name, loop, *engine).values()} == {engine[0]}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_adam_moves_every_row_of_a_large_table(threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    models = twins(nn.EmbeddingBag(5001, 37, mode="sum"))
+    for model in models:
+        torch.manual_seed(0)
+        optimizer = AdamW(model.parameters(), lr=0.1, eps=1e-4)
+        for _ in range(3):
+            optimizer.zero_grad()
+            ids = torch.cat([torch.randint(5001, (50, 4)), torch.tensor([[0, 5000, 5000, 1]])])
+            loss_of(model(ids, None, torch.rand(51, 4))).backward()
+            optimizer.step()
+    assert_close(models[1].weight, models[0].weight)
+    assert tables(models[1])[""]["update_fused"]
+
+
+def test_adam_still_refuses_sparse_tables():
+    model = fxembed.transform(Recommender(sparse=True))
+    with pytest.raises(RuntimeError, match="does not support sparse gradients"):
+        plain_loop(model, Adam(model.parameters()), 0)
 
 
 def test_lbfgs_calls_its_closure_many_times():
