@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv-make
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-pipeline gpu
 
@@ -11,7 +11,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

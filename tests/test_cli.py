@@ -69,7 +69,7 @@ def test_a_saved_plan_is_explained(run):
 
 
 def test_bench_times_both_models(run):
-    status, out, _ = run("bench factories.py:build --steps 3 --optimizer adam --json")
+    status, out, _ = run("bench factories.py:build --steps 3 --optimizer adam --kernel reference --json")
     data = json.loads(out)
     assert status == 0 and data["speedup"] == data["plain"]["median_ms"] / data["fxembed"]["median_ms"]
     assert (

@@ -108,9 +108,9 @@ def test_findings_have_a_line_and_advice_and_the_costliest_comes_first():
         (["small"], "small = self.small(x)", ["Use", "mode='sum'"]),
     ]
     model(x).sum().backward()
-    torch.optim.Adam(model.parameters()).step()
-    step = "torch.optim.Adam(model.parameters()).step()"
-    assert findings()[1] == (["read", "plain"], step, ["Use", "fxembed.optim.LazyAdam"])
+    torch.optim.RMSprop(model.parameters()).step()
+    step = "torch.optim.RMSprop(model.parameters()).step()"
+    assert findings()[1] == (["read", "plain"], step, ["Give", "the"])
 
 
 def test_a_graph_break_shows_with_its_line_and_its_graphs():
