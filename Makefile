@@ -3,6 +3,8 @@
 PYTHON ?= python3
 VENV := .venv-make
 BIN := $(VENV)/bin
+# Python compiles the modules that are used, which is quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 
 .PHONY: demo test lint bench bench-pipeline gpu

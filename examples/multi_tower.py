@@ -85,9 +85,10 @@ def compare(title: str, without: Callable[[], object], with_it: Callable[[], obj
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--features", type=int, default=200)
-    parser.add_argument("--tables", type=int, default=20, help="which the features take in turn")
+    parser.add_argument("--tables", type=int, help="which the features take in turn; by default, one each")
     parser.add_argument("--rounds", type=int, default=12, help="of 5 training steps and 40 inferences")
     options = parser.parse_args()
+    options.tables = options.tables or options.features
     features, rows = options.features, ROWS * options.features // options.tables
     torch.manual_seed(0)
     batches = [(torch.randint(rows, (BATCH, features, BAG)), torch.randn(BATCH, DENSE)) for _ in range(8)]

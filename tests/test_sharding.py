@@ -179,6 +179,37 @@ def test_unusual_lookups(kind):
     on_ranks(2, unusual_lookups, kind)
 
 
+def towers(self, dense, ids, tags, offsets, weights):
+    """Groups that overlap, and a table that is joined but never used, across a graph break."""
+    rows = [
+        self.a(ids[:, 0]),
+        self.b(ids[:, 1]),
+        self.bag(ids[:, 2:3]),
+        self.c(ids[:, 3]),
+        self.unused(ids[:, 4]),
+    ]
+    a, b, bag, c, _ = torch.cat(rows, 1).split(4, 1)
+    first, second = torch.cat([bag, a, c], 1), torch.cat([b, bag], 1)
+    torch._dynamo.graph_break()
+    return self.top(first[:, 4:] * second + first[:, :8]).squeeze(1) + self.a(ids[:, 1]).sum(1) / 9
+
+
+def regrouped(rank):
+    def build():
+        parts = {name: nn.Embedding(30, 4) for name in ("a", "b", "c", "unused")}
+        return Model(towers, **parts, bag=nn.EmbeddingBag(30, 4), top=nn.Linear(8, 1))
+
+    plain, model = pair({"*": "row_wise", "b": "replicated", "bag": "column_wise"}, build)
+    assert_trains_alike(plain, model, lambda p: optim.AdamW(p, 0.01, eps=1e-3))
+    assert [entry["done_by"] for entry in fxembed.explain(model.module).to_dict()["regroups"]] == ["lookup"]
+    for batch in fxembed.pipeline(model, [draw(seed + rank) for seed in range(4)]):
+        assert_close(model.module(*batch), plain(*batch))
+
+
+def test_regrouped_outputs_and_a_graph_break():
+    on_ranks(2, regrouped)
+
+
 def outside_the_usual_graph(rank):
     def forward(self, dense, ids, tags, offsets, weights):
         again = checkpoint(lambda ids: self.item(ids).tanh(), ids[:, 0], use_reentrant=False)
