@@ -180,11 +180,11 @@ def test_an_instance_tells_its_options():
     assert per_rank(result, "memory") == [500 * 120] * 2
 
 
-def test_a_pruned_table_has_fewer_rows_and_a_map_on_each_holder():
+def test_a_pruned_table_has_fewer_rows_and_a_map_on_every_rank():
     model, prune = model_of((10**6, 10)), {"t0": pruned_to(1000)}
-    result = plan(model, 2, sharding={"t0": "row_wise"}, optimizer="SGD", prune=prune)
+    result = plan(model, 2, sharding={"t0": "table_wise"}, optimizer="SGD", prune=prune)
     assert result.placements["t0"].shape == (1000, 10)
-    assert per_rank(result, "memory") == [500 * 40 + 8 * 10**6] * 2
+    assert sorted(per_rank(result, "memory")) == [4 * 1_001_000, 4 * 1_001_000 + 1000 * 40]
     with pytest.raises(ValueError, match="1,000 x 10 in the plan, but 1,000,000 x 10 in the model"):
         result.check(model)
 

@@ -40,7 +40,7 @@ _ADVICE = {
     "no captured method": "If another method looks it up, name that in transform(methods=...)",
     "LazyAdam does not": "Use fxembed.optim.LazyAdam if absent rows may stand still, or Adagrad",
     "also moves the rows": "Put the tables in a parameter group without momentum and weight_decay",
-    "is not one of torch's": "Give the tables to SGD, Adagrad, Adam, SparseAdam or an optimizer of fxembed.optim",
+    "is not one of torch's": "Give the tables to SGD, Adagrad, Adam or an optimizer of fxembed.optim",
     "Adam with": "Drop that option from the tables' parameter group",
     "eps=0": "Give Adagrad an eps above 0",
     "SparseAdam refuses": "Make the tables with sparse=True, or use fxembed.optim.LazyAdam",

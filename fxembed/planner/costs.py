@@ -6,6 +6,7 @@ A part's `rows` and `columns` may be arrays, for all the parts of a table at onc
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -65,7 +66,7 @@ class Demand:
     fused: bool  # whether the optimizer updates single rows
     state_per_value: int  # bytes
     state_per_row: int
-    map_bytes: int  # for the ids of a pruned table
+    map_bytes: int  # for the ids of a pruned table, on every rank
     lookups: int = 0
     bags: int = 0
     offsets: int = 0
@@ -98,9 +99,7 @@ class Costs:
     def memory(self, rows: Any, columns: Any) -> Any:
         d = self.demand
         gradient = d.value_bytes if d.trained and not d.fused else 0
-        return (
-            rows * (columns * (d.value_bytes + gradient + d.state_per_value) + d.state_per_row) + d.map_bytes
-        )
+        return rows * (columns * (d.value_bytes + gradient + d.state_per_value) + d.state_per_row)
 
     def bytes_in(self, rows: Any, columns: Any) -> Any:
         """From one rank to a part's holder: offsets, ids, their weights, and gradients."""
@@ -168,9 +167,9 @@ class Costs:
 class Ledger:
     """Each rank's totals over the tables added so far."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, demands: Iterable[Demand]) -> None:
         self.cluster = cluster
-        self.memory = np.zeros(cluster.world_size)
+        self.memory = np.full(cluster.world_size, float(sum(demand.map_bytes for demand in demands)))
         self.seconds = np.zeros(cluster.world_size)
         self.sent = np.zeros(cluster.world_size)  # to other ranks, for sharded tables
         self.reduced = 0.0

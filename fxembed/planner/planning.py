@@ -128,9 +128,8 @@ def _demand(table: Table, state: State, counts: Counter[str]) -> Demand:
     size, trained = table.weight.element_size(), table.weight.requires_grad
     state_size = trained * (max(size, 4) if state.float32 else size)
     per_value, per_row = state.per_value * state_size, state.per_row * state_size
-    return Demand(
-        size, trained, state.fused, per_value, per_row, 8 * len(table.weight) * table.pruned, **counts
-    )
+    map_bytes = 4 * (len(table.weight) + table.shape[0]) * table.pruned
+    return Demand(size, trained, state.fused, per_value, per_row, map_bytes, **counts)
 
 
 def _dense_memory(model: nn.Module, tables: Mapping[str, Table], state: State) -> int:

@@ -61,7 +61,7 @@ class Plan:
         basis = self._basis()
         if basis is None:
             return data
-        ledger = Ledger(basis.cluster)
+        ledger = Ledger(basis.cluster, (basis.demands[path] for path in self.placements))
         value_bytes = self.exchange_dtype.itemsize if self.exchange_dtype else None
         width = id_bytes([p.shape[0] for p in self.placements.values() if p.kind != "replicated"])
         for path, placement in self.placements.items():

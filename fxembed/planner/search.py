@@ -47,6 +47,7 @@ def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], c
     choices = given | _choose(free, cluster)
     short = Choice("table_wise", 1, "no room to replicate")
     needed = sum(_mean_memory(tables[name], choice, BALANCE) for name, choice in choices.items())
+    needed += sum(costs.demand.map_bytes for costs in tables.values())
     for name in sorted(free, key=lambda name: -free[name].replicated_memory):
         if needed > cluster.memory and choices[name].kind == "replicated":
             needed += _mean_memory(free[name], short, BALANCE) - free[name].replicated_memory
@@ -62,7 +63,7 @@ def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], c
 
     # These do not depend on `cluster.memory`, so what the smaller needs is enough for a second try.
     choices = given | dict.fromkeys(free, short)
-    mean = sum(_mean_memory(tables[name], choice) for name, choice in choices.items())
+    mean = sum(_mean_memory(tables[n], choice) + tables[n].demand.map_bytes for n, choice in choices.items())
     tight = (_pack(tables, choices, cluster, limit) for limit in (_balanced_limit(tables, choices), mean))
     return min(tight, key=lambda outcome: (max(outcome.memory, cluster.memory), outcome.seconds))
 
@@ -106,14 +107,12 @@ def _balanced_limit(tables: Mapping[str, Costs], choices: Mapping[str, Choice]) 
     replicated = mean = finest = 0.0
     for name, choice in choices.items():
         costs = tables[name]
+        replicated += costs.demand.map_bytes
         if choice.kind == "replicated":
             replicated += costs.replicated_memory
         else:
             mean += _mean_memory(costs, choice)
-            # Each part of a pruned table repeats the map of ids, so none should be smaller than that.
-            repeated = costs.demand.map_bytes
-            rest = costs.memory(*costs.shape) - repeated
-            finest = max(finest, repeated + max(rest / FINEST, min(rest, repeated)))
+            finest = max(finest, costs.memory(*costs.shape) / FINEST)
     return replicated + max(BALANCE * mean, mean + SLACK, BALANCE * finest)
 
 
@@ -121,7 +120,7 @@ def _pack(
     tables: Mapping[str, Costs], choices: Mapping[str, Choice], cluster: Cluster, limit: float
 ) -> Outcome:
     """Largest first, give each table to the least loaded ranks that stay under the limit, or split it."""
-    ledger = Ledger(cluster)
+    ledger = Ledger(cluster, (costs.demand for costs in tables.values()))
     placements, reasons = {}, {name: choice.reason for name, choice in choices.items()}
     sizes = {}
     for name, costs in tables.items():
