@@ -1,6 +1,7 @@
 """Pruning follows its documented rule, in one process and under any plan."""
 
 import copy
+import functools
 import io
 import pickle
 import warnings
@@ -73,7 +74,7 @@ def test_the_rule(rows, decay, padding, existing, plain, events):
         before, changed = pruner.row_of_each_id(), set()
         if ids is None:
             rule.reassign()
-            change = pruner.reassign()
+            change = pruner.reassign(plain)
         else:
             rule.see(ids)
             (mapped,), change = pruner.map([Ids(torch.tensor(ids, dtype=torch.int64), True)], plain)
@@ -85,6 +86,29 @@ def test_the_rule(rows, decay, padding, existing, plain, events):
             changed = set(change.ids.tolist())
             assert now[change.ids].tolist() == change.rows.tolist()
         assert changed == {id_ for id_, row in held.items() if row != before[id_]}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_compiled_loops_equal_plain_pytorch_at_size(threads, monkeypatch, request):
+    monkeypatch.setattr("fxembed.pruning.pruner._CHUNK", 20_001)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    compiled, plain = (Pruner(Prune(900), 50_003, 7, False) for _ in range(2))
+    rule = Rule(50_003, 900, 0.8, 7, False)
+    for number in range(6):
+        ids = ((torch.rand(30_011) ** 4 * 50_003).long() + 20_000 * (number // 2)) % 50_003
+        times = torch.randint(1, 4, ids.shape) if number % 2 else None
+        if number == 5:
+            times[:100] = 2**24  # enough to reach the highest count
+        (rows,), _ = compiled.map([Ids(ids.clone(), True, times)], plain=False, in_place=True)
+        assert torch.equal(rows, plain.map([Ids(ids, True, times)], plain=True)[0][0])
+        assert all(map(torch.equal, compiled.reassign(plain=False), plain.reassign(plain=True)))
+        torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        if number < 5:
+            rule.see((ids if times is None else ids.repeat_interleave(times)).tolist())
+            rule.reassign()
+            assert set((compiled.entries < 0).nonzero()[:, 0].tolist()) == rule.with_rows()
 
 
 PRUNE = {

@@ -7,8 +7,9 @@ at `MOST`. The padding id has the row before the last and is not counted; ids wi
 from __future__ import annotations
 
 import functools
-from typing import Any
+from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,65 +19,69 @@ MOST = 2**31 - 1
 def remap(
     ids: Tensor,
     times: Tensor | None,
+    rows: Tensor,
     unit: int,
     padding: int,
     entries: Tensor,
     row_counts: Tensor,
     plain: bool,
-) -> tuple[Tensor, int, int]:
-    """The ids' rows; how many ids there are but for padding; and how many of those have no row.
+) -> tuple[int, int]:
+    """Fill in the ids' `rows`. Returns how many ids there are but for padding, and how many have no row.
 
     Each id, which must be in range, stands for `times` of it, and each of those adds `unit` to its count.
-    `plain`: in PyTorch, even on the CPU.
+    The three are contiguous int64, and `rows` may be `ids`. `plain`: in PyTorch, even on the CPU.
     """
-    if plain or not ids.is_cpu:
-        return _in_torch(ids.long(), times, unit, padding, entries, row_counts)
-    rows = torch.empty(ids.shape, dtype=torch.int64, device="cpu")
-    arrays = (ids.long(), rows[:0] if times is None else times.long(), entries, row_counts, rows)
-    seen, missed = _compiled()(*(tensor.numpy() for tensor in arrays), unit, padding)
-    return rows, seen, missed
-
-
-def _in_torch(
-    ids: Tensor, times: Tensor | None, unit: int, padding: int, entries: Tensor, row_counts: Tensor
-) -> tuple[Tensor, int, int]:
+    if not plain and ids.is_cpu:
+        return _loops().remap(ids, times, rows, unit, padding, entries, row_counts)
     found = entries[ids].long()
-    times = (ids != padding) * (1 if times is None else times.long())
+    times = (ids != padding) * (1 if times is None else times)
     if unit:
-        distinct, places = ids.unique(return_inverse=True)
-        added, old = torch.zeros_like(distinct).index_add_(0, places, times * unit), entries[distinct]
+        each, places = ids.unique(return_inverse=True)
+        added, old = torch.zeros_like(each).index_add_(0, places, times * unit), entries[each]
         has_row = old < 0
-        rows = ~old[has_row]
-        row_counts[rows] = (row_counts[rows] + added[has_row]).clamp(max=MOST).int()
-        entries[distinct] = torch.where(has_row, old, (old + added).clamp(max=MOST).int())
+        held = ~old[has_row]
+        row_counts[held] = (row_counts[held] + added[has_row]).clamp(max=MOST).int()
+        entries[each] = torch.where(has_row, old, (old + added).clamp(max=MOST).int())
     seen, missed = torch.stack([times.sum(), (times * (found >= 0)).sum()]).tolist()
-    return torch.where(found < 0, ~found, len(row_counts) - 1), seen, missed
+    rows.copy_(torch.where(found < 0, ~found, len(row_counts) - 1))
+    return seen, missed
+
+
+def scan(
+    entries: Tensor, first: int, lowest: int, decay: float, owners: Tensor, plain: bool
+) -> tuple[Tensor, Tensor]:
+    """Of the ids from `first` on, those with no row and a count above `lowest`, and their counts.
+
+    They come in any order. On the way, the counts in `entries` decay, and `owners` gets each row's id.
+    """
+    if not plain and entries.is_cpu:
+        return _loops().scan(entries, first, lowest, decay, owners)
+    holders, strong = (entries < 0).nonzero()[:, 0], (entries > lowest).nonzero()[:, 0]
+    owners[~entries[holders]], counts = holders + first, entries[strong]
+    entries.copy_(torch.where(entries < 0, entries, decayed(entries, decay)))
+    return strong + first, counts
+
+
+def decayed(counts: Tensor, decay: float) -> Tensor:
+    return counts.double().mul_(decay).int()
+
+
+def kth_largest(values: Tensor, k: int) -> int:
+    if values.is_cpu:  # NumPy's is several times as fast
+        return int(np.partition(values.numpy(), -k)[-k])
+    return int(values.topk(k, sorted=False).values.min())
+
+
+def distinct(values: Tensor) -> Tensor:
+    """As `unique`."""
+    if not values.is_cpu:
+        return values.unique()
+    ordered = np.sort(values.numpy())
+    return torch.from_numpy(ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0])
 
 
 @functools.cache
-def _compiled() -> Any:
-    import numba
+def _loops() -> ModuleType:
+    from . import remap_loops  # Numba is slow to import
 
-    return numba.njit(cache=True, nogil=True)(_loop)
-
-
-def _loop(
-    ids: Any, times: Any, entries: Any, row_counts: Any, rows: Any, unit: int, padding: int
-) -> tuple[int, int]:
-    seen = missed = 0
-    for start in range(0, len(ids), 1024):
-        end = min(start + 1024, len(ids))
-        for at in range(start, end):  # with no branch, so that the cache misses overlap
-            rows[at] = entries[ids[at]]
-        for at in range(start, end):
-            entry, count = rows[at], 0 if ids[at] == padding else times[at] if len(times) else 1
-            seen += count
-            if entry < 0:
-                rows[at] = ~entry
-                if unit:
-                    row_counts[~entry] = min(row_counts[~entry] + count * unit, MOST)
-            else:
-                rows[at], missed = len(row_counts) - 1, missed + count
-                if unit:
-                    entries[ids[at]] = min(entries[ids[at]] + count * unit, MOST)
-    return seen, missed
+    return remap_loops

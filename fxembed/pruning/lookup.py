@@ -45,20 +45,19 @@ def map_ids(packed: Packed) -> Packed:
     if "mapped" not in bags.layout.cache:
         bags.layout.cache["mapped"] = _by_rows(binding, tables)
     binding, features = bags.layout.cache["mapped"]
-    mapped = replace(bags, layout=binding.layout)
+    mapped = Bags(binding.layout, bags.ids, bags.id_starts, bags.offsets, bags.weights, bags.weighted)
+    starts = bags.id_starts.tolist()
     for at, indices in features.items():
         weight: Any = tables[at]
         pruned = weight.table.pruned
         counted = weight.requires_grad and torch.is_grad_enabled() and pruned.counts_now()
         batch = [
-            Ids(
-                bags.ids[bags.id_starts[index] : bags.id_starts[index + 1]],
-                counted and packed.repeats[index] == index,
-            )
+            Ids(bags.ids[starts[index] : starts[index + 1]], counted and packed.repeats[index] == index)
             for index in indices
         ]
-        for index, ids, rows in zip(indices, batch, pruned.map(weight, batch)):
-            ids.values.copy_(rows)
+        for index, ids, rows in zip(indices, batch, pruned.map(weight, batch, in_place=True)):
+            if rows is not ids.values:
+                ids.values.copy_(rows)
             pruned.note_use(mapped, index)
     return Packed(binding, mapped, *packed[2:])
 

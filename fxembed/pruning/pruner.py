@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.interface import NO_PADDING
-from ..kernels.remap import MOST, remap
+from ..kernels.remap import MOST, decayed, distinct, kth_largest, remap, scan
 from .options import Prune
 
 FORMAT = 1
@@ -55,12 +55,15 @@ class Pruner(nn.Module):
         self.register_buffer("entries", torch.from_numpy(np.zeros(ids, np.int32)))
         self.register_buffer("row_counts", torch.from_numpy(np.zeros(rows, np.int32)))
         self.register_buffer("progress", torch.from_numpy(np.array([FORMAT, 0, self.usable, 0, 0, 0, 0, 0])))
+        self._view = self.progress, self.progress.numpy()
         if options.counts is not None:
             self.entries.copy_((torch.as_tensor(options.counts).double() * UNIT).ceil().clamp(max=MOST))
         if padding is not None:
             self.entries[padding] = ~self.usable
         if options.counts is not None:
-            self._swap(decay=1)
+            self._swap(decay=1, plain=True)
+            if self.row_counts[: self.usable].all():
+                self.progress[_FREE_BELOW] = 0
         elif provisional:
             self.lend_rows()
 
@@ -69,6 +72,13 @@ class Pruner(nn.Module):
         if not self.row_counts.any():
             first = self.entries[: self.usable]
             first.copy_(torch.where(first == 0, ~torch.arange(self.usable, device=first.device), first))
+
+    @property
+    def tallies(self) -> np.ndarray:
+        """`progress`, as a view that is quick to read and write."""
+        if self._view[0] is not (progress := self.progress):
+            self._view = progress, progress.numpy()
+        return self._view[1]
 
     def extra_repr(self) -> str:
         return f"ids={len(self.entries)}, rows={len(self.row_counts)}"
@@ -84,36 +94,43 @@ class Pruner(nn.Module):
         if progress[_FORMAT] > FORMAT:
             raise ValueError("This pruning state was saved by a later fxembed. Upgrade fxembed to load it.")
 
-    def map(self, batch: Sequence[Ids], plain: bool) -> tuple[list[Tensor], Change | None]:
-        """Each id's row. Counted ids that have none first get the free rows, the smaller ids first."""
-        progress, state, change = (
-            self.progress.numpy(),
-            (self.padding, self.entries, self.row_counts, plain),
-            None,
-        )
-        results = [remap(ids.values, ids.times, UNIT * ids.counted, *state) for ids in batch]
-        lacking = [
-            ids.values[rows == len(self.row_counts) - 1]
-            for ids, (rows, _, missed) in zip(batch, results)
-            if ids.counted and missed and progress[_FREE_BELOW]
+    def map(
+        self, batch: Sequence[Ids], plain: bool, in_place: bool = False
+    ) -> tuple[list[Tensor], Change | None]:
+        """Each id's row. Counted ids that have none first get the free rows, the smaller ids first.
+
+        `in_place`: the ids, which must then be contiguous int64, may be overwritten with the result.
+        """
+        progress, state = self.tallies, (self.padding, self.entries, self.row_counts, plain)
+        if not in_place:
+            batch = [Ids(_dense(ids), counted, _dense(times)) for ids, counted, times in batch]
+        free, change = progress[_FREE_BELOW], None
+        results = [ids.values if in_place and not free else torch.empty_like(ids.values) for ids in batch]
+        totals = [
+            remap(ids, times, rows, UNIT * counted, *state)
+            for (ids, counted, times), rows in zip(batch, results)
         ]
-        if lacking:
-            change = self._admit(torch.cat(lacking).long().unique())
-            results = [remap(ids.values, ids.times, 0, *state) for ids in batch]
-        for ids, (_, seen, missed) in zip(batch, results):
+        if free and any(ids.counted and missed for ids, (_, missed) in zip(batch, totals)):
+            places = [(rows == len(self.row_counts) - 1).nonzero()[:, 0] for rows in results]
+            lacking = [ids.values.index_select(0, at) for ids, at in zip(batch, places)]
+            change = self._admit(distinct(torch.cat([x for x, ids in zip(lacking, batch) if ids.counted])))
+            for index, (ids, at, again) in enumerate(zip(batch, places, lacking)):
+                _, missed = remap(again, None if ids.times is None else ids.times[at], again, 0, *state)
+                results[index].index_copy_(0, at, again)
+                totals[index] = totals[index][0], missed
+        for ids, (seen, missed) in zip(batch, totals):
             if ids.counted:
                 progress[_SEEN] += seen
                 progress[_MISSED] += missed
-        return [rows for rows, _, _ in results], change
+        return results, change
 
-    def reassign(self) -> Change:
+    def reassign(self, plain: bool) -> Change:
         """End an interval."""
-        progress = self.progress.numpy()
+        progress = self.tallies
         # While rows are free, every id that has a count has a row, so there is no need to look at the ids.
-        change = (
-            Change(*self.entries.new_empty(2, 0).long()) if progress[_FREE_BELOW] else self._swap(self.decay)
-        )
-        self.row_counts.copy_(_decayed(self.row_counts, self.decay).maximum(self.row_counts.clamp(max=1)))
+        nothing = Change(*self.entries.new_empty(2, 0).long())
+        change = nothing if progress[_FREE_BELOW] else self._swap(self.decay, plain)
+        self.row_counts.copy_(decayed(self.row_counts, self.decay).maximum(self.row_counts.clamp(max=1)))
         progress[_REASSIGNED] += len(change.rows)
         progress[_SEEN_BEFORE:], progress[_SEEN:_SEEN_BEFORE], progress[STEPS] = (
             progress[_SEEN:_SEEN_BEFORE],
@@ -141,7 +158,7 @@ class Pruner(nn.Module):
         return {"hit_rate": 1 - missed / seen if seen else None, "reassigned": progress[_REASSIGNED]}
 
     def _admit(self, ids: Tensor) -> Change:
-        progress, found, wanted = self.progress.numpy(), [], len(ids)
+        progress, found, wanted = self.tallies, [], len(ids)
         while wanted and (end := int(progress[_FREE_BELOW])):
             start = max(end - max(wanted, 4096), 0)
             found.append(free := ((self.row_counts[start:end] == 0).nonzero()[:, 0] + start).flip(0)[:wanted])
@@ -154,34 +171,36 @@ class Pruner(nn.Module):
         self.entries[ids] = ~rows.int()
         return Change(rows, ids)
 
-    def _swap(self, decay: float) -> Change:
+    def _swap(self, decay: float, plain: bool) -> Change:
         """Give the weakest rows to the strongest ids that have none. The counts of those left out decay."""
         counts = self.row_counts[: self.usable]
-        owners = torch.full_like(self.row_counts, -1, dtype=torch.int64)
-        lowest, strongest = counts.min(), owners[:0]
+        owners = torch.arange(len(self.row_counts), device=counts.device)  # these only order the free rows
+        lowest, found, size = int(counts.min()), [], 0
         for start in range(0, len(self.entries), _CHUNK):
-            chunk = self.entries[start : start + _CHUNK]
-            places = chunk.nonzero()[:, 0]
-            entries = chunk[places]
-            chunk[places] = torch.where(entries < 0, entries, _decayed(entries, decay))
-            owners[~entries[entries < 0]] = places[entries < 0] + start
-            strongest = torch.cat([strongest, _rank(entries, places + start)[entries > lowest]])
-            if len(strongest) > 2 * self.usable:
-                strongest = strongest.topk(self.usable, sorted=False).values
-        strongest = strongest.sort(descending=True).values[: self.usable]
-        weakest, rows = _rank(counts, owners[: self.usable].clamp(min=0)).sort(stable=True)
-        wins = strongest >> 32 > weakest[: len(strongest)] >> 32
-        strongest, rows = strongest[wins], rows[: len(wins)][wins]
-        ids, left = MOST_IDS - 1 - strongest % MOST_IDS, rows[owners[rows] >= 0]
-        self.entries[owners[left]] = _decayed(counts[left], decay)
-        self.entries[ids], counts[rows] = ~rows.int(), (strongest >> 32).int()
+            ids, its_counts = scan(self.entries[start : start + _CHUNK], start, lowest, decay, owners, plain)
+            found.append(_rank(its_counts, ids, has_row=False))
+            if (size := size + len(ids)) > 4 * self.usable:  # which bounds the memory
+                bar = kth_largest(rivals := torch.cat(found), self.usable)
+                found, size = [rivals[rivals >= bar]], self.usable
+                lowest = _count(bar)  # later ids lose a tie
+        ranks = torch.cat([_rank(counts, owners[: self.usable], has_row=True), *found])
+        stays = ranks >= kth_largest(ranks, self.usable)
+        rows = (~stays[: self.usable]).nonzero()[:, 0]
+        winners = distinct(ranks[self.usable :][stays[self.usable :]])  # sorted, so that all processes agree
+        ids, left = ~winners & (MOST_IDS - 1), rows[counts[rows] > 0]
+        self.entries[owners[left]] = decayed(counts[left], decay)
+        self.entries[ids], counts[rows] = ~rows.int(), _count(winners).int()
         return Change(rows, ids)
 
 
-def _rank(counts: Tensor, ids: Tensor) -> Tensor:
-    """One number that orders by count, and then puts the smaller id first."""
-    return counts.long() << 32 | (MOST_IDS - 1 - ids)
+def _rank(counts: Tensor, ids: Tensor, has_row: bool) -> Tensor:
+    """One number that orders by count, then puts an id with a row first, and then the smaller id."""
+    return counts.long().sub_(2**30).mul_(2 * MOST_IDS).add_((1 + has_row) * MOST_IDS - 1).sub_(ids)
 
 
-def _decayed(counts: Tensor, decay: float) -> Tensor:
-    return (counts.double() * decay).int()
+def _count(rank: Any) -> Any:
+    return (rank >> 33) + 2**30
+
+
+def _dense(values: Any) -> Any:
+    return None if values is None else values.long().contiguous()

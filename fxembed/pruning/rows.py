@@ -29,6 +29,7 @@ class Rows:
 
     def __init__(self, pruner: Pruner, init: Init | None) -> None:
         self.pruner, self._init = pruner, init
+        self._starts: Tensor | None = None
         self.awaits_backward = False  # of a counted forward pass
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._unreset: list[Tensor] = []  # rows that were given out before any optimizer was known
@@ -49,9 +50,9 @@ class Rows:
             raise ValueError(f"Table {name!r} is pruned, so a lookup's padding_idx must be the module's own.")
         return NO_PADDING if padding == NO_PADDING else self.pruner.usable
 
-    def map(self, weight: Sharded, batch: Sequence[Ids]) -> list[Tensor]:
+    def map(self, weight: Sharded, batch: Sequence[Ids], in_place: bool = False) -> list[Tensor]:
         with torch_internals.profiled("fxembed::map_ids"):
-            rows, change = self.pruner.map(batch, plain=weight.table.kernel == "reference")
+            rows, change = self.pruner.map(batch, weight.table.kernel == "reference", in_place)
             self.awaits_backward |= any(ids.counted for ids in batch)
             if change is not None:
                 self._start_afresh(weight, change)
@@ -62,15 +63,16 @@ class Rows:
 
     def fresh(self, table: Table, ids: Tensor) -> Tensor:
         """The vectors that these ids start from, in this rank's columns."""
-        rows, width = table.placement.shape
-        starts = torch.empty(_STARTS, width, dtype=torch.float32, device="cpu")
-        if self._init is None:
-            starts.uniform_(-(rows**-0.5), rows**-0.5, generator=torch.Generator().manual_seed(rows))
-        else:
-            with seeded(table.name, 0):
-                self._init(table.name, starts)
-        columns = table.block.columns
-        return starts[:, columns.start : columns.stop].to(ids.device).index_select(0, ids % _STARTS)
+        if self._starts is None:
+            rows, width = table.placement.shape
+            starts = torch.empty(_STARTS, width, dtype=torch.float32, device="cpu")
+            if self._init is None:
+                starts.uniform_(-(rows**-0.5), rows**-0.5, generator=torch.Generator().manual_seed(rows))
+            else:
+                with seeded(table.name, 0):
+                    self._init(table.name, starts)
+            self._starts = starts[:, table.block.columns.start : table.block.columns.stop].contiguous()
+        return self._starts.to(ids.device).index_select(0, ids % _STARTS)
 
     def before_step(self, weight: Sharded, optimizer: Optimizer) -> None:
         fit_state(optimizer)
@@ -80,12 +82,12 @@ class Rows:
                 _reset_state(optimizer, weight, self._unreset.pop())
 
     def after_step(self, weight: Sharded) -> None:
-        progress = self.pruner.progress.numpy()
+        progress = self.pruner.tallies
         progress[STEPS] += 1
         # A forward pass that is still open gets a further interval to close, and then loses those gradients.
         if progress[STEPS] >= self.pruner.interval * (1 + self.awaits_backward):
             with torch_internals.profiled("fxembed::prune"):
-                change = self.pruner.reassign()
+                change = self.pruner.reassign(weight.table.kernel == "reference")
                 moved = torch.zeros(len(weight.local) + 1, dtype=torch.bool, device=weight.device)
                 moved[self._start_afresh(weight, change)] = True
                 for bags, features in list(self._in_use.items()):
@@ -99,7 +101,8 @@ class Rows:
         if len(held) < weight.table.placement.shape[0]:
             here = (rows >= held.start) & (rows < held.stop)
             rows, ids = rows[here] - held.start, ids[here]
-        for some_rows, some_ids in zip(rows.split(1 << 16), ids.split(1 << 16)):
+        piece = 1 << (12 if rows.is_cpu else 16)  # on the CPU, small enough to stay in the cache
+        for some_rows, some_ids in zip(rows.split(piece), ids.split(piece)):
             # Through `.data`, since no lookup that awaits its backward has read these rows.
             weight.local.data.index_copy_(0, some_rows, self.fresh(weight.table, some_ids).to(weight.dtype))
         for optimizer in self._optimizers:
