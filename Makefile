@@ -27,6 +27,7 @@ bench: $(VENV)/.dev
 
 bench-pipeline: $(VENV)/.dev
 	$(BIN)/python benchmarks/distributed.py pipeline $(ARGS)
+	$(if $(ARGS),,$(BIN)/python benchmarks/pruning.py)
 
 gpu:
 	bash benchmarks/gpu.sh $(ARGS)
