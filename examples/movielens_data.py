@@ -5,6 +5,7 @@ Joseph A. Konstan (2015), "The MovieLens Datasets: History and Context", ACM Tii
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class Ratings:
     user: Tensor  # [ratings]
     movie: Tensor  # [ratings]
     liked: Tensor  # [ratings], 1.0 for a rating of 4 or more
+    time: Tensor  # [ratings], the timestamps, or line numbers if any is lacking
     year: Tensor  # [movies]
     genres: Tensor  # [movies, most genres of one movie]
 
@@ -61,6 +63,7 @@ def load(folder: Path | None = None) -> Ratings:
         user=torch.tensor(user),
         movie=torch.tensor(movie),
         liked=torch.tensor((ratings["rating"] >= 4).to_numpy()).float(),
+        time=torch.tensor(ratings["timestamp"].to_numpy(float)),
         year=torch.tensor(year) + 1,
         genres=pad_sequence([*genres, torch.tensor([0])], batch_first=True)[:-1],  # at least one column
     )
@@ -80,24 +83,28 @@ def _read_download(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     year = movies["title"].str.extract(r"\((\d{4})[^(]*$", expand=False)
     genres = movies["genres"].str.strip().str.lower()
 
-    ratings = _read_table(ratings_file, ["userId", "movieId", "rating"])
+    ratings = _read_table(ratings_file, ["userId", "movieId", "rating"], optional=["timestamp"])
     known = ratings["movieId"].isin(movies["movieId"])
     _require(ratings_file, ratings["movieId"], known, f"listed in {movies_file.name}")
     stars = pd.to_numeric(ratings["rating"].str.replace(",", "."), errors="coerce")
     _require(ratings_file, ratings["rating"], stars.between(0.5, 5), "a number from 0.5 to 5")
-    return ratings.assign(rating=stars), movies.assign(year=year, genres=genres)
+    time = pd.to_numeric(ratings.get("timestamp", float("nan")), errors="coerce")
+    ratings = ratings.assign(rating=stars, timestamp=time)
+    if ratings["timestamp"].isna().any():
+        ratings["timestamp"] = ratings.index
+    return ratings, movies.assign(year=year, genres=genres)
 
 
-def _read_table(path: Path, columns: list[str]) -> pd.DataFrame:
+def _read_table(path: Path, columns: list[str], optional: Sequence[str] = ()) -> pd.DataFrame:
     """These columns, indexed by line number: the ids as integers, the others as text."""
     try:
         # Only digits and genre names are used, so the accents in a title may be in any 8-bit encoding.
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             if path.suffix == ".csv":
-                sep, names = _parse_header(file.readline().rstrip("\n"), columns)
+                sep, names = _parse_header(file.readline().rstrip("\n"), columns, optional)
                 engine, header_lines = "c", 1
             else:
-                sep, names, engine, header_lines = "::", columns, "python", 0
+                sep, names, engine, header_lines = "::", [*columns, *optional], "python", 0
             file.seek(0)
             table = pd.read_csv(
                 file,
@@ -116,7 +123,7 @@ def _read_table(path: Path, columns: list[str]) -> pd.DataFrame:
     table = table.iloc[header_lines:].rename(columns=dict(enumerate(names)))
     if missing := [column for column in columns if column not in table]:
         raise DataError(f"{path} has no column for {missing[0]}: expected {sep.join(columns)}")
-    table = table.loc[(table.notna() & table.ne("")).any(axis=1), columns]
+    table = table.loc[(table.notna() & table.ne("")).any(axis=1), table.columns.isin([*columns, *optional])]
     if table.empty:
         raise DataError(f"{path} has no rows")
     for column in table.filter(like="Id"):
@@ -126,10 +133,10 @@ def _read_table(path: Path, columns: list[str]) -> pd.DataFrame:
     return table
 
 
-def _parse_header(line: str, columns: list[str]) -> tuple[str, list[str]]:
+def _parse_header(line: str, columns: list[str], optional: Sequence[str]) -> tuple[str, list[str]]:
     """The separator and the column names, with `columns` recognised in spellings such as "Movie ID"."""
     sep = max(",;\t", key=line.count)
-    spelling = {column.lower(): column for column in columns}
+    spelling = {column.lower(): column for column in (*columns, *optional)}
     names = [spelling.get(re.sub(r'[ _"]', "", name.lower()), "") for name in line.split(sep)]
     if any(names.count(column) != 1 for column in columns):
         raise ValueError(

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from examples.movielens_data import DataError, load
 
@@ -68,6 +69,13 @@ def check_criteo(output):
     assert "Training on generated data" in output and "is at sample 51,200" in output
 
 
+def check_pruning(output):
+    lines = re.findall(r"^(?:full|pruned|hashed) .* ([\d,]+) kB  AUC (\S+)$", output, re.M)
+    sizes, (full, pruned, hashed) = zip(*((int(size.replace(",", "")), float(auc)) for size, auc in lines))
+    assert full > 0.77 and pruned == pytest.approx(full, abs=0.005) and pruned > hashed
+    assert sizes[2] < sizes[1] < 0.3 * sizes[0]
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_gives_its_result(script, tmp_path):
     check = {
@@ -75,6 +83,7 @@ def test_example_gives_its_result(script, tmp_path):
         "movielens.py": check_movielens,
         "inspect_graphs.py": check_inspection,
         "multi_tower.py": check_multi_tower,
+        "pruning.py": check_pruning,
         "tensordict_input.py": lambda output: check_losses(output, "2 of 2 tables fused, in 1 batched call"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
     }[script]
@@ -154,6 +163,21 @@ def test_reads_windows_accents(download):
 def test_reads_the_1m_layout(download):
     ratings, movies = (separated(text.split("\n", 1)[1], "::").replace('"', "") for text in (RATINGS, MOVIES))
     assert_reads_the_sample(download(ratings, movies, suffix="dat", encoding="latin-1"))
+
+
+def test_times_are_the_timestamps_or_else_the_order_of_the_file(download):
+    assert load(download()).time.tolist() == [100, 101, 102, 103]
+    for ratings in (re.sub(r",\w+$", "", RATINGS, flags=re.M), RATINGS.replace("101", "Monday")):
+        assert load(download(ratings)).time.tolist() == [2, 3, 4, 5]
+
+
+def test_histories_hold_only_the_users_earlier_ratings(download, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from examples.pruning import history
+
+    data = load(download(RATINGS + "7,5,4,101\n7,20000,4,99\n2,10,4,104\n"))
+    without_one = torch.tensor([0, 1, 2, 4, 5, 6])
+    assert history(data, without_one, 2).tolist() == [[0, 4], [4, 3], [0, 0], [0, 4], [4, 3], [0, 0], [0, 4]]
 
 
 def test_movies_without_genres_are_padding(download):
