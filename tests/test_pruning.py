@@ -111,6 +111,13 @@ def test_the_compiled_loops_equal_plain_pytorch_at_size(threads, monkeypatch, re
             assert set((compiled.entries < 0).nonzero()[:, 0].tolist()) == rule.with_rows()
 
 
+@pytest.mark.parametrize("plain", [False, True])
+def test_an_uncounted_id_loses_its_free_row_at_once(plain):
+    batch = [Ids(torch.tensor([0, 1, 9]), False), Ids(torch.tensor([9]), True)]
+    rows, _ = Pruner(Prune(3), 10, None, True).map(batch, plain)
+    assert [each.tolist() for each in rows] == [[0, 2, 1], [1]]
+
+
 PRUNE = {
     "user": Prune(12, interval=2),
     "item": Prune(0.5, interval=3),
@@ -391,6 +398,7 @@ def resumed(rank, shift, steps, folder, expected):
     fxembed.save(folder, wrapped, optimizer)
 
     # A batch that is changed after its ids were sent counts as what it has become.
+    warnings.filterwarnings("ignore", "fxembed: the pipeline hides no wait")
     before = model.user.pruner.entries.clone()
     for dense, ids, *rest in fxembed.pipeline(wrapped, [share(draw(0), 0, 1) for _ in range(3)]):
         ids[:, 0] = 29

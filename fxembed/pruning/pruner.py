@@ -111,13 +111,21 @@ class Pruner(nn.Module):
             for (ids, counted, times), rows in zip(batch, results)
         ]
         if free and any(ids.counted and missed for ids, (_, missed) in zip(batch, totals)):
-            places = [(rows == len(self.row_counts) - 1).nonzero()[:, 0] for rows in results]
-            lacking = [ids.values.index_select(0, at) for ids, at in zip(batch, places)]
-            change = self._admit(distinct(torch.cat([x for x, ids in zip(lacking, batch) if ids.counted])))
-            for index, (ids, at, again) in enumerate(zip(batch, places, lacking)):
-                _, missed = remap(again, None if ids.times is None else ids.times[at], again, 0, *state)
-                results[index].index_copy_(0, at, again)
-                totals[index] = totals[index][0], missed
+            places = {
+                index: (rows == len(self.row_counts) - 1).nonzero()[:, 0]
+                for index, (ids, rows) in enumerate(zip(batch, results))
+                if ids.counted
+            }
+            lacking = {index: batch[index].values.index_select(0, at) for index, at in places.items()}
+            change = self._admit(distinct(torch.cat(list(lacking.values()))))
+            for index, (ids, counted, times) in enumerate(batch):
+                if counted:
+                    at, again = places[index], lacking[index]
+                    _, missed = remap(again, None if times is None else times[at], again, 0, *state)
+                    results[index].index_copy_(0, at, again)
+                    totals[index] = totals[index][0], missed
+                else:  # these may also have lost a row that was theirs only until it was needed
+                    remap(ids, times, results[index], 0, *state)
         for ids, (seen, missed) in zip(batch, totals):
             if ids.counted:
                 progress[_SEEN] += seen
