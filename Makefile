@@ -24,10 +24,10 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/python benchmarks/regroup.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/distributed.py sharding)
+	$(if $(ARGS),,$(BIN)/python benchmarks/pruning.py)
 
 bench-pipeline: $(VENV)/.dev
 	$(BIN)/python benchmarks/distributed.py pipeline $(ARGS)
-	$(if $(ARGS),,$(BIN)/python benchmarks/pruning.py)
 
 gpu:
 	bash benchmarks/gpu.sh $(ARGS)

@@ -106,8 +106,9 @@ def sweep(data: Ratings, picture: Path) -> None:
         axes.vlines(kilobytes, lows, highs, color=color, alpha=0.5)
         if way == "full":
             axes.axhline(means[0], color=color, linestyle=":")
+        beside = (4, -11) if way == "hashed" else (-32, 5)
         for fraction, size, mean in zip(fractions, kilobytes, means):
-            axes.annotate(f"{fraction:.0%}", (size, mean), (4, -11), textcoords="offset points", color=color)
+            axes.annotate(f"{fraction:.0%}", (size, mean), beside, textcoords="offset points", color=color)
     axes.set(xscale="log", xlabel="Movie table with bookkeeping, kB", ylabel="Held-out AUC")
     axes.set_title(f"MovieLens, by share of rows: mean and range of {len(SEEDS)} seeds", fontsize=11)
     axes.xaxis.set_major_formatter("{x:,.0f}")
