@@ -68,7 +68,7 @@ def _remap(weighted: bool) -> Any:
                     misses[miss] = id_ = ids[at]
                     if weighted:
                         miss_times[miss] = times[at]
-                    entry = np.int64(entries[id_])
+                    entry: Any = np.int64(entries[id_])
                     has_row = entry >> 63  # a mask, since a branch on it would often be mispredicted
                     rows[at] = row = fallback + (has_row & (~entry - fallback))
                     prefetch(advance(row_counts, row), 1, line)
@@ -114,7 +114,7 @@ def _scan() -> Any:
                     whole = vector + _LANES <= stop
                     marks = _mark(advance(entries, vector), lowest) if whole else (1 << stop - vector) - 1
                     while marks:
-                        at = vector + trailing_zeros(marks)
+                        at = vector + trailing_zeros(marks)  # type: ignore[call-arg]
                         places[size], found[size] = at, entries[at]
                         prefetch(advance(owners, max(~entries[at], 0)), 1, line)
                         size, marks = size + 1, marks & (marks - 1)

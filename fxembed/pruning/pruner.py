@@ -118,14 +118,14 @@ class Pruner(nn.Module):
             }
             lacking = {index: batch[index].values.index_select(0, at) for index, at in places.items()}
             change = self._admit(distinct(torch.cat(list(lacking.values()))))
-            for index, (ids, counted, times) in enumerate(batch):
+            for index, (values, counted, times) in enumerate(batch):
                 if counted:
                     at, again = places[index], lacking[index]
                     _, missed = remap(again, None if times is None else times[at], again, 0, *state)
                     results[index].index_copy_(0, at, again)
                     totals[index] = totals[index][0], missed
                 else:  # these may also have lost a row that was theirs only until it was needed
-                    remap(ids, times, results[index], 0, *state)
+                    remap(values, times, results[index], 0, *state)
         for ids, (seen, missed) in zip(batch, totals):
             if ids.counted:
                 progress[_SEEN] += seen
