@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from importlib.metadata import packages_distributions
@@ -6,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(100_000, 20, 50)  # the compilers make many objects, which the default would keep scanning
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # more OpenMP threads than cores slow everything down tenfold
 if not torch.cuda.is_available():

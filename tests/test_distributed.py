@@ -1,7 +1,4 @@
-"""Under DistributedDataParallel, tables are replicated and training is that of one process."""
-
-import datetime
-import sys
+"""Under DistributedDataParallel, small tables are replicated and training is that of one process."""
 
 import pytest
 import torch
@@ -12,12 +9,10 @@ import fxembed
 from fxembed.compiler import backend
 
 from .helpers import Recommender, assert_close, batch, lookups, loss_of
+from .ranks import on_ranks
 
 
-def train_on_a_rank(rank, store):
-    dist.init_process_group(
-        "gloo", f"file://{store}", datetime.timedelta(seconds=120), world_size=2, rank=rank
-    )
+def train_on_a_rank(rank):
     for sparse in (False, True):
         torch.manual_seed(0)
         plain, fused = Recommender(sparse), fxembed.transform(Recommender(sparse))
@@ -35,7 +30,6 @@ def train_on_a_rank(rank, store):
         assert lookups(wrapped, *batch()) == (1, 0)
     ranks_stay_alike_where_a_row_has_a_zero_gradient_on_one(rank)
     the_backend_says_how_to_avoid_a_split_at_ddps_buckets()
-    dist.destroy_process_group()
 
 
 def ranks_stay_alike_where_a_row_has_a_zero_gradient_on_one(rank):
@@ -53,8 +47,5 @@ def the_backend_says_how_to_avoid_a_split_at_ddps_buckets():
         torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), backend=backend)(*batch())
 
 
-@pytest.mark.timeout(300)
-def test_two_ranks_equal_one_process_on_the_joined_batch(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    torch.multiprocessing.spawn(train_on_a_rank, (tmp_path / "store",), nprocs=2)
+def test_two_ranks_equal_one_process_on_the_joined_batch():
+    on_ranks(2, train_on_a_rank)

@@ -30,7 +30,8 @@ def test_it_says_per_table_what_was_done():
     )
 
 
-def test_names_stay_text():
+def test_names_stay_text(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     model = Model(
         lambda self, x: self.parts["[bold]:smile:"](x),
         parts=nn.ModuleDict({"[bold]:smile:": nn.Embedding(9, 4)}),

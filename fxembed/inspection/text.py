@@ -40,7 +40,12 @@ def render(data: dict[str, Any]) -> str:
 
     say(f"fxembed: {summary.headline(data)}")
     if lines := summary.table_lines(data["tables"], _TABLE_LINES):
-        show(summary.COLUMNS, ([_cut(line.cells[0]), *line.cells[1:]] for line in lines[:_TABLE_LINES]))
+        rows = [summary.COLUMNS, *([_cut(line.cells[0]), *line.cells[1:]] for line in lines[:_TABLE_LINES])]
+        columns = list(zip(*rows))
+        if sum(max(map(len, column)) + 2 for column in columns) > width:  # names come before empty columns
+            columns = [column for column in columns if set(column[1:]) != {"-"}]
+        titles, *cells = zip(*columns)
+        show(titles, cells)
     if rest := sum(len(line.paths) for line in lines[_TABLE_LINES:]):
         say(f"And {counted(rest, 'more table')}, which to_dict() and save_html() list.")
     if data["step"]:

@@ -206,8 +206,11 @@ def check_update(backend, cases, rule, state_dtype, alike=False):
 @RULES
 @DTYPES
 def test_each_row_is_updated_once_with_its_summed_gradient(backend, device, rule, dtype):
-    first = Case(SHAPES, EVERYTHING, device, dtype=dtype, joined=True)
-    second = Case(SHAPES, EVERYTHING[2:6], device, batch=4, dtype=dtype, tables=first.tables)
+    # A CPU kernel is compiled for each rule, dtype and class of widths. Each pair of the three is covered.
+    every_width = dtype == torch.float32 or rule == Rule.ROW_WISE_ADAM or backend.name != "cpu"
+    shapes = [(rows, width if every_width else min(width, 7)) for rows, width in SHAPES]
+    first = Case(shapes, EVERYTHING, device, dtype=dtype, joined=True)
+    second = Case(shapes, EVERYTHING[2:6], device, batch=4, dtype=dtype, tables=first.tables)
     check_update(backend, [first, second], rule, torch.float32)
 
 
