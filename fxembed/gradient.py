@@ -36,6 +36,7 @@ from .tables import Record
 from .torch_internals import tree_map_only
 
 aten = torch.ops.aten
+_ADDING = "adding another to it, as when a regulariser or a tied layer reads the weight directly"
 _ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
 
 
@@ -269,17 +270,18 @@ def _parts(tensor: Any) -> Sequence[Tensor]:
 
 
 def _formed(tensor: Tensor, cause: str) -> Tensor:
-    return (
-        tensor.held.form(f"its gradient was formed in full for {cause}")
-        if isinstance(tensor, RowGradient)
-        else tensor
-    )
+    if not isinstance(tensor, RowGradient):
+        return tensor
+    in_backward = torch_internals.backward_number() >= 0
+    if in_backward and tensor.held.record.sharding == "replicated" and cause is not _ADDING:
+        cause = "DistributedDataParallel, which all-reduces all of a replicated table"
+    return tensor.held.form(f"its gradient was formed in full for {cause}")
 
 
 def _on_formed(func: Any, args: Any, kwargs: Any) -> Any:
     cause = f"`{func.__name__.split('.')[0]}`"
     if func is aten.add_.Tensor:
-        cause = "adding another to it, as when a regulariser or a tied layer reads the weight directly"
+        cause = _ADDING
     args, kwargs = tree_map_only(RowGradient, lambda gradient: _formed(gradient, cause), (args, kwargs))
     return func(*args, **kwargs)
 

@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fxembed
 from fxembed.compiler import backend
 
-from .helpers import Recommender, assert_close, batch, lookups, loss_of
+from .helpers import Recommender, assert_close, batch, lookups, loss_of, tables
 from .ranks import on_ranks
 
 
@@ -27,6 +27,7 @@ def train_on_a_rank(rank):
             for optimizer in optimizers:
                 optimizer.step()
         assert_close(fused.state_dict(), plain.state_dict())
+        assert sparse or "DistributedDataParallel" in tables(fused)["user"]["update_reason"]
         assert lookups(wrapped, *batch()) == (1, 0)
     ranks_stay_alike_where_a_row_has_a_zero_gradient_on_one(rank)
     the_backend_says_how_to_avoid_a_split_at_ddps_buckets()

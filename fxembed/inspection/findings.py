@@ -47,7 +47,7 @@ _ADVICE = {
     "full gradient already|weight directly|dense gradient being added|came from outside": (
         "Regularise the rows that a lookup returns, not the whole weight; let zero_grad() set grads to None"
     ),
-    "DistributedDataParallel": "Shard the table, with fxembed.plan(model, sharding=...)",
+    "DistributedDataParallel": "If the table is large, shard it, with fxembed.plan(model, sharding=...)",
     "column-wise parts": "Shard the table row_wise, with fxembed.plan(model, sharding=...)",
     "autograd.grad": "Call a plain loss.backward()",
     "formed in full": "Leave its .grad alone between backward() and step(), but for clipping the norm",
