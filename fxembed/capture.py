@@ -36,7 +36,7 @@ from .torchrec_modules import (
 )
 
 Model = TypeVar("Model", bound=nn.Module)
-PICKLE_FORMAT = 1  # pickles also name `Entry`, the `forward`s that `restore` lists, and `Options`' fields
+PICKLE_FORMAT = 1  # pickles also name `Entry`, the `forward`s that `release` lists, and `Options`' fields
 _FALLBACK = "Some code runs eagerly"
 _log = logging.getLogger(__name__)
 

@@ -36,6 +36,9 @@ class Binding:
     fetched: Sequence[bool] = ()
     has_wrappers: bool = False  # whether some tables are `Sharded`, around the rows that are read
 
+    def rows_of(self, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(map(local_of, tables)) if self.has_wrappers else tables
+
 
 class TableBatchedLookup(nn.Module):
     """Called with the tables, then each lookup's ids, offsets and per-sample weights (or None)."""
@@ -64,10 +67,7 @@ class TableBatchedLookup(nn.Module):
         with torch_internals.profiled("fxembed::lookup"):
             inputs = Inputs(ids, offsets, weights)
             binding = self.bind(tables, inputs)
-            bags = binding.backend.pack(binding.layout, inputs)
-            if not torch.is_grad_enabled():
-                return binding.backend.lookup(bags, tables)
-            return PoolRows.apply(binding, bags, *tables, *[w for w in weights if w is not None])
+            return pool_rows(binding, binding.backend.pack(binding.layout, inputs), tables, weights)
 
     def bind(self, tables: Sequence[Tensor], inputs: Inputs) -> Binding:
         ids_or_offsets = [ids if offsets is None else offsets for ids, offsets in zip(*inputs[:2])]
@@ -139,13 +139,22 @@ def why_not_inputs(
     return None
 
 
-class PoolRows(torch.autograd.Function):
+def pool_rows(
+    binding: Binding, bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """A call's outputs from its packed inputs, through autograd if that is on."""
+    if torch.is_grad_enabled():
+        return _PoolRows.apply(binding, bags, *tables, *[w for w in weights if w is not None])
+    return binding.backend.lookup(bags, binding.rows_of(tables))
+
+
+class _PoolRows(torch.autograd.Function):
     """Takes the tables, then the per-sample weights of the lookups that have them."""
 
     @staticmethod
     def forward(ctx: Any, binding: Binding, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(binding.records)
-        ctx.rows = list(map(local_of, tensors[:count])) if binding.has_wrappers else tensors[:count]
+        ctx.rows = binding.rows_of(tensors[:count])
         outputs = binding.backend.lookup(bags, ctx.rows)
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
         # the gradient of per-sample weights needs its table to stay as it is.

@@ -88,9 +88,8 @@ def keep_from_reducer(ddp: Any, names: set[str]) -> None:
         if found:
             return found, sparse
         ddp._build_debug_param_to_name_mapping = lambda _: {}
-        return [torch.nn.Parameter(torch.zeros(1, device=ddp.device))], [
-            False
-        ]  # it must have one to wait for
+        unused = torch.nn.Parameter(torch.zeros(1, device=ddp.device))  # the reducer must have one
+        return [unused], [False]
 
     ddp._build_params_for_reducer = parameters
 

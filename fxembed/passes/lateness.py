@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor, fx
 
+from ..history import source_in
 from ..torch_internals import is_random, tree_leaves
 from .context import Context
 from .effects import Effects, example, name_of
@@ -34,7 +34,7 @@ def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[f
             autocasts += 1 if "enter" in name else -1
         elif before is not None and effects.region[node] != effects.region[before]:
             barrier = barrier or f"what comes after {_located(node)}, which may change anything"
-        sources = fx.node.map_arg(node.args[1:], lambda n: n) if node in routes else node.all_input_nodes
+        sources = node.args[1:] if node in routes else node.all_input_nodes
         reasons = [
             *(late.get(source) for source in tree_leaves(sources) if isinstance(source, fx.Node)),
             *(spoiled.get(place) for place in effects.contested(node)),
@@ -73,6 +73,5 @@ def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[f
 
 
 def _located(node: fx.Node) -> str:
-    frames = re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")
-    places = [f" ({file}:{line})" for file, line in frames if "/torch/nn/" not in file]
-    return f"`{name_of(node) or node.name}`{''.join(places[-1:])}"
+    source = source_in(node.stack_trace)
+    return f"`{name_of(node) or node.name}`" + (f" ({source.file}:{source.line})" if source else "")

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..kernels.interface import Bags, Inputs
-from ..lookup import Binding, PoolRows, TableBatchedLookup
-from ..sharding.tensor import Sharded, local_of
+from ..lookup import Binding, TableBatchedLookup, pool_rows
+from ..sharding.tensor import Sharded
 from .pruner import Ids
 
 
@@ -65,9 +65,7 @@ def map_ids(packed: Packed) -> Packed:
 def look_up_rows(packed: Packed) -> Sequence[Tensor]:
     binding, bags, tables, weights, _ = packed
     with torch_internals.profiled("fxembed::lookup"):
-        if not torch.is_grad_enabled():
-            return binding.backend.lookup(bags, list(map(local_of, tables)))
-        return PoolRows.apply(binding, bags, *tables, *[w for w in weights if w is not None])
+        return pool_rows(binding, bags, tables, weights)
 
 
 def _by_rows(binding: Binding, tables: Sequence[Tensor]) -> tuple[Binding, dict[int, list[int]]]:

@@ -75,7 +75,6 @@ class Rows:
         return self._starts.to(ids.device).index_select(0, ids % _STARTS)
 
     def before_step(self, weight: Sharded, optimizer: Optimizer) -> None:
-        fit_state(optimizer)
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             while self._unreset:
@@ -131,7 +130,9 @@ def _install_hooks() -> None:
 
     @torch_internals.outside_dynamo
     def before(optimizer: Optimizer, *_: Any) -> None:
-        for rows, weight in stepping(optimizer):
+        if pruned := stepping(optimizer):
+            fit_state(optimizer)
+        for rows, weight in pruned:
             rows.before_step(weight, optimizer)
 
     @torch_internals.outside_dynamo

@@ -117,39 +117,35 @@ class Round:
                 message, self._asked, self._given, lambda p: p.offsets + p.ids + p.weights
             )
 
-    def wait_ids(self) -> Round:
+    def wait_ids(self) -> None:
         self.send_ids()
         if self._ids is not None:
             with profiled("fxembed::wait_ids"):
                 message, self._ids = self._ids.result(), None
             self._served = Served(self.ranks, [part for parts in self._given for part in parts], message)
-        return self
 
-    def map_ids(self) -> Round:
+    def map_ids(self) -> None:
         self.wait_ids()
         if self._served and not self._mapped:
             self._mapped = True
             if any(self.ranks.weights[part.table].table.pruned for parts in self._given for part in parts):
                 statuses = self.latest_statuses()  # a batch that has since changed must not be counted
                 self._served.map_ids(bool(s.asks) for s, parts in zip(statuses, self._given) for _ in parts)
-        return self
 
-    def look_up(self) -> Round:
+    def look_up(self) -> None:
         self.map_ids()
         if self._served and self._answers is None:
             assert self._row_dtype is not None
             with profiled("fxembed::lookup"), torch.no_grad(), without_autocast():
                 self._answers = self._served.look_up(self._row_dtype, self._device)
-        return self
 
-    def send_rows(self) -> Round:
+    def send_rows(self) -> None:
         self.look_up()
         if self._answers is not None and self._rows is None:
             with profiled("fxembed::exchange_rows"):
                 self._rows = self._transfer(
                     self._answers, self._given, self._asked, lambda p: p.size * p.answered
                 )
-        return self
 
     def take_rows(self) -> list[Tensor]:
         """The answer to each of this rank's parts. It ends the forward half, and frees its buffers."""

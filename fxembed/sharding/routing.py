@@ -20,7 +20,7 @@ from torch import Tensor
 from ..call import Lookup
 from ..kernels.interface import NO_PADDING, Bags, Inputs, Pooling
 from ..kernels.reference import bag_of_each_id, divisors
-from ..lookup import Binding, PoolRows
+from ..lookup import Binding, pool_rows
 from .tensor import Sharded, Table
 
 
@@ -114,10 +114,7 @@ class Request:
             if part.width:
                 answers[at].append(block)
         matrices = [*(tables[at] for at in self._own), *map(_combine, self._fetches, answers)]
-        if not torch.is_grad_enabled():
-            return self._binding.backend.lookup(self._bags, matrices)
-        weights = [weights for weights in self._inputs.weights if weights is not None]
-        return PoolRows.apply(self._binding, self._bags, *matrices, *weights)
+        return pool_rows(self._binding, self._bags, matrices, self._inputs.weights)
 
     def _ask(
         self, at: int, rank: int, like: Part, offsets: Tensor | None, ids: Tensor, weights: Tensor | None
