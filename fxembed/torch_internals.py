@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -106,6 +107,17 @@ def wrapped_as(module: Any) -> str | None:
     return None if child(module, "_orig_mod") is None else "_orig_mod"
 
 
+def unwrap(model: Any) -> torch.nn.Module:
+    """The module inside any such wrappers."""
+    return model if (name := wrapped_as(model)) is None else unwrap(child(model, name))
+
+
+def compiled_wrapper(model: Any) -> torch.nn.Module | None:
+    """Of the wrappers around a model, the one that `torch.compile` made."""
+    name = wrapped_as(model)
+    return model if name == "_orig_mod" else compiled_wrapper(child(model, name)) if name else None
+
+
 def copy_module_versions(state: Any, to: Any, rename: Callable[[str], str]) -> None:
     """A `state_dict` carries each module's version, by which some convert old entries on loading."""
     to._metadata = {rename(path): facts for path, facts in getattr(state, "_metadata", {}).items()}
@@ -144,6 +156,10 @@ def is_distributed() -> bool:
 def is_watched(tensor: Tensor) -> bool:
     """Whether autograd does more with this tensor's gradient than add it to `.grad`."""
     return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def dynamo_is_imported() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def dynamo_is_tracing() -> bool:

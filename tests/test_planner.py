@@ -142,7 +142,7 @@ def test_a_thousand_tables_on_1024_ranks_are_balanced_and_fit_a_terminal():
     load, lines = per_rank(result, "ms"), (text := repr(result)).splitlines()
     assert max(load) < 1.2 * np.mean(load)
     assert len(lines) < 50 and max(map(len, lines)) <= 120
-    assert sum(1 + int(more or 0) for more in re.findall(r"^ t\d+(?: and (\d+) more)?", text, re.M)) == 1000
+    assert sum(1 + int(more or 0) for more in re.findall(r"^t\d+(?: and (\d+) more)?", text, re.M)) == 1000
 
 
 def test_the_error_says_by_how_much_and_what_cannot_be_split():
@@ -348,6 +348,7 @@ def test_tables_of_terabytes_are_measured_and_read_without_memory():
 def test_the_example_changes_nothing():
     def run(m, ids):
         m.calls += 1
+        m.stats.batches += 1
         m.seen.append(random.random() + np.random.rand())
         m.norm.weight.data.mul_(2)
         return m.drop(m.norm(m.capped(ids.add_(1)) + m.plain(ids)))
@@ -359,13 +360,13 @@ def test_the_example_changes_nothing():
         norm=nn.BatchNorm1d(4),
         drop=nn.Dropout(),
     )
-    model.calls, model.seen, ids = 0, [], torch.arange(4)
+    model.calls, model.seen, model.stats, ids = 0, [], SimpleNamespace(batches=0), torch.arange(4)
     state, attributes = copy.deepcopy(model.state_dict()), dict(vars(model.plain))
     generators = torch.get_rng_state(), random.getstate(), np.random.get_state()[2]
     plan(model, 2, example=(ids,))
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert (model.calls, model.seen, ids.tolist(), vars(model.plain)) == (0, [], [0, 1, 2, 3], attributes)
-    assert torch.equal(torch.get_rng_state(), generators[0])
+    assert model.stats.batches == 0 and torch.equal(torch.get_rng_state(), generators[0])
     assert (random.getstate(), np.random.get_state()[2]) == generators[1:]
 
 
@@ -450,9 +451,15 @@ def test_names_are_printed_as_they_are():
     assert re.search(
         r"\[bold\]a\[/x\]:smile: +100,000 x 64 +row_wise +0-1 +[\d.]+ +[\d.]+ +set by sharding=", text
     )
-    assert re.search(r"\n 1 +51.2 MB", text)
+    assert re.search(r"\n1 +51.2 MB", text)
+
+
+def test_a_notebook_gets_the_same_text(saved, monkeypatch):
+    text = repr(saved)
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    assert repr(saved) == text
 
 
 def test_a_long_common_path_is_printed_once():
     text = repr(plan(Model(a_collection_of_embedding_bags=model_of((10, 4), (10, 4))), 2))
-    assert text.count("a_collection_of_embedding_bags") == 1 and "\n t1 " in text
+    assert text.count("a_collection_of_embedding_bags") == 1 and "\nt1 " in text

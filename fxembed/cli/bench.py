@@ -14,11 +14,10 @@ from .. import optim
 from ..inspection.comparison import flatten
 from ..inspection.explaining import explain
 from ..inspection.summary import headline
-from ..inspection.words import counted
 from ..materialise import on_meta
-from ..planner.inventory import unwrap
-from ..planner.words import near
+from ..torch_internals import unwrap
 from ..transformation import restore, transform
+from ..words import counted, near
 from . import Result
 from .factory import load
 

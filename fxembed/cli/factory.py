@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..planner.inventory import unwrap
-from ..planner.words import near
+from ..torch_internals import unwrap
+from ..words import near
 
 
 class Example(NamedTuple):

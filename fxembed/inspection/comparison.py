@@ -14,7 +14,7 @@ from .. import torch_internals
 from ..sharding.tensor import local_of
 from ..tables import record_of
 from ..torch_internals import tree_leaves, tree_map_only
-from .state import unchanged
+from ..undo import unchanged
 
 GRADIENT = "the gradient of "
 _DEPTH = 6  # of containers and objects in a result

@@ -15,9 +15,9 @@ import networkx as nx
 from torch import Tensor
 
 from ..history import source_in
+from ..words import named, place, printable
 from . import findings, flow
 from .flow import Op
-from .words import named, place, printable
 
 _MOST_BOXES = 60
 _LONGEST = 38  # characters in a line of a box

@@ -10,11 +10,11 @@ from torch import nn
 from ..capture import entries
 from ..materialise import on_meta
 from ..planner import Plan
-from ..planner.inventory import unwrap
+from ..torch_internals import unwrap
+from ..undo import captured_afresh, unchanged
 from .facts import journals_of, options_of, report_on
 from .rehearsal import rehearse
 from .report import Report
-from .state import captured_afresh, unchanged
 
 
 def explain(

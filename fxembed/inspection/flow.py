@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..history import Ref, Row, Snapshot
 from ..lookup import TableBatchedLookup
 from ..torch_internals import tree_leaves
-from .words import counted
+from ..words import counted
 
 STAGES = ("input", "sparse", "dense")
 _PREPARING = {"route_ids", "check_ids"}  # each stands for a batched call

@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from ..history import History
-from ..planner.words import near
+from ..words import near
 from . import flow
 
 _NOISE: list[tuple[re.Pattern[str], Any]] = [

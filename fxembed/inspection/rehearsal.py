@@ -23,14 +23,14 @@ from ..capture import capture, entries
 from ..history import Journal, Snapshot
 from ..planner import Plan, hardware
 from ..planner.planning import ShortOfMemoryError
-from ..planner.words import in_bytes
 from ..sharding.tensor import Sharded, Table, sharded_weights
 from ..tables import own_weight, record_of, register, table_modules
 from ..torch_internals import tree_map_only
+from ..undo import captured_afresh, contents, unchanged
+from ..words import in_bytes
 from . import flow
 from .facts import options_of, report_on
 from .report import Report
-from .state import captured_afresh, contents, unchanged
 
 
 def rehearse(

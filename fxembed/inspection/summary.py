@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..planner.words import in_bytes, in_shape
 from ..regrouping import Outcome
 from ..tables import Record
-from .words import counted, in_ms, named
+from ..terminal import Key, grouped
+from ..words import counted, in_bytes, in_ms, in_shape, named
 
 Data = dict[str, Any]
 COLUMNS = ("table", "shape", "lookup", "kernel", "update", "sharding", "overlap", "pruning")
@@ -40,21 +40,17 @@ def headline(data: Data) -> str:
 def table_lines(tables: dict[str, Data], most: float) -> list[Line]:
     """As finely as fits in `most` lines: singly, by shape, by order of magnitude, or whatever their call."""
     cells = {path: _cells(table) for path, table in tables.items()}
-    keys: list[Callable[[str], object]] = [
-        lambda path: path,
+    keys: list[Key] = [
         lambda path: (tuple(tables[path]["shape"]), cells[path][0], cells[path][-1]),
         lambda path: (len(str(math.prod(tables[path]["shape"]))), cells[path][0]),
         lambda path: cells[path][0],
-        lambda path: None,
     ]
-    for key in keys:
-        groups = defaultdict(list)
-        for path, table in tables.items():
-            groups[table["fused"], bool(table["pruning"]), *cells[path][1:-1], key(path)].append(path)
-        if len(groups) <= most:
-            break
+
+    def alike(path: str) -> tuple[object, ...]:
+        return tables[path]["fused"], bool(tables[path]["pruning"]), *cells[path][1:-1]
+
     lines = []
-    for paths in groups.values():
+    for paths in grouped(tables, alike, keys, most):
         shapes = {tuple(tables[path]["shape"]) for path in paths}
         shape = "up to " * (len(shapes) > 1) + in_shape(max(shapes, key=math.prod))
         rest = [set(column) for column in zip(*(cells[path] for path in paths))]

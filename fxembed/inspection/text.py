@@ -2,84 +2,80 @@
 
 from __future__ import annotations
 
-import io
 import shutil
-from collections.abc import Iterable, Sequence
-from typing import Any
+import textwrap
+from collections.abc import Iterator, Sequence
 
+from ..terminal import grid
+from ..words import counted, in_ms, named, place, printable
 from . import findings, summary
-from .words import counted, in_ms, named, place, printable
+from .summary import Data
 
 _TABLE_LINES, _FINDINGS, _WIDTH, _NARROWEST = 16, 6, 100, 80
 _LONGEST_NAME, _INDENT = 60, 8
 
 
-def render(data: dict[str, Any]) -> str:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
+def render(data: Data) -> str:
     width = max(min(shutil.get_terminal_size((_WIDTH, 0)).columns, _WIDTH), _NARROWEST)
-    console = Console(file=(out := io.StringIO()), width=width, color_system=None, force_jupyter=False)
+    parts = [_wrapped(f"fxembed: {summary.headline(data)}", width), list(_tables(data["tables"], width))]
+    if data["step"]:
+        parts.append(grid(("in a step", "before", "after"), summary.step_lines(data), width, justify="right"))
+    if data["world_size"] > 1:
+        parts.append(grid(("on a rank", "least", "most"), _extremes(data["ranks"]), width, justify="right"))
+    parts.append([line for remark in summary.remarks(data) for line in _wrapped(remark, width)])
+    parts.append(list(_findings(data["findings"], width)))
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
-    def say(text: str, label: str = "") -> None:
-        indent = _INDENT if label.startswith(" ") else len(label) + bool(label)
-        for line in Text(printable(text)).wrap(console, width - indent):
-            out.write(f"{label:{indent}}{line.plain}\n")
-            label = ""
 
-    def show(titles: Sequence[str], rows: Iterable[Sequence[str]], justify: Any = "left") -> None:
-        grid = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True, pad_edge=False)
-        for column in grid.columns:
-            column.overflow, column.justify = "fold", justify if column is not grid.columns[0] else "left"
-        for row in rows:
-            grid.add_row(*(Text(printable(cell)) for cell in row))
-        console.print()
-        console.print(grid)
-
-    say(f"fxembed: {summary.headline(data)}")
-    if lines := summary.table_lines(data["tables"], _TABLE_LINES):
+def _tables(tables: dict[str, Data], width: int) -> Iterator[str]:
+    if lines := summary.table_lines(tables, _TABLE_LINES):
         rows = [summary.COLUMNS, *([_cut(line.cells[0]), *line.cells[1:]] for line in lines[:_TABLE_LINES])]
         columns = list(zip(*rows))
         if sum(max(map(len, column)) + 2 for column in columns) > width:  # names come before empty columns
             columns = [column for column in columns if set(column[1:]) != {"-"}]
         titles, *cells = zip(*columns)
-        show(titles, cells)
+        yield from grid(titles, cells, width)
     if rest := sum(len(line.paths) for line in lines[_TABLE_LINES:]):
-        say(f"And {counted(rest, 'more table')}, which to_dict() and save_html() list.")
-    if data["step"]:
-        show(("in a step", "before", "after"), summary.step_lines(data), "right")
-    if data["world_size"] > 1:
-        show(("on a rank", "least", "most"), _extremes(data["ranks"]), "right")
-    console.print()
-    for remark in summary.remarks(data):
-        say(remark)
+        yield f"And {counted(rest, 'more table')}, which to_dict() and save_html() list."
 
-    if found := data["findings"]:
-        console.print()
-        say("Left alone, most costly first:")
+
+def _extremes(ranks: Sequence[Data]) -> Iterator[Sequence[str]]:
+    for title, key, show in summary.RANK_FIGURES:
+        if key in ranks[0]:
+            yield title, *(show(end(rank[key] for rank in ranks)) for end in (min, max))
+
+
+def _findings(found: Sequence[Data], width: int) -> Iterator[str]:
+    if found:
+        yield "Left alone, most costly first:"
     for number, finding in enumerate(found[:_FINDINGS], 1):
         who = f"{_cut(named(finding['tables'], 2))}: " if finding["tables"] else ""
-        say(f"{who}{findings.title(finding)}", f"{number}.")
-        if source := finding["source"]:
-            say(_cut(place(source), width - _INDENT), "   at")
-            if code := source["code"]:
-                say(code if len(code) <= width - _INDENT else f"{code[: width - _INDENT - 3]}...", "     ")
-        say(f"{finding['advice']}.", "   fix")
-        if finding["cost_ms"]:
-            say(f"roughly {in_ms(finding['cost_ms'])} a step", "   cost")
+        yield from _wrapped(f"{who}{findings.title(finding)}", width, f"{number}. ")
+        for label, text in _details(finding, width - _INDENT):
+            yield from _wrapped(text, width, f"   {label}".ljust(_INDENT))
     if rest := len(found[_FINDINGS:]):
-        say(f"And {rest:,} more, which to_dict() and save_html() list.")
-    return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).rstrip()
+        yield f"And {rest:,} more, which to_dict() and save_html() list."
+
+
+def _details(finding: Data, width: int) -> Iterator[tuple[str, str]]:
+    if source := finding["source"]:
+        yield "at", _cut(place(source), width)
+        yield "", code if len(code := source["code"]) <= width else f"{code[: width - 3]}..."
+    yield "fix", f"{finding['advice']}."
+    if finding["cost_ms"]:
+        yield "cost", f"roughly {in_ms(finding['cost_ms'])} a step"
+
+
+def _wrapped(text: str, width: int, label: str = "") -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        width,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        break_on_hyphens=False,
+    )
 
 
 def _cut(name: str, most: int = _LONGEST_NAME) -> str:
     """Long paths differ at their ends."""
     return name if len(name) <= most else f"...{name[3 - most :]}"
-
-
-def _extremes(ranks: Sequence[dict[str, Any]]) -> Iterable[Sequence[str]]:
-    for title, key, show in summary.RANK_FIGURES:
-        if key in ranks[0]:
-            yield title, *(show(end(rank[key] for rank in ranks)) for end in (min, max))

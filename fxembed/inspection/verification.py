@@ -15,13 +15,12 @@ from ..compiler import NotFusedError, Options, name_of_pass
 from ..kernels import UnsupportedError
 from ..materialise import on_meta
 from ..passes import DEFAULT
-from ..planner.inventory import unwrap
 from ..sharding.tensor import Sharded, logical, part_of, sharded_weights
-from ..torch_internals import is_plain
+from ..torch_internals import compiled_wrapper, is_plain, unwrap
+from ..undo import captured_afresh, unchanged
+from ..words import counted
 from .comparison import GRADIENT, differences, observe, spread
 from .facts import options_of
-from .state import captured_afresh, unchanged
-from .words import counted
 
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4}
 _ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-20}  # of a short sum
@@ -72,13 +71,11 @@ def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kw
         raise TypeError(f"verify takes an nn.Module, but got {type(model).__name__}.")
     if tolerance is not None and not 0 <= tolerance < 1:
         raise ValueError(f"tolerance= takes a number from 0 to below 1, but got {tolerance!r}.")
-    given, model = model, unwrap(model)
+    compiled, model = compiled_wrapper(model), unwrap(model)
     if on_meta(model):
         raise ValueError("A model on `meta` has no values to compare. Call `fxembed.transform` on it first.")
     if entries(model) and not any(entry.name == "forward" for entry in entries(model)):
         raise ValueError("verify calls the model, but its forward is not among transform's methods=.")
-    compiled = next((module for module in given.modules() if "_orig_mod" in module._modules), None)
-    compiled = compiled if compiled is not None and unwrap(compiled) is model else None
     if compiled is not None and not entries(model):  # only a call tells the options of its backend
         with unchanged(model, args, kwargs):
             compiled(*args, **kwargs)

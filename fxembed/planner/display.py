@@ -2,95 +2,76 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from .words import in_bytes, in_shape
+from ..terminal import grid, grouped
+from ..words import in_bytes, in_shape, named, printable
 
 _TABLE_ROWS, _RANK_ROWS, _WIDTH = 30, 8, 120
 _LONG_STEM = 20  # characters that all paths start with; more are printed only once
+_TABLE_TITLES = (
+    "table",
+    "shape",
+    "kind",
+    "ranks",
+    "ms",
+    "if replicated",
+    "why",
+)  # the last three are predicted
+_RANK_TITLES = ("rank", "memory", "load, ms", "sends", "all-reduces")
 Entry = dict[str, Any]
 
 
 def render(data: dict[str, Any]) -> str:
     """Of `Plan.to_dict()`."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    console = Console(
-        file=(text := io.StringIO()), width=_WIDTH, markup=False, emoji=False, color_system=None
-    )
-
-    def show(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        grid = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-        for column, title in zip(grid.columns, titles):
-            column.overflow, column.no_wrap = "fold", title not in ("table", "why")
-        for row in rows:
-            grid.add_row(*map(Text, row))
-        console.print(grid)
-
     tables, ranks = data["tables"], data.get("ranks")
     sharded = sum(table["kind"] != "replicated" for table in tables.values())
     travel = f"; rows travel in {data['exchange_dtype']}" if data["exchange_dtype"] else ""
-    console.print(
-        f"fxembed: {sharded:,} of {len(tables):,} tables sharded, world size {data['world_size']:,}{travel}"
-    )
-    predicted = ("ms", "if replicated", "why") if ranks else ()
+    lines = [
+        f"fxembed: {sharded:,} of {len(tables):,} tables sharded, world size {data['world_size']:,}{travel}",
+        "",
+    ]
     stem = os.path.commonprefix(list(tables)).rpartition(".")[0]  # noqa: RUF071
     if len(stem) > _LONG_STEM:
-        console.print(f"In {stem}:")
+        lines.append(f"In {printable(stem)}:")
         tables = {path.removeprefix(f"{stem}."): table for path, table in tables.items()}
     groups = _group_tables(tables)
-    show(
-        ("table", "shape", "kind", "ranks", *predicted), (_table_row(g, tables) for g in groups[:_TABLE_ROWS])
-    )
+    titles = _TABLE_TITLES if ranks else _TABLE_TITLES[:4]
+    rows = (_table_row(paths, tables) for paths in groups[:_TABLE_ROWS])
+    lines += grid(titles, rows, _WIDTH, unbroken=_TABLE_TITLES[1:-1])
     if rest := sum(map(len, groups[_TABLE_ROWS:])):
-        console.print(f"And {rest:,} more tables, which to_dict() lists.")
+        lines.append(f"And {rest:,} more tables, which to_dict() lists.")
     if ranks:
-        console.print()
-        show(
-            ("rank", "memory", "load, ms", "sends", "all-reduces"),
-            (_rank_row(g, ranks) for g in _group_ranks(ranks)),
-        )
-        console.print(
+        lines += ["", *grid(_RANK_TITLES, (_rank_row(g, ranks) for g in _group_ranks(ranks)), _WIDTH), ""]
+        lines.append(
             f"Each rank has {in_bytes(data['memory'])} for tables. The figures are predicted, for a step."
         )
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    return "\n".join(lines)
 
 
 def _group_tables(tables: dict[str, Entry]) -> list[list[str]]:
-    """As finely as fits: singly, by shape, by the order of magnitude of their size, or by kind alone."""
-    keys: list[Callable[[str], object]] = [
-        lambda path: path,
-        lambda path: tuple(tables[path]["shape"]),
-        lambda path: len(str(math.prod(tables[path]["shape"]))),
-        lambda path: None,
-    ]
-    for key in keys:
-        groups = defaultdict(list)
-        for path, table in tables.items():
-            groups[table["kind"], table.get("reason"), key(path)].append(path)
-        if len(groups) <= _TABLE_ROWS:
-            break
+    """By shape, or by the order of magnitude of their size."""
+    groups = grouped(
+        tables,
+        lambda path: (tables[path]["kind"], tables[path].get("reason")),
+        [lambda path: tuple(tables[path]["shape"]), lambda path: len(str(math.prod(tables[path]["shape"])))],
+        _TABLE_ROWS,
+    )
     if len(groups) == len(tables):
-        return list(groups.values())
-    return sorted(groups.values(), key=lambda paths: -max(math.prod(tables[path]["shape"]) for path in paths))
+        return groups
+    return sorted(groups, key=lambda paths: -max(math.prod(tables[path]["shape"]) for path in paths))
 
 
 def _table_row(paths: list[str], tables: dict[str, Entry]) -> list[str]:
     group = [tables[path] for path in paths]
-    name = (paths[0] or "(the model)") + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
     shapes = {tuple(table["shape"]) for table in group}
     shape = in_shape(*shapes) if len(shapes) == 1 else "up to " + in_shape(max(shapes, key=math.prod))
     holders = sorted({rank for table in group for rank in table["ranks"]})
-    row = [name, shape, group[0]["kind"], _ranks(holders) or "all"]
+    row = [named(paths), shape, group[0]["kind"], _ranks(holders) or "all"]
     if "ms" in group[0]:
         row += [_ms(sum(table[key] for table in group)) for key in ("ms", "replicated_ms")]
         row.append(group[0]["reason"])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..sharding.placement import KINDS, Kind
 from ..tables import TableModule, own_weight, why_not_module, why_not_options, why_not_weight
-from .words import near
+from ..words import near
 
 
 class Pruning(Protocol):
@@ -29,14 +29,6 @@ class Table:
     shape: tuple[int, int]  # after pruning
     refusal: str | None = None  # why it can only be replicated
     pruned: bool = False
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"A plan is for an nn.Module, but got {type(model).__name__}.")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
-    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 
 def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) -> dict[str, Table]:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-import random
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..capture import Entry
+from .. import torch_internals
 from ..tables import TableModule
 from ..torch_internals import is_plain, tree_leaves, tree_map_only
+from ..undo import captured_afresh, unchanged
 from .inventory import Table
 
 _LARGEST_STAND_IN = 2**24  # values; a larger tensor without data stays on `meta`
@@ -61,10 +60,8 @@ def measure(
             f"example= takes the tuple of the model's arguments, but got {type(example).__name__}. "
             "For one argument, write example=(batch,)."
         )
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        raise ValueError("The example would initialise this model's lazy modules. Call the model once first.")
     watcher = _Watcher(model, tables, [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)])
-    with _untransformed(model), _same_random_state(model), torch.no_grad():
+    with unchanged(model, example, {}), captured_afresh(model, None), _eagerly(), torch.no_grad():
         for name, table in tables.items():
             for module in () if table.refusal else table.modules.values():
                 vars(module)["forward"] = functools.partial(watcher.look_up, name, module)
@@ -79,7 +76,7 @@ def measure(
 
 
 class _Watcher(TorchFunctionMode):
-    """Gives operators stand-ins: copies of the model's tensors, and zeros for tables and `meta` tensors."""
+    """Notes who reads a table, and gives operators zeros in place of tables and `meta` tensors."""
 
     def __init__(self, model: nn.Module, tables: Mapping[str, Table], inputs: list[Tensor]) -> None:
         super().__init__()
@@ -88,8 +85,6 @@ class _Watcher(TorchFunctionMode):
         self._names = {id(table.weight): name for name, table in tables.items()}
         owned = (*inputs, *model.parameters(), *model.buffers())
         self._device = next((t.device for t in owned if not t.is_meta), torch.device("cpu"))
-        self._originals = {id(t): t for t in owned}
-        self._copies: dict[int, Tensor] = {}
         self._has_ids = not any(t.is_meta for t in inputs)
         self._paused = False
 
@@ -126,7 +121,6 @@ class _Watcher(TorchFunctionMode):
         self._paused = True
         try:
             weight, pooled = module.weight, isinstance(module, nn.EmbeddingBag)
-            input = self._copies.get(id(input), input)
             ids = input.values() if input.is_nested else input
             count = ids.numel()
             if pooled:
@@ -153,37 +147,9 @@ class _Watcher(TorchFunctionMode):
         if tensor.is_meta or id(tensor) in self._names:
             device = self._device if tensor.numel() <= _LARGEST_STAND_IN else "meta"
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
-        if id(tensor) in self._originals and id(tensor) not in self._copies:
-            self._copies[id(tensor)] = tensor.detach().clone()
-        return self._copies.get(id(tensor), tensor)
+        return tensor
 
 
-@contextmanager
-def _untransformed(model: nn.Module) -> Iterator[None]:
-    """Run the model's own code eagerly, and afterwards put back every module's attributes."""
-    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
-    contents = [(v, v.copy()) for _, old in saved for v in old.values() if type(v) in (dict, list, set)]
-    try:
-        for attributes, old in saved:
-            for name, value in old.items():
-                if isinstance(value, Entry):
-                    attributes[name] = value.__wrapped__
-        with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and the import is slow
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            yield
-    finally:
-        for container, old in (*saved, *contents):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(old)
-
-
-@contextmanager
-def _same_random_state(model: nn.Module) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(list({p.device for p in model.parameters() if p.is_cuda})):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def _eagerly() -> AbstractContextManager[Any]:
+    """If Dynamo is not imported, then nothing is compiled, and the import would be slow."""
+    return torch.compiler.set_stance("force_eager") if torch_internals.dynamo_is_imported() else nullcontext()

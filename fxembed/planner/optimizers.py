@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from .words import near
+from ..words import near
 
 
 class State(NamedTuple):

@@ -13,16 +13,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..sharding.placement import Kind
-from ..torch_internals import is_distributed
+from ..torch_internals import is_distributed, unwrap
+from ..words import in_bytes
 from . import hardware
 from .costs import Cluster, Costs, Demand, id_bytes
-from .inventory import Pruning, Table, find_tables, require_shardable, resolve_overrides, unwrap
+from .inventory import Pruning, Table, find_tables, require_shardable, resolve_overrides
 from .measure import expected_distinct, measure, traffic
 from .optimizers import State, state_of
 from .plans import Plan
 from .search import Outcome, search
 from .storage import Basis, check_exchange_dtype
-from .words import in_bytes
 
 
 class ShortOfMemoryError(ValueError):
@@ -61,6 +61,8 @@ def plan(
     exchange_dtype: bfloat16 or float16, for rows and gradients to travel in.
     prune: as for `transform`.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"plan takes an nn.Module, but got {type(model).__name__}.")
     model = unwrap(model)
     if world_size is None:
         world_size = torch.distributed.get_world_size() if is_distributed() else 1

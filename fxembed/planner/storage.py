@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from ..sharding.placement import KINDS, Placement
+from ..words import near
 from .costs import Cluster, Demand
 from .search import even_cuts
-from .words import near
 
 FORMAT = 1
 _DTYPES = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import torch_internals
-from ..capture import Entry, capture, entries, release
-from ..compiler import Options
-from ..sharding.tensor import local_of, sharded_weights
-from ..tables import counting, own_weight, record_of, table_modules
+from . import torch_internals
+from .capture import Entry, capture, entries, release
+from .compiler import Options
+from .sharding.tensor import local_of, sharded_weights
+from .tables import counting, own_weight, record_of, table_modules
 
 _DEPTH = 4  # of containers and objects inside one another, below a module or an argument
 _LONGEST = 10_000  # a longer container is put back, but is not searched
