@@ -5,7 +5,6 @@ import functools
 import io
 import pickle
 import warnings
-from collections import Counter
 
 import pytest
 import torch
@@ -22,38 +21,11 @@ from fxembed.optim import LazyAdam, RowWiseAdagrad
 from fxembed.pruning.pruner import Ids, Pruner
 
 from .helpers import Model, assert_close, lookups, tables
+from .pruned import Rule
 from .ranks import on_ranks
 from .sharded import KINDS, Ranker, draw, loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxembed. pruning saves no memory")
-
-
-class Rule:
-    """The rule of docs/pruning.md, with dictionaries."""
-
-    def __init__(self, ids, rows, decay, padding, existing):
-        self.room, self.decay, self.padding = rows - 1 - (padding is not None), decay, padding
-        self.counts, self.used = Counter(), set()
-        self.unused = [id_ for id_ in range(self.room) if existing]  # the rows that are still free
-
-    def with_rows(self):
-        return (self.used | set(self.unused) | {self.padding}) - {None}
-
-    def see(self, ids):
-        ids = [id_ for id_ in ids if id_ != self.padding]
-        for id_ in ids:
-            self.counts[id_] += 256
-        self.used |= set(ids) & set(self.unused)
-        self.unused = [id_ for id_ in self.unused if id_ not in self.used]
-        for id_ in sorted(set(ids) - self.used)[: self.room - len(self.used)]:
-            self.used.add(id_)
-            self.unused = self.unused[:-1]
-
-    def reassign(self):
-        ranked = sorted(self.counts, key=lambda id_: (-self.counts[id_], id_ not in self.used, id_))
-        self.used = set(ranked[: len(self.used)])
-        for id_, count in self.counts.items():
-            self.counts[id_] = max(int(count * self.decay), id_ in self.used)
 
 
 @settings(max_examples=150)
