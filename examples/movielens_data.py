@@ -27,7 +27,7 @@ class Ratings:
     user: Tensor  # [ratings]
     movie: Tensor  # [ratings]
     liked: Tensor  # [ratings], 1.0 for a rating of 4 or more
-    time: Tensor  # [ratings], the timestamps, or line numbers if any is lacking
+    time: Tensor  # [ratings], the timestamps, or line numbers if the file has none
     year: Tensor  # [movies]
     genres: Tensor  # [movies, most genres of one movie]
 
@@ -88,11 +88,20 @@ def _read_download(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     _require(ratings_file, ratings["movieId"], known, f"listed in {movies_file.name}")
     stars = pd.to_numeric(ratings["rating"].str.replace(",", "."), errors="coerce")
     _require(ratings_file, ratings["rating"], stars.between(0.5, 5), "a number from 0.5 to 5")
-    time = pd.to_numeric(ratings.get("timestamp", float("nan")), errors="coerce")
-    ratings = ratings.assign(rating=stars, timestamp=time)
-    if ratings["timestamp"].isna().any():
-        ratings["timestamp"] = ratings.index
+    ratings = ratings.assign(rating=stars, timestamp=_times(ratings_file, ratings))
     return ratings, movies.assign(year=year, genres=genres)
+
+
+def _times(path: Path, ratings: pd.DataFrame) -> pd.Series:
+    """In seconds. A file that has none is taken to be in order."""
+    if "timestamp" not in ratings or ratings["timestamp"].fillna("").eq("").all():
+        return ratings.index.to_series()
+    texts = ratings["timestamp"]
+    seconds = pd.to_numeric(texts, errors="coerce")
+    dates = pd.to_datetime(texts[seconds.isna()], format="ISO8601", utc=True, errors="coerce")
+    seconds = seconds.fillna((dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+    _require(path, texts, seconds.notna(), "a number of seconds, or a date as in 2000-07-30 18:45:03")
+    return seconds
 
 
 def _read_table(path: Path, columns: list[str], optional: Sequence[str] = ()) -> pd.DataFrame:

@@ -167,7 +167,9 @@ def test_reads_the_1m_layout(download):
 
 def test_times_are_the_timestamps_or_else_the_order_of_the_file(download):
     assert load(download()).time.tolist() == [100, 101, 102, 103]
-    for ratings in (re.sub(r",\w+$", "", RATINGS, flags=re.M), RATINGS.replace("101", "Monday")):
+    dated = RATINGS.replace("101", "1970-01-01 00:01:41").replace("102", "1970-01-02")
+    assert load(download(dated)).time.tolist() == [100, 101, 86400, 103]
+    for ratings in (re.sub(r",\w+$", "", RATINGS, flags=re.M), re.sub(r",\d+$", ",", RATINGS, flags=re.M)):
         assert load(download(ratings)).time.tolist() == [2, 3, 4, 5]
 
 
@@ -196,6 +198,8 @@ def test_movies_without_genres_are_padding(download):
         ({"ratings": RATINGS.replace("3.5", "")}, "line 3: rating '' is not a number"),
         ({"ratings": RATINGS.replace("3.5", "35")}, "line 3: rating '35' is not a number from 0.5 to 5"),
         ({"ratings": RATINGS.replace("3.5", "3,5")}, "Expected 4 fields in line 3"),
+        ({"ratings": RATINGS.replace("101", '"964,981,247"')}, "line 3: timestamp '964,981,247' is not"),
+        ({"ratings": RATINGS.replace("101", "01/02/2000")}, "line 3: timestamp .* as in 2000-07-30"),
         ({"ratings": RATINGS.replace("20000", "20.000")}, "line 4: movieId '20.000' is not a whole number"),
         ({"ratings": RATINGS + "\nTotal,,13,\n"}, "line 7: userId 'Total'"),
         ({"ratings": RATINGS + "1,99,4,0\n"}, "line 6: movieId '99' is not listed in movies.csv"),
