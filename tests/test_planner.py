@@ -123,7 +123,7 @@ def test_any_plan_holds_each_value_once_within_its_memory(seed):
         assert sharding.items() <= kinds(result).items()
         assert max(per_rank(result, "memory")) <= memory
         for weights, predicted in zip(weights_per_rank(result), per_rank(result, "memory")):
-            assert 16 * weights <= predicted  # with Adam's two moments and the gradient
+            assert 12 * weights <= predicted  # with Adam's two moments
         for placement in (p for p in result.placements.values() if p.kind != "replicated"):
             side = placement.kind == "column_wise"
             blocks = [placement.block(rank) for rank in range(world_size) if rank in placement.ranks]
@@ -151,7 +151,7 @@ def test_the_error_says_by_how_much_and_what_cannot_be_split():
     with pytest.raises(
         ValueError, match=r"(?s)by 300 MB a rank.*needs 1 GB.*'capped' takes 200 MB.*max_norm"
     ):
-        plan(model, 2, memory=700e6)
+        plan(model, 2, memory=700e6, device="cuda")
 
 
 # Arithmetic
@@ -165,13 +165,25 @@ def test_the_error_says_by_how_much_and_what_cannot_be_split():
         (torch.optim.Adagrad, 80),
         (fxembed.optim.PartialRowWiseAdam, 84),
         ("LazyAdam", 120),
-        ("Adam", 160),
+        ("Adam", 120),
+        ("NAdam", 160),
         (torch.optim.LBFGS, 160),
     ],
 )
 def test_memory_of_a_row(optimizer, per_row):
-    result = plan(model_of((1000, 10)), 2, sharding={"t0": "row_wise"}, optimizer=optimizer)
+    result = plan(model_of((1000, 10)), 2, sharding={"t0": "row_wise"}, optimizer=optimizer, device="cpu")
     assert per_rank(result, "memory") == [500 * per_row] * 2
+
+
+def test_adam_needs_a_gradient_wherever_the_cpu_kernel_does_not_sweep():
+    def values_kept(dtype=torch.float32, device="cpu", **options):
+        model = model_of((1000, 10)).to(dtype)
+        adam = torch.optim.AdamW(model.parameters(), **options)
+        result = plan(model, 2, sharding={"t0": "row_wise"}, optimizer=adam, device=device, memory=PLENTY)
+        return per_rank(result, "memory")[0] / 5000 / dtype.itemsize
+
+    assert values_kept() == 3 and values_kept(amsgrad=True) == 5
+    assert values_kept(device="cuda") == values_kept(torch.bfloat16) == 4
 
 
 def test_an_instance_tells_its_options():
@@ -278,6 +290,7 @@ def test_some_tables_can_only_be_replicated(model, why):
         ({"prune": {"users": pruned_to(1)}}, "Did you mean 'user'"),
         ({"optimizer": "adagard"}, "Did you mean 'Adagrad'"),
         ({"world_size": 0}, "world_size= takes a positive integer"),
+        ({"world_size": 10**10}, "at most 1,048,576 ranks"),
         ({"memory": "16GB"}, "memory= takes a positive number"),
         ({"exchange_dtype": torch.int8}, "bfloat16"),
         ({"example": torch.zeros(1)}, r"example=\(batch,\)"),
@@ -393,6 +406,12 @@ def test_files_saved_on_windows(saved, encoding, tmp_path):
     assert Plan.load(path) == saved
 
 
+def test_counts_may_be_written_as_floats_and_demands_left_out(saved):
+    text = saved.to_json().replace("[100, 8]", "[1e2, 8.0]").replace('"swept": true, ', "")
+    assert "swept" not in text and Plan.from_json(text) == saved
+    assert Plan.from_json(saved.to_json()).to_json() == saved.to_json()
+
+
 def test_predictions_follow_an_edit(saved):
     data = json.loads(saved.to_json())
     data["tables"]["user"] = {"kind": "table_wise", "shape": [100, 8], "ranks": [1]}
@@ -402,7 +421,7 @@ def test_predictions_follow_an_edit(saved):
         "edited",
         "too small to gain",
     ]
-    assert np.diff(per_rank(edited, "memory")) == 100 * 8 * 16
+    assert np.diff(per_rank(edited, "memory")) == 100 * 8 * 12
 
     del data["cluster"], data["demands"]
     bare = Plan.from_json(json.dumps(data))
@@ -416,6 +435,7 @@ def test_predictions_follow_an_edit(saved):
         ('"format": 1,', "", "no fxembed plan"),
         ('"world_size": 2', '"world_size": "2"', "world_size must be a whole number"),
         ('"world_size": 2', '"world_size": 1', "'user' is on rank 1"),
+        ('"world_size": 2', '"world_size": 2e9', "at most 1,048,576 ranks"),
         ('"bfloat16"', '"bf16"', "exchange_dtype must be"),
         ('"row_wise"', '"row-wise"', "Did you mean 'row_wise'"),
         ('"row_wise"', '"table_wise"', "exactly one rank"),
@@ -451,7 +471,7 @@ def test_names_are_printed_as_they_are():
     assert re.search(
         r"\[bold\]a\[/x\]:smile: +100,000 x 64 +row_wise +0-1 +[\d.]+ +[\d.]+ +set by sharding=", text
     )
-    assert re.search(r"\n1 +51.2 MB", text)
+    assert re.search(r"\n1 +38.4 MB", text)
 
 
 def test_a_notebook_gets_the_same_text(saved, monkeypatch):

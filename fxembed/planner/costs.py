@@ -19,6 +19,7 @@ HOST_SECONDS = 30e-6  # on every rank, for each pair of a lookup and a holder
 COLLECTIVES = 4  # sizes, ids, rows and gradients
 ROW_PASSES = 3  # over a row that is looked up: to read it, and to read and write it in the update
 STEP_PASSES = 4  # over a table with a dense gradient: to form that, and for the optimizer's step
+SWEEP_PASSES = 2  # over a table whose rows all move, with no dense gradient: to read it and write it
 BUCKET_PASSES = 4  # into DDP's bucket and out again
 BUFFER_PASSES = 4  # over what is exchanged: into a buffer and out again
 
@@ -63,7 +64,7 @@ class Demand:
 
     value_bytes: int
     trained: bool
-    fused: bool  # whether the optimizer updates single rows
+    fused: bool  # whether the optimizer does without a dense gradient
     state_per_value: int  # bytes
     state_per_row: int
     map_bytes: int  # for the ids of a pruned table, on every rank
@@ -73,6 +74,7 @@ class Demand:
     ids: int = 0  # those in bags, and the distinct ones of each unpooled lookup
     unpooled_ids: int = 0  # the latter
     weighted_ids: int = 0
+    swept: bool = False  # whether the optimizer, although fused, moves every row
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,17 @@ class Costs:
     exchange_bytes: int | None = None  # of a value, if rows travel in another dtype
     id_bytes: int = 4
 
+    @property
+    def to_all(self) -> bool:
+        """A pruned table's ids all go to every rank, which maps them, whether or not it holds a part."""
+        return self.demand.map_bytes > 0 and self.cluster.world_size > 1
+
     def part(self, kind: Kind, length: Any) -> tuple[Any, Any]:
         """The rows and columns of a part that lies between two cuts so far apart."""
         return (self.shape[0], length) if kind == "column_wise" else (length, self.shape[1])
 
-    def parts(self, placement: Placement) -> tuple[Any, Any]:
-        return self.part(placement.kind, np.diff(np.array(placement.cuts, dtype=float)))
+    def parts(self, placement: Placement) -> tuple[Any, ...]:
+        return np.broadcast_arrays(*self.part(placement.kind, np.diff(np.array(placement.cuts, dtype=float))))
 
     def length(self, kind: Kind) -> int:
         """Of the side that is cut."""
@@ -102,10 +109,14 @@ class Costs:
         return rows * (columns * (d.value_bytes + gradient + d.state_per_value) + d.state_per_row)
 
     def bytes_in(self, rows: Any, columns: Any) -> Any:
-        """From one rank to a part's holder: offsets, ids, their weights, and gradients."""
-        d = self.demand
-        ids = (d.offsets + d.ids * self._share(rows)) * self.id_bytes + d.weighted_ids * self._share(rows) * 4
-        return ids + d.trained * self._values(rows, columns) * (self.exchange_bytes or 4)
+        """From one rank to a part's holder, beyond `bytes_to_all`: ids, and gradients."""
+        gradients = self.demand.trained * self._values(rows, columns) * (self.exchange_bytes or 4)
+        return gradients if self.to_all else gradients + self._id_bytes(self._share(rows))
+
+    @property
+    def bytes_to_all(self) -> int:
+        """From one rank to each other: a pruned table's ids, and how often each distinct one occurs."""
+        return self.to_all * (self._id_bytes(1) + self.demand.unpooled_ids * self.id_bytes)
 
     def bytes_out(self, rows: Any, columns: Any) -> Any:
         """From a part's holder to one rank."""
@@ -118,33 +129,52 @@ class Costs:
         lookups = cluster.world_size * self._lookup_seconds(rows, columns)
         return lookups + wire + self._update_seconds(rows, columns)
 
-    def host_seconds(self, holders: Any) -> Any:
-        return HOST_SECONDS * self.demand.lookups * holders
+    def shared_seconds(self, holders: Any) -> Any:
+        """What an exchange with so many holders costs every rank."""
+        if not self.to_all:
+            return HOST_SECONDS * self.demand.lookups * holders
+        d, cluster = self.demand, self.cluster
+        for_each_rank = HOST_SECONDS * d.lookups + d.ids * cluster.id_seconds
+        return cluster.world_size * for_each_rank + self.bytes_to_all * cluster.exchange_seconds
+
+    @property
+    def is_all_reduced(self) -> bool:
+        """If it is replicated. A pruned table's gradients go to every rank by row instead."""
+        return self.demand.trained and self.cluster.world_size > 1 and not self.to_all
 
     @property
     def replicated_memory(self) -> int:
-        d = self.demand
-        copies = d.trained * (1 + d.fused) * (self.cluster.world_size > 1)  # the bucket, and the gradient
-        return self.memory(*self.shape) + copies * math.prod(self.shape) * d.value_bytes
+        copies = self.is_all_reduced * (1 + self.demand.fused)  # the bucket, and the gradient
+        return self.memory(*self.shape) + copies * math.prod(self.shape) * self.demand.value_bytes
 
     @property
     def reduced_bytes(self) -> float:
         """What each rank sends in a ring all-reduce of the gradient."""
-        size = self.demand.trained * math.prod(self.shape) * self.demand.value_bytes
+        size = self.is_all_reduced * math.prod(self.shape) * self.demand.value_bytes
         return 2 * size * (1 - 1 / self.cluster.world_size)
 
     @cached_property
     def replicated_seconds(self) -> float:
-        if self.cluster.world_size == 1:
-            return self._lookup_seconds(*self.shape) + self._update_seconds(*self.shape)
-        update = self._dense_seconds(math.prod(self.shape), STEP_PASSES + BUCKET_PASSES)
-        return self._lookup_seconds(*self.shape) + update + self.reduced_bytes / self.cluster.ring_bandwidth
+        cluster, lookup = self.cluster, self._lookup_seconds(*self.shape)
+        if self.is_all_reduced:
+            update = self._dense_seconds(math.prod(self.shape), STEP_PASSES + BUCKET_PASSES)
+            return lookup + update + self.reduced_bytes / cluster.ring_bandwidth
+        if self.to_all:
+            wire = self.bytes_in(*self.shape) * cluster.exchange_seconds
+            lookup = cluster.world_size * lookup + wire + self.shared_seconds(cluster.world_size)
+        return lookup + self._update_seconds(*self.shape)
+
+    def _id_bytes(self, share: Any) -> Any:
+        """Offsets, and that share of the ids with their weights."""
+        d = self.demand
+        return (d.offsets + d.ids * share) * self.id_bytes + d.weighted_ids * share * 4
 
     def _share(self, rows: Any) -> Any:
         return rows / max(self.shape[0], 1)
 
     def _values(self, rows: Any, columns: Any) -> Any:
-        return (self.demand.bags + self.demand.unpooled_ids * self._share(rows)) * columns
+        share = 1 if self.to_all else self._share(rows)  # the asking rank cannot tell who has a pruned row
+        return (self.demand.bags + self.demand.unpooled_ids * share) * columns
 
     def _lookup_seconds(self, rows: Any, columns: Any) -> Any:
         d, cluster = self.demand, self.cluster
@@ -152,16 +182,14 @@ class Costs:
         return d.ids * self._share(rows) * (cluster.id_seconds + row / cluster.memory_bandwidth)
 
     def _update_seconds(self, rows: Any, columns: Any) -> Any:
-        return 0 if self.demand.fused else self._dense_seconds(rows * columns, STEP_PASSES)
+        if self.demand.fused and not self.demand.swept:
+            return 0
+        return self._dense_seconds(rows * columns, SWEEP_PASSES if self.demand.swept else STEP_PASSES)
 
     def _dense_seconds(self, values: Any, passes: int) -> Any:
         d = self.demand
-        return (
-            d.trained
-            * values
-            * (passes * d.value_bytes + 2 * d.state_per_value)
-            / self.cluster.memory_bandwidth
-        )
+        moved = values * (passes * d.value_bytes + 2 * d.state_per_value)
+        return d.trained * moved / self.cluster.memory_bandwidth
 
 
 class Ledger:
@@ -171,26 +199,31 @@ class Ledger:
         self.cluster = cluster
         self.memory = np.full(cluster.world_size, float(sum(demand.map_bytes for demand in demands)))
         self.seconds = np.zeros(cluster.world_size)
-        self.sent = np.zeros(cluster.world_size)  # to other ranks, for sharded tables
+        self.sent = np.zeros(cluster.world_size)  # to other ranks, for sharded and pruned tables
         self.reduced = 0.0
-        self._any_sharded = False
+        self._exchanges = False
 
     def add(self, costs: Costs, placement: Placement) -> float:
         """Returns the seconds that this table adds to the mean rank's step."""
-        if placement.kind == "replicated":
+        world_size, replicated = len(self.memory), placement.kind == "replicated"
+        if not self._exchanges and (costs.to_all or not replicated):
+            self.seconds += self.cluster.fixed_seconds
+            self._exchanges = True
+        self.sent += (world_size - 1) * costs.bytes_to_all
+        if replicated:
             self.memory += costs.replicated_memory
             self.seconds += costs.replicated_seconds
+            self.sent += (world_size - 1) * costs.to_all * costs.bytes_in(*costs.shape)
             self.reduced += costs.reduced_bytes
             return costs.replicated_seconds
-        ranks, parts, world_size = np.array(placement.ranks), costs.parts(placement), len(self.memory)
-        load, host, incoming = costs.load(*parts), costs.host_seconds(len(ranks)), costs.bytes_in(*parts)
+        ranks, parts = np.array(placement.ranks), costs.parts(placement)
+        load, shared, incoming = costs.load(*parts), costs.shared_seconds(len(ranks)), costs.bytes_in(*parts)
         self.memory[ranks] += costs.memory(*parts)
-        self.seconds += host + (0 if self._any_sharded else self.cluster.fixed_seconds)
+        self.seconds += shared
         self.seconds[ranks] += load
         self.sent += incoming.sum()
         self.sent[ranks] += (world_size - 1) * costs.bytes_out(*parts) - incoming
-        self._any_sharded = True
-        return host + float(load.sum()) / world_size
+        return shared + float(load.sum()) / world_size
 
 
 def id_bytes(sharded_rows: list[int]) -> int:

@@ -22,7 +22,7 @@ from .measure import expected_distinct, measure, traffic
 from .optimizers import State, state_of
 from .plans import Plan
 from .search import Outcome, search
-from .storage import Basis, check_exchange_dtype
+from .storage import Basis, check_exchange_dtype, check_world_size
 
 
 class ShortOfMemoryError(ValueError):
@@ -71,6 +71,7 @@ def plan(
         numbers.Integral, world_size=world_size, batch_size=batch_size, ranks_per_host=ranks_per_host
     )
     _require_positive(numbers.Real, memory=memory, **links)
+    check_world_size(world_size)
     check_exchange_dtype(exchange_dtype)
     world_size, state, tables = int(world_size), state_of(optimizer), find_tables(model, prune)
     overrides = resolve_overrides(tables, sharding or {})
@@ -92,7 +93,7 @@ def plan(
     cluster = Cluster(world_size, ranks_per_host, int(memory), **speeds)
 
     demands = {
-        name: _demand(table, state, measured.get(name) or _assumed(table, int(batch_size)))
+        name: _demand(table, state, device, measured.get(name) or _assumed(table, int(batch_size)))
         for name, table in tables.items()
     }
     width = id_bytes([table.shape[0] for table in tables.values() if not table.refusal])
@@ -126,12 +127,16 @@ def _assumed(table: Table, batch_size: int) -> Counter[str]:
     return counts
 
 
-def _demand(table: Table, state: State, counts: Counter[str]) -> Demand:
+def _demand(table: Table, state: State, device: torch.device, counts: Counter[str]) -> Demand:
     size, trained = table.weight.element_size(), table.weight.requires_grad
     state_size = trained * (max(size, 4) if state.float32 else size)
     per_value, per_row = state.per_value * state_size, state.per_row * state_size
     map_bytes = 4 * (len(table.weight) + table.shape[0]) * table.pruned
-    return Demand(size, trained, state.fused, per_value, per_row, map_bytes, **counts)
+    swept = (
+        state.sweeps and device.type == "cpu" and table.weight.dtype == torch.float32 and not table.refusal
+    )
+    fused = (state.fused and not table.refusal) or swept
+    return Demand(size, trained, fused, per_value, per_row, map_bytes, swept=swept, **counts)
 
 
 def _dense_memory(model: nn.Module, tables: Mapping[str, Table], state: State) -> int:

@@ -73,7 +73,7 @@ def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
     world_size = cluster.world_size
     whole = {name: costs.load(*costs.shape) / world_size for name, costs in tables.items()}
     mean = sum(
-        s for name, s in whole.items() if s + tables[name].host_seconds(1) < tables[name].replicated_seconds
+        s for name, s in whole.items() if s + tables[name].shared_seconds(1) < tables[name].replicated_seconds
     )
     counts = np.unique(np.geomspace(1, world_size, 24).round())
     choices = {}
@@ -85,7 +85,7 @@ def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
         for kind in _SPLITS:
             parts = counts[counts <= costs.length(kind)]
             load = costs.load(*costs.part(kind, np.ceil(costs.length(kind) / parts)))
-            seconds = costs.host_seconds(parts) + load * parts / world_size + np.maximum(load - mean, 0)
+            seconds = costs.shared_seconds(parts) + load * parts / world_size + np.maximum(load - mean, 0)
             if seconds.min() < best:
                 best, count = seconds.min(), int(parts[seconds.argmin()])
                 choices[name] = (
@@ -181,4 +181,4 @@ def _rate(costs: Costs, placement: Placement, ledger: Ledger, limit: float) -> t
     """How far it goes over the limit, and then its seconds."""
     parts = costs.parts(placement)
     fullest = (ledger.memory[list(placement.ranks)] + costs.memory(*parts)).max()
-    return max(fullest - limit, 0), costs.host_seconds(len(placement.ranks)) + costs.load(*parts).max()
+    return max(fullest - limit, 0), costs.shared_seconds(len(placement.ranks)) + costs.load(*parts).max()

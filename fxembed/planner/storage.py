@@ -10,7 +10,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +22,7 @@ from .costs import Cluster, Demand
 from .search import even_cuts
 
 FORMAT = 1
+MOST_RANKS = 2**20
 _DTYPES = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -86,16 +87,18 @@ def loads(text: str | bytes) -> tuple[int, dict[str, Placement], torch.dtype | N
         )
     _keys(data, "The plan", ("format", "world_size", "tables"), ("exchange_dtype", "cluster", "demands"))
     world_size, dtype = _integer(data["world_size"], "world_size", 1), data.get("exchange_dtype")
+    check_world_size(world_size)
     if dtype not in list(_DTYPES):
         raise ValueError(f'exchange_dtype must be "bfloat16", "float16" or null, but is {_shown(dtype)}.')
     tables = _object(data["tables"], '"tables"')
     placements = {path: _placement(path, entry, world_size) for path, entry in tables.items()}
-    return (
-        world_size,
-        placements,
-        _DTYPES[dtype],
-        _basis(data) if {"cluster", "demands"} <= data.keys() else None,
-    )
+    basis = _basis(data) if {"cluster", "demands"} <= data.keys() else None
+    return world_size, placements, _DTYPES[dtype], basis
+
+
+def check_world_size(world_size: int) -> None:
+    if world_size > MOST_RANKS:
+        raise ValueError(f"A plan can be for at most {MOST_RANKS:,} ranks, but world_size is {world_size:,}.")
 
 
 def check_exchange_dtype(dtype: object) -> None:
@@ -140,9 +143,8 @@ def _problem(placement: Placement, world_size: int) -> str | None:
 
 def _parse(text: str | bytes) -> Any:
     try:
-        return json.loads(
-            text.encode() if isinstance(text, str) else text, object_pairs_hook=_without_repeats
-        )
+        data = text.encode() if isinstance(text, str) else text  # only from bytes may it start with a BOM
+        return json.loads(data, object_pairs_hook=_without_repeats, parse_float=_number)
     except UnicodeError as error:
         raise ValueError(
             f"The plan is cut short or is not Unicode text ({error}). Save it as UTF-8."
@@ -155,6 +157,11 @@ def _parse(text: str | bytes) -> Any:
         found = error.doc[error.pos :].partition("\n")[0][:30].rstrip()
         where = f"line {error.lineno}, column {error.colno}" + f", at {found!r}" * bool(found)
         raise ValueError(f"The plan {cause}: {error.msg.removesuffix(' at')} ({where}).") from None
+
+
+def _number(text: str) -> float:
+    """A count may be written 5e7 or 64.0."""
+    return int(value) if (value := float(text)).is_integer() and value < 2**53 else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -198,7 +205,9 @@ def _basis(data: dict[str, Any]) -> Basis:
 
 def _record(kind: type, entry: Any, what: str, others: tuple[str, ...] = ()) -> Any:
     types = {field.name: field.type for field in fields(kind)}
-    _keys(entry, what, (*types, *others))
+    defaults = {field.name: field.default for field in fields(kind) if field.default is not MISSING}
+    _keys(entry, what, [key for key in (*types, *others) if key not in defaults], defaults)
+    entry = defaults | entry
     for key, name in types.items():
         value = entry[key]
         if name == "int":
@@ -206,7 +215,7 @@ def _record(kind: type, entry: Any, what: str, others: tuple[str, ...] = ()) -> 
         elif type(value) not in ((bool,) if name == "bool" else (int, float)) or not 0 <= value < math.inf:
             wanted = "true or false" if name == "bool" else "a number, 0 or more"
             raise ValueError(f"{what}: {key} must be {wanted}, but is {_shown(value)}.")
-    return kind(**{key: entry[key] for key in types})
+    return kind(**{key: float(entry[key]) if name == "float" else entry[key] for key, name in types.items()})
 
 
 def _keys(entry: Any, what: str, required: Collection[str], optional: Collection[str] = ()) -> None:
