@@ -52,6 +52,9 @@ class Options:
         if self.kernel != "auto":
             kernels.load(self.kernel)
 
+    def all_passes(self) -> list[Pass]:
+        return [*(DEFAULT if self.passes is None else self.passes), prune, shard, stage, schedule]
+
 
 def backend(
     gm: fx.GraphModule,
@@ -98,8 +101,7 @@ def compile_graph(
     if reason := dynamo.why_graph_ends(gm):
         context.note(f"A graph break: {reason}")
     try:
-        passes = DEFAULT if options.passes is None else options.passes
-        gm = _run_passes(gm, context, [*passes, prune, shard, stage, schedule], history)
+        gm = _run_passes(gm, context, options.all_passes(), history)
     except Exception as error:
         return _raising(error)
     if options.strict and context.left_alone:

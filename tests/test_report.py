@@ -188,6 +188,18 @@ def test_what_if_shards_a_model_that_could_never_be_allocated():
     assert all(p.is_meta for p in model.parameters()) and "forward" not in vars(model)
 
 
+def test_what_if_takes_a_pruned_model():
+    prune = {"item": fxembed.Prune(rows=6)}
+    model, args = fxembed.transform(Recommender(), prune=prune), batch()
+    state = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    report = fxembed.explain(model, *args, world_size=4)
+    assert report.plan == fxembed.plan(Recommender(), 4, example=args, prune=prune)
+    assert all(name in str(report.graphs[0]) for name in ("send_ids", "map_ids"))
+    assert "item is pruned: 400 ids share 6 rows" in str(report)
+    assert report.to_dict()["ranks"][0]["weights"] == 4 * (30 * 10 + 6 * 16 + 20 * 3)
+    torch.testing.assert_close(dict(model.named_buffers()), state, rtol=0, atol=0)
+
+
 def test_what_if_leaves_a_transformed_model_in_one_process():
     model = Recommender()
     model.item = nn.Embedding(400_000, 4)

@@ -3,14 +3,12 @@
 Its oracle is the untransformed model in one process, pruned by hand.
 """
 
-import copy
 import warnings
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 

@@ -4,8 +4,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.passes import DEFAULT
-from fxembed.sharding.tensor import sharded_weights
+from fxembed.passes import DEFAULT, fuse_lookups
+from fxembed.passes.context import context_of
+from fxembed.sharding.tensor import Sharded, sharded_weights
 
 from .helpers import Model, Recommender, batch
 from .ranks import on_ranks
@@ -105,6 +106,48 @@ def test_a_pruned_model_is_verified_and_explained_without_being_counted():
     torch.testing.assert_close(dict(model.named_buffers()), state, rtol=0, atol=0)
 
 
+def spoil(monkeypatch, name):
+    """Make one of the passes that always run wrong, once it has a batched call to work on."""
+    right = getattr(fxembed.compiler, name)
+
+    def wrong(gm):
+        sharded = any(isinstance(t, Sharded) for t in context_of(gm).tensors.values())
+        if sharded and gm.graph.find_nodes(op="call_module"):
+            after_tanh(slightly_larger)(gm)
+        return right(gm)
+
+    wrong.__name__ = name
+    monkeypatch.setattr(fxembed.compiler, name, wrong)
+
+
+def blamed(prune=None, plan=None, passes=(fuse_lookups,)):
+    model = nn.Sequential(nn.EmbeddingBag(400, 4), nn.Tanh())
+    with pytest.raises(fxembed.MismatchError) as error:
+        fxembed.verify(
+            fxembed.transform(model, prune=prune, plan=plan, passes=passes), torch.arange(6).view(2, 3)
+        )
+    return error.value.culprit
+
+
+def test_a_pruned_model_blames_pruning_only_if_whole_tables_are_right(monkeypatch):
+    prune = {"0": fxembed.Prune(rows=6)}
+    assert blamed(prune, passes=[after_tanh(slightly_larger)]) == "wrong"
+    spoil(monkeypatch, "prune")
+    assert blamed(prune) == "prune"
+
+
+def blame_on_a_rank(rank):
+    plan = fxembed.plan(nn.Sequential(nn.EmbeddingBag(400, 4)), sharding={"0": "row_wise"})
+    for name in ("shard", "stage", "schedule"):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            spoil(monkeypatch, name)
+            assert blamed(plan=plan) == name
+
+
+def test_each_pass_of_a_sharded_model_can_be_blamed():
+    on_ranks(1, blame_on_a_rank, timeout=120)
+
+
 def inspect_on_a_rank(rank):
     model, args = Ranker(), draw(rank)
     plan = fxembed.plan(model, 2, sharding=dict(zip(TABLES, KINDS)), example=args)
@@ -123,6 +166,21 @@ def inspect_on_a_rank(rank):
     passes = [after_tanh(slightly_larger) if rank else DEFAULT[0], DEFAULT[3]]
     with pytest.raises(fxembed.MismatchError, match=r"(?s)first pass that causes it.*on rank \d, the"):
         fxembed.verify(fxembed.transform(model, passes=passes), *args)
+
+
+def count_pruned_bytes(rank):
+    kinds = ("replicated", "table_wise", "row_wise", "column_wise")
+    tables = {f"{k}_{m.__name__}": m(500, 32) for k in kinds for m in (nn.Embedding, nn.EmbeddingBag)}
+    model = Model(lambda self, ids: sum(table(ids).sum() for table in self.children()), **tables)
+    ids, prune = torch.arange(30).view(6, 5) % 10 + rank, dict.fromkeys(tables, fxembed.Prune(rows=50))
+    plan = fxembed.plan(model, sharding={f"{k}_*": k for k in kinds}, example=(ids,), prune=prune)
+    step = fxembed.explain(fxembed.transform(model, plan=plan, prune=prune), ids).to_dict()["step"]
+    assert step["bytes_exchanged"]["after"] == plan.to_dict()["ranks"][rank]["bytes_sent"]
+    assert step["bytes_all_reduced"]["after"] == plan.to_dict()["ranks"][rank]["bytes_all_reduced"] == 0
+
+
+def test_a_plan_predicts_the_bytes_of_pruned_tables():
+    on_ranks(2, count_pruned_bytes, timeout=120)
 
 
 def test_sharded_models_are_verified_and_their_bytes_counted():

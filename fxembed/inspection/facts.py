@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -135,9 +136,9 @@ def _ranks(plan: Plan | None, planned: Any, subjects: dict[str, Subject]) -> lis
     for path, weight in {id(s.weight): (path, s.weight) for path, s in reversed(subjects.items())}.values():
         placement = plan.placements.get(path) if plan else None
         if placement is None or placement.kind == "replicated":
-            everywhere += local_of(weight).numel() * weight.itemsize
-            continue
-        for rank, (rows, columns) in placement.blocks.items():
+            shape = placement.shape if placement else local_of(weight).shape  # after pruning
+            everywhere += math.prod(shape) * weight.itemsize
+        for rank, (rows, columns) in placement.blocks.items() if placement else ():
             parts[rank] += len(rows) * len(columns) * weight.itemsize
     predicted = (planned or {}).get("ranks") or [{}] * len(parts)
     return [{"weights": everywhere + part, **figures} for part, figures in zip(parts, predicted)]

@@ -23,8 +23,9 @@ from ..capture import capture, entries
 from ..history import Journal, Snapshot
 from ..planner import Plan, hardware
 from ..planner.planning import ShortOfMemoryError
+from ..pruning.options import Prune
 from ..sharding.tensor import Sharded, Table, sharded_weights
-from ..tables import own_weight, record_of, register, table_modules
+from ..tables import Record, own_weight, record_of, register, table_modules
 from ..torch_internals import tree_map_only
 from ..undo import captured_afresh, contents, unchanged
 from ..words import in_bytes
@@ -43,19 +44,18 @@ def rehearse(
         raise TypeError(f"plan= takes what `fxembed.plan` returns, but got {type(plan).__name__}.")
     if plan is not None and world_size not in (None, plan.world_size):
         raise ValueError(f"The plan is for {plan.world_size} ranks, but world_size={world_size!r}.")
-    if any(record and record.pruning for record in map(record_of, model.parameters())):
-        raise ValueError("explain cannot try other ranks on a pruned model. Use `fxembed.plan(prune=...)`.")
     options, device = replace(options_of(model), strict=False), hardware.device_of(model)
     methods = sorted({entry.name for entry in entries(model) if entry.model is model} or {"forward"})
-    caveat = None
+    caveat, pruned = None, _pruned_tables(model)
+    prune = {path: Prune(table.placement.shape[0]) for path, (table, _) in pruned.items()}
     with unchanged(model, args, kwargs):  # the stand-in shares its tables, and may share more
         with captured_afresh(model, None):
             stand_in = _copy(model)
         if plan is not None:
-            plan.check(stand_in)
+            plan.check(stand_in, prune)
         elif world_size is not None:
-            plan, caveat = _plan(stand_in, args, kwargs, world_size=world_size, device=device)
-        sharded = _shard(stand_in, plan, options.kernel) if plan else {}
+            plan, caveat = _plan(stand_in, args, kwargs, world_size=world_size, device=device, prune=prune)
+        sharded = _shard(stand_in, plan, options.kernel, pruned) if plan else {}
         journals = [entry.journal for entry in entries(capture(stand_in, methods, options))]
         for journal in journals:
             journal.stand_ins = sharded
@@ -63,6 +63,15 @@ def rehearse(
         stand_in(*args, **kwargs)
     _record_calls(stand_in, journals, options.kernel, device)
     return report_on(stand_in, what_if=True, caveat=caveat)
+
+
+def _pruned_tables(model: nn.Module) -> dict[str, tuple[Table, Record]]:
+    weights = {path: own_weight(module) for path, module in table_modules(model)}
+    return {
+        path: (weight.table, register(weight, path))
+        for path, weight in weights.items()
+        if isinstance(weight, Sharded) and weight.table.pruned
+    }
 
 
 def _copy(model: nn.Module) -> nn.Module:
@@ -75,7 +84,10 @@ def _copy(model: nn.Module) -> nn.Module:
             data = _zeros(value) if value.is_meta or isinstance(value, Sharded) else value.detach()
             is_parameter = isinstance(value, nn.Parameter)
             memo[id(value)] = nn.Parameter(data, value.requires_grad) if is_parameter else data
-    memo.update((id(weight.table.ranks), None) for weight in sharded_weights(model))
+    for table in (weight.table for weight in sharded_weights(model)):
+        memo[id(table.ranks)] = None
+        if table.pruned:
+            memo[id(table.pruned.pruner)] = None
     return copy.deepcopy(model, memo)
 
 
@@ -110,8 +122,10 @@ def _plan(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> tuple[Pla
         return plan_for_call(model, args, kwargs, **options, memory=error.enough), caveat
 
 
-def _shard(model: nn.Module, plan: Plan, kernel: str) -> dict[int, Tensor]:
-    """A `Sharded` with no values for each table that the plan shards, by the id of its weight."""
+def _shard(
+    model: nn.Module, plan: Plan, kernel: str, pruned: dict[str, tuple[Table, Record]]
+) -> dict[int, Tensor]:
+    """A `Sharded` with no values for each table that is sharded or pruned, by the id of its weight."""
     ranks: Any = SimpleNamespace(rank=0, size=plan.world_size)
     sharded: dict[int, Tensor] = {}
     for number, (path, placement) in enumerate(plan.placements.items()):
@@ -120,9 +134,12 @@ def _shard(model: nn.Module, plan: Plan, kernel: str) -> dict[int, Tensor]:
             continue
         record = register(weight, path or type(module).__name__)
         record.sharding, record.plan = placement.kind, plan
-        if placement.kind != "replicated":
+        rows = None
+        if path in pruned:
+            rows, record.pruning = pruned[path][0].pruned, pruned[path][1].pruning
+        if placement.kind != "replicated" or rows:
             numbers = range(len(plan.placements))
-            table = Table(record.name, placement, ranks, number, kernel, plan.exchange_dtype, numbers)
+            table = Table(record.name, placement, ranks, number, kernel, plan.exchange_dtype, numbers, rows)
             local = weight.new_empty(0, weight.shape[1])
             sharded[id(weight)] = nn.Parameter(Sharded(local, table), weight.requires_grad)
     return sharded
