@@ -18,7 +18,6 @@ from torch import fx, nn
 
 from . import torch_internals
 from .compiler import NotFusedError, Options, compile_graph
-from .dynamo import Captured
 from .history import Journal, caller
 from .pipelining.stage import Feeder
 from .sharding.forward import forward_pass
@@ -26,6 +25,7 @@ from .sharding.lookup import sharded_forward
 from .sharding.ranks import Ranks
 from .sharding.tensor import Sharded, sharded_weights
 from .tables import TableModule, own_weight, record_of, register, table_modules
+from .torch_internals.dynamo import Captured
 from .torchrec_modules import (
     collection_forward,
     is_collection,
@@ -227,13 +227,18 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     captured = torch.compiler.is_compiling() and _running.active
     if _running.active and not captured:
         _note_eager(table)
-    if not captured and isinstance(table._parameters.get("weight"), Sharded):
+    if not captured and isinstance(own_weight(table), Sharded):
         return sharded_forward(table, *args, **kwargs)
+    # Dynamo guards `type(table).forward` anew for each table, and these once for all.
+    if type(table) is nn.Embedding:
+        return nn.Embedding.forward(table, *args, **kwargs)
+    if type(table) is nn.EmbeddingBag:
+        return nn.EmbeddingBag.forward(table, *args, **kwargs)
     return type(table).forward(table, *args, **kwargs)
 
 
 @torch_internals.outside_dynamo
 def _note_eager(table: TableModule) -> None:
     _running.uncaptured.append(table)
-    if (record := record_of(table._parameters.get("weight"))) and record.eager_at is None:  # type: ignore[arg-type]
+    if (record := record_of(own_weight(table))) and record.eager_at is None:  # type: ignore[arg-type]
         record.eager_at = caller()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
-from . import dynamo, kernels
+from . import kernels
 from .convert import unpack_entries
 from .history import History, Journal
 from .inductor import Calling, compile_dense_stage
@@ -27,6 +27,7 @@ from .pipelining.stage import InputStage
 from .pruning.lookup import CheckIds
 from .sharding.lookup import RouteIds
 from .tables import Record, register
+from .torch_internals import dynamo, graphs
 
 _log = logging.getLogger(__name__)
 
@@ -66,9 +67,9 @@ def backend(
     """`torch.compile(model, backend="fxembed")`. The `options` that are not `transform`'s are Inductor's."""
     settings = dict(options or {})
     ours = {name: settings.pop(name) for name in ("kernel", "passes", "strict") if name in settings}
-    chosen = Options(**ours, inductor=dynamo.inductor_settings(mode, settings))
+    chosen = Options(**ours, inductor=graphs.inductor_settings(mode, settings))
     chosen.check()
-    if dynamo.splits_for_ddp():
+    if graphs.splits_for_ddp():
         raise RuntimeError(
             "Dynamo is cutting the graph at DDP's buckets, which the fxembed backend cannot run. Wrap "
             "`fxembed.transform(model, compile=True)` in DDP, or set "
@@ -98,7 +99,7 @@ def compile_graph(
         context.whole_call, history.arguments = gm.graph, journal.arguments
     if pipelined or context.has_sharded_tables():
         context.to_stage = gm.graph
-    if reason := dynamo.why_graph_ends(gm):
+    if reason := graphs.why_graph_ends(gm):
         context.note(f"A graph break: {reason}")
     try:
         gm = _run_passes(gm, context, options.all_passes(), history)
@@ -115,7 +116,7 @@ def compile_graph(
             compile_dense_stage(gm, context.tensors, options.inductor)
             history.keep("inductor", gm, context.describe)
         except Exception as error:
-            if dynamo.asks_for_retrace(error):
+            if graphs.asks_for_retrace(error):
                 raise
             cause = str(error).strip().splitlines()[0]
             note = f"Inductor failed, so the dense layers run eagerly: {cause}"
@@ -196,7 +197,7 @@ def _run_passes(
             history.keep(name, gm, context.describe)
 
     keep("captured")
-    for node, name, _ in dynamo.checkpointed_regions(gm):
+    for node, name, _ in graphs.checkpointed_regions(gm):
         for inner, outer in zip(getattr(gm, name).graph.find_nodes(op="placeholder"), node.args[1:]):
             if isinstance(outer, fx.Node) and outer in context.tensors:
                 context.tensors[inner] = context.tensors[outer]
@@ -217,7 +218,7 @@ def name_of_pass(run: Pass) -> str:
 
 def _checkpoint_eagerly(gm: fx.GraphModule) -> None:
     """Dynamo's operator is only a mark for AOTAutograd. Run as it is, it loses the random state."""
-    for node, name, context_fn in dynamo.checkpointed_regions(gm):
+    for node, name, context_fn in graphs.checkpointed_regions(gm):
         node.target, node.kwargs = checkpoint, {**node.kwargs, "use_reentrant": False}
         if context_fn:
             gm.add_submodule(f"{name}_context_fn", Calling(context_fn))

@@ -73,8 +73,9 @@ class Held:
             return self.pieces
         if not self.formed.is_sparse or self.formed.sparse_dim() != 1:
             return None
-        ids, values = self.formed._indices()[0], self.formed._values().float().contiguous()
-        return [_piece(self, ids.contiguous(), torch.arange(len(ids) + 1, device=self.device), None, values)]
+        (ids,), values = torch_internals.sparse_parts(self.formed)
+        offsets = torch.arange(len(ids) + 1, device=self.device)
+        return [_piece(self, ids.contiguous(), offsets, None, values.float().contiguous())]
 
     def ids(self) -> Tensor:
         """Those that its lookups had, but for padding."""

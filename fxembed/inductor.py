@@ -10,12 +10,12 @@ import networkx as nx
 import torch
 from torch import Tensor, fx, nn
 
-from . import dynamo
 from .lookup import TableBatchedLookup
 from .passes.effects import Effects, example, name_of, reshaped_in_place
 from .pipelining.stage import InputStage
 from .regrouping import Permute, Regroup
 from .sharding.lookup import wait_rows
+from .torch_internals.graphs import run_inductor
 
 
 def compile_dense_stage(
@@ -65,7 +65,7 @@ def _compile(
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
 
-    compiled = dynamo.run_inductor(
+    compiled = run_inductor(
         fx.GraphModule(gm, graph), [tensors.get(node, example(node)) for node in inputs], settings
     )
 

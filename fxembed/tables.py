@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .kernels.interface import TABLE_DTYPES
 from .sharding.tensor import Sharded
-from .torch_internals import is_plain
+from .torch_internals import has_hooks, is_plain, weight_of
 
 TableModule = nn.Embedding | nn.EmbeddingBag
 
@@ -82,18 +82,13 @@ def table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
 
 def own_weight(module: TableModule) -> Tensor | None:
     """The module's weight, unless that is computed, as under a parametrization."""
-    return dict(module.named_parameters(recurse=False)).get("weight")
+    return weight_of(module)
 
 
 def why_not_module(module: TableModule) -> str | None:
     if type(module).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
         return f"{type(module).__name__} is a subclass with its own forward"
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    ):
+    if has_hooks(module):
         return "it has a hook"
     if (weight := own_weight(module)) is None:
         return "its weight is computed, not a parameter"

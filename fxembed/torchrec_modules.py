@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from . import dynamo
 from .convert import td_to_kjt
 from .jagged import KeyedJagged, key_order
+from .torch_internals import dynamo
 
 _SEARCH_DEPTH = 3
 

@@ -207,7 +207,7 @@ def test_tables_are_still_captured_where_dynamo_gives_up_on_the_loop_around_them
 
 
 def test_the_recompile_limit_warns_once_and_shows_in_the_report(monkeypatch):
-    monkeypatch.setitem(fxembed.dynamo._SETTINGS, "recompile_limit", 2)
+    monkeypatch.setitem(fxembed.torch_internals.dynamo._SETTINGS, "recompile_limit", 2)
     plain, fused = twins(Model(lambda self, ids, key: self.a(ids) * len(key), a=nn.Embedding(9, 2)))
     with pytest.warns(UserWarning, match="recompile limit") as caught:
         for key in ("a", "bb", "ccc", "dddd", "eeeee"):

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..torch_internals import argument_names, storage_at
 from . import UnsupportedError
 from .interface import (
     TABLE_DTYPES,
@@ -295,8 +296,16 @@ def _call(operators: Sequence[Any], group: dict[int, _Job], **settings: Any) -> 
         "lxu_cache_locations": nothing,
         "uvm_cache_stats": nothing,
     }
+    # From FBGEMM 1.9 on, the backward operators take some of these in lists.
+    packed = [
+        "host_weights" if device.type == "cpu" else "dev_weights",
+        "weights_placements",
+        "weights_offsets",
+    ]
+    packed += [] if device.type == "cpu" else ["uvm_weights", "lxu_cache_weights"]
+    arguments |= {"weights": [arguments[name] for name in packed], "aux_tensor_bwd": [nothing]}
     operator = operators[weights is not None]
-    return operator(*(arguments[argument.name] for argument in operator._schema.arguments))
+    return operator(*(arguments[name] for name in argument_names(operator)))
 
 
 def _located(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -308,9 +317,7 @@ def _located(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """
     like, start = tensors[0], min(tensor.data_ptr() for tensor in tensors)
     end = max(tensor.data_ptr() + tensor.nbytes for tensor in tensors)
-    span = like.new_empty(0).set_(
-        torch._C._construct_storage_from_data_pointer(start, like.device, end - start)
-    )
+    span = like.new_empty(0).set_(storage_at(start, end - start, like.device))
     offsets = torch.tensor([(t.data_ptr() - start) // like.itemsize for t in tensors], device=like.device)
     return span, span, like.new_empty(0), torch.zeros_like(offsets, dtype=torch.int32), offsets
 

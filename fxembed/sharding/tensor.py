@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import dynamo, torch_internals
-from ..torch_internals import tree_leaves, tree_map_only
+from .. import torch_internals
+from ..torch_internals import dynamo, tree_leaves, tree_map_only
 from .placement import Block, Placement
 from .ranks import Alone, Ranks
 

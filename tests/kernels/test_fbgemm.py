@@ -150,6 +150,8 @@ class CudaPreconditions(TorchDispatchMode):
         if operator.namespace == "fbgemm":
             self.calls += 1
             given = {argument.name: value for argument, value in zip(operator._schema.arguments, args)}
+            if packed := given.get("weights"):  # from FBGEMM 1.9 on
+                given.update(dev_weights=packed[0], uvm_weights=packed[0], weights_offsets=packed[2])
             flat, offsets, widths = given["dev_weights"], given["weights_offsets"], given["D_offsets"].diff()
             assert flat.dtype == given["uvm_weights"].dtype != torch.bfloat16
             assert not (widths % 4).any() and widths.max() == given["max_D"]

@@ -1,4 +1,4 @@
-"""Driving Dynamo. Its private settings, counters and logs are touched here and nowhere else."""
+"""Running a function under Dynamo, with settings, substitutes and quiet logs for our calls alone."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ import re
 import textwrap
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+
+from .graphs import located, why_graph_ends
 
 _SETTINGS = {
     "recompile_limit": 64,  # train, eval, no_grad and batch size 1 alone reach the default of 8
@@ -92,19 +94,10 @@ class Captured:
         crash, self.crash = self.crash, None
         for attempt in reversed(self._utils.get_compilation_metrics()):
             if attempt.fail_reason and not crash:
-                return _located(
+                return located(
                     attempt.fail_reason, attempt.fail_user_frame_filename, attempt.fail_user_frame_lineno
                 )
         return textwrap.shorten(crash or "Dynamo gave up on a frame", 300)
-
-
-def why_graph_ends(gm: fx.GraphModule) -> str | None:
-    """The graph break that ended a captured graph, with the user's file and line."""
-    reason = getattr(gm, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
-        return None
-    frame = reason.user_stack[-1] if reason.user_stack else None
-    return _located(reason.reason, frame and frame.filename, frame and frame.lineno)
 
 
 def in_our_call() -> bool:
@@ -116,14 +109,6 @@ def is_whole_call(gm: fx.GraphModule) -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return why_graph_ends(gm) is None and InstructionTranslator.current_tx().f_code.co_filename == __file__
-
-
-def checkpointed_regions(gm: fx.GraphModule) -> Iterator[tuple[fx.Node, str, Any]]:
-    """Each call that Dynamo made of `torch.utils.checkpoint`, its body's attribute, and its `context_fn`."""
-    for node in gm.graph.nodes:
-        if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
-            name = node.args[0].target
-            yield node, name, getattr(gm, name).meta.get("_checkpoint_context_fn")
 
 
 def forget_counts(id_lists: list[fx.Node]) -> None:
@@ -147,25 +132,6 @@ def substitute(original: Any, replacement: Callable[..., Any]) -> None:
         return (replacement if _calls.running is not None else own_copy)(*args, **kwargs)
 
     torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traced)
-
-
-def inductor_settings(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
-
-
-def run_inductor(gm: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
-
-    return compile_fx(gm, inputs, config_patches=settings)  # type: ignore[return-value]
-
-
-def splits_for_ddp() -> bool:
-    """Whether the graph being compiled is one piece of several, which Dynamo will run on fake tensors."""
-    return getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False)
-
-
-def asks_for_retrace(error: Exception) -> bool:
-    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
 @functools.cache
@@ -202,11 +168,6 @@ def _blind_to(sources: set[str]) -> AbstractContextManager[Any]:
         f"{re.escape(source)}$".replace("\\ ", "\\s").replace(",", "\\x2c") for source in sources
     )
     return torch.compiler.config.patch(unbacked_sources=patterns)  # type: ignore[attr-defined]
-
-
-def _located(reason: str, file: str | None, line: int | None) -> str:
-    headline = reason.strip().partition("\n")[0]
-    return f"{headline} ({file}:{line})" if file else headline
 
 
 def _with_own_code(function: Any) -> types.FunctionType:

@@ -1,4 +1,4 @@
-"""The private parts of torch that fxembed leans on, kept together because they may move."""
+"""The private parts of torch that fxembed leans on. No other package touches them, since they may move."""
 
 from __future__ import annotations
 
@@ -63,6 +63,20 @@ def writes_to_arguments(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def storage_at(address: int, size: int, device: torch.device) -> Any:
+    """One that owns nothing."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A COO tensor's indices and values, even if it is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
 def holders(tensor: Tensor) -> int:
     """How many references to it there are below Python."""
     return tensor._use_count()  # type: ignore[attr-defined]
@@ -93,6 +107,16 @@ def keep_from_reducer(ddp: Any, names: set[str]) -> None:
         return [unused], [False]
 
     ddp._build_params_for_reducer = parameters
+
+
+def weight_of(module: Any) -> Any:
+    """Its own parameter of that name, or None. A computed weight is not computed."""
+    return module._parameters.get("weight")
+
+
+def has_hooks(module: Any) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 def child(module: Any, name: str) -> Any:
