@@ -18,7 +18,7 @@ from .history import History, Journal
 from .inductor import Calling, compile_dense_stage
 from .lookup import TableBatchedLookup
 from .passes import DEFAULT, Pass
-from .passes.context import Context
+from .passes.context import Context, Refusal
 from .passes.prune import prune
 from .passes.schedule import schedule
 from .passes.shard import shard
@@ -26,7 +26,7 @@ from .passes.stage import stage
 from .pipelining.stage import InputStage
 from .pruning.lookup import CheckIds
 from .sharding.lookup import RouteIds
-from .tables import Record, register
+from .tables import register
 from .torch_internals import dynamo, graphs
 
 _log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def compile_graph(
     except Exception as error:
         return _raising(error)
     if options.strict and context.left_alone:
-        return _raising(NotFusedError(context.left_alone))
+        return _raising(NotFusedError({name: reason for name, reason, *_ in context.left_alone}))
     for module in gm.modules():
         if isinstance(module, TableBatchedLookup):
             module.guarded = True
@@ -127,7 +127,7 @@ def compile_graph(
         gm = history.stages["captured"].build()
     _checkpoint_eagerly(gm)
     gm.recompile()
-    return _recording(gm.forward, context.to_record, journal, history)
+    return _recording(gm.forward, context.left_alone, journal, history)
 
 
 def _file(history: History, journal: Journal, context: Context) -> None:
@@ -139,19 +139,20 @@ def _file(history: History, journal: Journal, context: Context) -> None:
             register(weight, name).journal = journal
     seconds, tables = sum(history.seconds.values()), len(history.lookups)
     _log.info("%s: compiled a graph with %d tables in %.2f s", journal.method, tables, seconds)
-    for name, reason in context.left_alone.items():
+    for name, reason, *_ in context.left_alone:
         _log.info("%s: table %r is not fused: %s", journal.method, name, reason)
 
 
 def _recording(
-    forward: Callable[..., Any], left_alone: list[tuple[Record, Any, str]], journal: Journal, history: History
+    forward: Callable[..., Any], left_alone: list[Refusal], journal: Journal, history: History
 ) -> Callable[..., Any]:
     """Report what was left alone only once it has run, since torch may refuse it as a bad batch."""
 
     def run(*args: Any) -> Any:
         results = forward(*args)
-        for record, key, reason in left_alone:
-            record.left_alone[key] = reason
+        for _, reason, record, key in left_alone:
+            if record is not None:
+                record.left_alone[key] = reason
         if journal.ran is not None:
             journal.ran.append(history)
         return results

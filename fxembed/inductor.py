@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from .lookup import TableBatchedLookup
-from .passes.effects import Effects, example, name_of, reshaped_in_place
+from .passes.effects import Effects
+from .passes.nodes import example, name_of, reshaped_in_place
 from .pipelining.stage import InputStage
 from .regrouping import Permute, Regroup
 from .sharding.lookup import wait_rows

@@ -208,6 +208,24 @@ def test_a_hook_on_one_of_two_repeats():
     check(forward, ids(5))
 
 
+@pytest.mark.parametrize(
+    "hooked",
+    [
+        lambda self, x: self.a(x),
+        lambda self, x: torch.cat([self.a(x), self.a(x % 2)], 1),
+        lambda self, x: torch.cat(torch.cat([self.a(x), self.a(x % 2)], 1).split(4, 1)[::-1], 1),
+    ],
+    ids=["lookup", "join", "regroup"],
+)
+def test_a_hook_on_a_result_that_the_loss_does_not_use_is_not_called(hooked):
+    def forward(self, x):
+        hooked(self, x).register_hook(lambda gradient: gradient * 3)
+        return self.b(x)
+
+    fused, (call,) = check(forward, ids(5))
+    assert call.names == ["a", "b"] and fused.a.weight.grad is None
+
+
 JOINED = {
     "cat": lambda self, x: torch.cat([self.a(x[:, 0]), self.narrow(x[:, 1]), self.bag(x)], dim=-1),
     "stack": lambda self, x: torch.stack([self.a(x[:, 0]), self.b(x[:, 1])], 1),

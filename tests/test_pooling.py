@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxembed
+from fxembed.kernels.interface import Pooling
 from fxembed.lookup import TableBatchedLookup
 
 from .helpers import Model, assert_close, assert_same, gradients, twins
@@ -28,7 +29,11 @@ def folded(forward, kernel="auto", device="cpu"):
         ids[1] = 0
         assert_same(plain, fused, ids)
     (call,) = calls
-    return next(lookup.summed for lookup in call.lookups if call.names[lookup.table] == "a")
+    return next(
+        lookup.summed or lookup.pooling == Pooling.SUM
+        for lookup in call.lookups
+        if call.names[lookup.table] == "a"
+    )
 
 
 def masked_mean(self, ids):
@@ -47,7 +52,15 @@ def by_repeated_mask(self, ids):
     return torch.sum(rows * mask.float(), dim=1, keepdim=False)
 
 
+def empty_bags_divided_by_zero(self, ids):
+    padding = ids == 0
+    return (self.a(ids).masked_fill(padding[..., None], 0).sum(1) / (~padding).sum(1, True)).nan_to_num()
+
+
 FOLDED = {
+    "masked_fill": empty_bags_divided_by_zero,
+    "negated": lambda self, ids: self.a(ids).masked_fill(~(ids != 0).unsqueeze(-1), 0.0).mean(1),
+    "where": lambda self, ids: torch.where(ids.ne(0)[..., None], self.a(ids), 0).sum(1),
     "sum": lambda self, ids: self.a(ids).sum(1),
     "mean": lambda self, ids: torch.mean(self.a(ids), dim=-2, keepdim=True).relu_(),
     "three axes": lambda self, ids: self.a(torch.stack([ids, ids.flip(0)], 1)).mean([2]),
@@ -105,6 +118,10 @@ def ids_changed_afterwards(self, ids):
 
 
 LEFT_ALONE = {
+    "filled with ones": lambda self, ids: self.a(ids).masked_fill((ids == 0)[..., None], 1).sum(1),
+    "all but padding filled": lambda self, ids: self.a(ids).masked_fill((ids != 0)[..., None], 0).sum(1),
+    "another id filled": lambda self, ids: self.a(ids).masked_fill((ids == 2)[..., None], 0).sum(1),
+    "filled by other ids": lambda self, ids: self.a(ids).masked_fill((ids // 2 == 0)[..., None], 0).sum(1),
     "over the batch": lambda self, ids: self.a(ids).sum(0),
     "over the width": lambda self, ids: self.a(ids).sum(-1),
     "everything": lambda self, ids: self.a(ids).sum(),

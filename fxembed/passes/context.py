@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import astuple, dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
@@ -16,15 +16,21 @@ from ..tables import Record, own_weight, register, table_modules, why_not_module
 _log = logging.getLogger(__name__)
 
 
+class Refusal(NamedTuple):
+    """Why a lookup is left alone."""
+
+    name: str  # of its table
+    reason: str
+    record: Record | None = None  # that is to be told, once the graph has run
+    key: Any = None  # in `Record.left_alone`
+
+
 @dataclass
 class Context:
     model: nn.Module | None = None  # gives tables their names
     kernel: str = "auto"
     tensors: dict[fx.Node, Tensor] = field(default_factory=dict)  # the real tensors behind placeholders
-    left_alone: dict[str, str] = field(default_factory=dict)  # a reason for each table's name
-    to_record: list[tuple[Record, Any, str]] = field(
-        default_factory=list
-    )  # the same, for `Record.left_alone`
+    left_alone: list[Refusal] = field(default_factory=list)
     notes: dict[str, str | None] = field(default_factory=dict)  # for the report, each with a stack trace
     # By a table's name: its weight, and the stack trace of its first lookup.
     lookups: dict[str, tuple[Tensor | None, str | None]] = field(default_factory=dict)
@@ -80,10 +86,17 @@ class Context:
             _log.info("%s", text)
         self.notes[text] = None if node is None else node.stack_trace
 
+    def note_regroup(self, outcome: Outcome) -> Outcome:
+        """Graphs of one model, such as for training and inference, share the entry of a regroup."""
+        return self.regroups.setdefault(astuple(outcome), outcome)
+
     def leave_alone(self, name: str, weight: Tensor | None, reason: str) -> None:
-        self.left_alone[name] = reason
-        if weight is not None and not self.why_not_owner(weight):  # the report asks the owner afresh
-            self.to_record.append((register(weight, name), (weight.device, weight.dtype), reason))
+        if weight is None or self.why_not_owner(weight):  # the report asks the owner afresh
+            self.left_alone.append(Refusal(name, reason))
+        else:
+            self.left_alone.append(
+                Refusal(name, reason, register(weight, name), (weight.device, weight.dtype))
+            )
 
 
 def context_of(gm: fx.GraphModule) -> Context:

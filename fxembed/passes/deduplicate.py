@@ -6,9 +6,10 @@ from typing import Any
 from torch import fx
 
 from .context import context_of
-from .effects import Effects, name_of
-from .join_outputs import JOINS, RESHAPES
+from .effects import Effects
+from .join_outputs import ON_THE_WAY
 from .lookups import find_lookups
+from .nodes import JOINS, is_hooked, name_of
 
 
 def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
@@ -27,14 +28,13 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
         if node in upstream:
             upstream.update(node.all_input_nodes)
     for node in effects.nodes:
-        if name_of(node) in RESHAPES | JOINS and downstream.intersection(node.all_input_nodes):
+        if name_of(node) in ON_THE_WAY | JOINS and downstream.intersection(node.all_input_nodes):
             downstream.add(node)
 
     first: dict[Hashable, fx.Node] = {}
     for node in effects.nodes:
         related = node.op != "placeholder" and (node in upstream or node in downstream)
-        hooked = any(name_of(user) == "register_hook" for user in node.users)
-        if related and not hooked and effects.is_stable(node) and not effects.escapes(node):
+        if related and not is_hooked(node) and effects.is_stable(node) and not effects.escapes(node):
             key = (effects.region[node], node.op, node.target, _key(node.args), _key(node.kwargs))
             if first.setdefault(key, node) is not node:
                 node.replace_all_uses_with(first[key])

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import itertools
-import operator
 from collections import defaultdict
 from typing import Any
 
@@ -14,6 +12,7 @@ from .context import context_of
 from .effects import Effects
 from .lateness import why_late
 from .lookups import Found, arguments, find_lookups
+from .nodes import add_module, hand_over, results_of
 
 
 def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
@@ -31,7 +30,7 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
             covered[found.node] = found
         else:
             context.leave_alone(found.name, found.weight, found.reason)
-    effects = Effects(gm, set(covered))
+    effects = Effects(gm, covered)
     order = effects.order()
 
     # Ids that can be sent a batch early must not wait for those that cannot.
@@ -39,13 +38,11 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
     depth: dict[fx.Node, int] = {}  # the most lookups on any path to a node, itself included
     groups: dict[Any, list[Found]] = defaultdict(list)
     for node in effects.nodes:
-        depth[node] = max((depth[before] for before in order.predecessors(node)), default=0) + (
-            node in covered
-        )
-        if node in covered and (weight := covered[node].weight) is not None:
-            found = covered[node]
-            waits = any(source in late for source in (found.ids, found.offsets, found.weights))
-            groups[depth[node], effects.region[node], weight.device, weight.dtype, waits].append(found)
+        depth[node] = max((depth[before] for before in order.predecessors(node)), default=0)
+        if (lookup := covered.get(node)) and (weight := lookup.weight) is not None:
+            depth[node] += 1
+            waits = any(source in late for source in (lookup.ids, lookup.offsets, lookup.weights))
+            groups[depth[node], effects.region[node], weight.device, weight.dtype, waits].append(lookup)
 
     for group in list(groups.values())[1:]:
         context.note(
@@ -88,14 +85,13 @@ def _replace(gm: fx.GraphModule, group: list[Found], kernel: str) -> None:
         [Output((at,)) for at in range(len(group))],
         kernel,
     )
-    name = next(name for n in itertools.count() if not hasattr(gm, name := f"batched_lookup_{n}"))
-    gm.add_submodule(name, module)
+    name = add_module(gm, "batched_lookup", module)
     # Read afresh, since a lookup's ids may be the result of a group that has been replaced by now.
     current = [arguments(found.node) for found in group]
     with gm.graph.inserting_before(group[0].node):
         inputs = ([given.get(key) for given in current] for key in ("input", "offsets", "per_sample_weights"))
         call = gm.graph.call_module(name, ([found.table for found in tables.values()], *inputs))
-        results = [gm.graph.call_function(operator.getitem, (call, at)) for at in range(len(group))]
+        results = results_of(call, len(group))
     for found, result in zip(group, results):
-        found.node.replace_all_uses_with(result, propagate_meta=True)
+        hand_over(found.node, result)
         gm.graph.erase_node(found.node)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from ..history import source_in
-from ..torch_internals import is_random, tree_leaves
+from ..torch_internals import tree_leaves
 from .context import Context
-from .effects import Effects, example, name_of
+from .effects import Effects
+from .nodes import name_of, tensors_of
+from .purity import draws_random_numbers
 
 
 def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[fx.Node, str]:
@@ -19,13 +21,9 @@ def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[f
     `routes` read their tables' shapes, not their values.
     """
     late: dict[fx.Node, str] = {}
-    spoiled: dict[Hashable, str] = {}  # memory that is written to, once a late node has had to do with it
+    spoiled = _changed_for_good(effects)  # also memory that is written to, once a late node has used it
     barrier, autocasts = None, 0
     grad_mode = first_grad_mode = torch.is_grad_enabled()
-    for node in effects.nodes:
-        if node.op != "placeholder" and node not in effects.pure and not effects.writes_own_memory(node):
-            for place in effects.contested(node) & effects.outside:
-                spoiled.setdefault(place, f"a tensor that is changed in place by {_located(node)}")
     for before, node in zip([None, *effects.nodes], effects.nodes):
         name = name_of(node)
         if name == "_set_grad_enabled":
@@ -53,23 +51,33 @@ def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[f
         elif node in routes:
             if grad_mode != first_grad_mode:
                 late[node] = "another grad mode than the model is called in"
-        elif (node.op != "call_function" and node.op != "call_method") or "embedding" in name:
-            late[node] = "an earlier lookup"
-        elif node not in effects.pure and not effects.writes_own_memory(node):
-            what = (
-                "draws random numbers"
-                if hasattr(torch.ops.aten, name) and is_random(name)
-                else "may have a side effect"
-            )
-            late[node] = f"{_located(node)}, which {what}"
-        elif autocasts and any(
-            isinstance(t, Tensor) and t.is_floating_point() for t in tree_leaves(example(node))
-        ):
-            late[node] = f"{_located(node)}, which runs under autocast"
+        elif reason := _why_late_itself(effects, node, autocasts > 0):
+            late[node] = reason
         if node in late and node.op != "placeholder":
             for place in effects.contested(node):
                 spoiled.setdefault(place, late[node])
     return late
+
+
+def _changed_for_good(effects: Effects) -> dict[Hashable, str]:
+    """The caller's and the model's memory that the graph writes to."""
+    places: dict[Hashable, str] = {}
+    for node in effects.nodes:
+        if node not in effects.pure and not effects.writes_own_memory(node):
+            for place in effects.contested(node) & effects.outside:
+                places.setdefault(place, f"a tensor that is changed in place by {_located(node)}")
+    return places
+
+
+def _why_late_itself(effects: Effects, node: fx.Node, under_autocast: bool) -> str | None:
+    if node.op not in ("call_function", "call_method") or "embedding" in name_of(node):
+        return "an earlier lookup"
+    if node not in effects.pure and not effects.writes_own_memory(node):
+        what = "draws random numbers" if draws_random_numbers(node) else "may have a side effect"
+        return f"{_located(node)}, which {what}"
+    if under_autocast and any(tensor.is_floating_point() for tensor in tensors_of(node)):
+        return f"{_located(node)}, which runs under autocast"
+    return None
 
 
 def _located(node: fx.Node) -> str:

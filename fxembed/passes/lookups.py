@@ -17,7 +17,7 @@ from ..lookup import why_not_inputs
 from ..tables import why_not_options, why_not_weight
 from ..torch_internals import is_fake
 from .context import Context
-from .effects import example
+from .nodes import example
 from .spell_out import spell_out
 
 

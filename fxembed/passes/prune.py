@@ -3,9 +3,8 @@ from __future__ import annotations
 from torch import fx
 
 from ..pruning import lookup as steps
-from ..sharding.tensor import Sharded
 from .context import context_of
-from .shard import batched_calls, expand
+from .shard import expand, sharded_calls
 
 
 def prune(gm: fx.GraphModule) -> fx.GraphModule:
@@ -16,10 +15,8 @@ def prune(gm: fx.GraphModule) -> fx.GraphModule:
 
     Left to the `shard` pass: tables that ranks share, whose ids are mapped where they arrive. It always runs.
     """
-    context = context_of(gm)
-    for node in batched_calls(gm):
-        weights = [weight for weight in map(context.tensors.get, node.args[0]) if isinstance(weight, Sharded)]
-        if weights and not any(weight.table.is_shared for weight in weights):
+    for node, weights in sharded_calls(gm, context_of(gm)):
+        if not any(weight.table.is_shared for weight in weights):
             expand(gm, node, "check_ids", steps.CheckIds, [(steps.map_ids,), (steps.look_up_rows,)])
     gm.recompile()
     return gm

@@ -9,7 +9,9 @@ from torch import fx
 
 from ..convert import read_entries, td_to_kjt, unpack_entries
 from ..jagged import Jagged, split_keys
-from .effects import Effects, is_check, name_of
+from .effects import Effects
+from .nodes import name_of
+from .purity import is_check
 
 
 def read_features(gm: fx.GraphModule) -> fx.GraphModule:
@@ -21,7 +23,9 @@ def read_features(gm: fx.GraphModule) -> fx.GraphModule:
     The features of a `KeyedJagged` that came ready-made become views, from one `split_keys`. Left
     alone: features that are written to or returned, since those must be copies.
     """
-    effects = Effects(gm, set())
+    if not any(_is_operator(node, "select_key") or node.target is td_to_kjt for node in gm.graph.nodes):
+        return gm
+    effects = Effects(gm)
     groups: dict[Any, list[fx.Node]] = defaultdict(list)
     for node in effects.nodes:
         if _is_operator(node, "select_key") and effects.is_stable(node) and not effects.escapes(node):
@@ -61,14 +65,12 @@ def _joined_from(selection: fx.Node, effects: Effects) -> fx.Node | None:
 
 
 def _replace(gm: fx.GraphModule, selections: list[fx.Node], joined: fx.Node | None) -> None:
-    choices = [node.args[5] for node in selections]
+    places = [node.args[5] for node in selections]
     if joined is None:
-        call, places = (
-            gm.graph.call_function(split_keys, (*selections[0].args[:5], choices)),
-            range(len(choices)),
-        )
+        call = gm.graph.call_function(split_keys, (*selections[0].args[:5], places))
+        places = list(range(len(places)))
     else:
-        call, places = gm.graph.call_function(unpack_entries, joined.args), choices  # type: ignore[assignment]
+        call = gm.graph.call_function(unpack_entries, joined.args)
     for node, place in zip(selections, places):
         stale = node.args[1]
         node.target, node.args = operator.getitem, (call, place)

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import fx, nn
@@ -8,8 +8,9 @@ from torch import fx, nn
 from ..lookup import TableBatchedLookup
 from ..sharding import lookup as steps
 from ..sharding.tensor import Sharded
-from .context import context_of
+from .context import Context, context_of
 from .lookups import arguments, find_lookups
+from .nodes import calls_of
 
 
 def shard(gm: fx.GraphModule) -> fx.GraphModule:
@@ -25,14 +26,11 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     context = context_of(gm)
     if not any(isinstance(tensor, Sharded) for tensor in context.tensors.values()):
         return gm
-    for node in batched_calls(gm):
-        if weights := [
-            weight for weight in map(context.tensors.get, node.args[0]) if isinstance(weight, Sharded)
-        ]:
-            mapping = [(steps.map_ids,)] if any(weight.table.pruned for weight in weights) else []
-            start = [(steps.send_ids, False), (steps.wait_ids,), *mapping]
-            rest = [(steps.look_up_shards,), (steps.send_rows,), (steps.wait_rows, node.args[0])]
-            expand(gm, node, "route_ids", steps.RouteIds, [*start, *rest])
+    for node, weights in sharded_calls(gm, context):
+        mapping = [(steps.map_ids,)] if any(weight.table.pruned for weight in weights) else []
+        start = [(steps.send_ids, False), (steps.wait_ids,), *mapping]
+        rest = [(steps.look_up_shards,), (steps.send_rows,), (steps.wait_rows, node.args[0])]
+        expand(gm, node, "route_ids", steps.RouteIds, [*start, *rest])
     for found in find_lookups(gm, context):
         if isinstance(found.weight, Sharded):
             node, given, lookup = found.node, arguments(found.node), found.lookup
@@ -43,9 +41,12 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     return gm
 
 
-def batched_calls(gm: fx.GraphModule) -> list[Any]:
-    nodes = gm.graph.find_nodes(op="call_module")
-    return [node for node in nodes if isinstance(gm.get_submodule(node.target), TableBatchedLookup)]
+def sharded_calls(gm: fx.GraphModule, context: Context) -> Iterator[tuple[Any, list[Sharded]]]:
+    """The batched calls that have sharded or pruned weights, each with those."""
+    for node in calls_of(gm, TableBatchedLookup):
+        weights = map(context.tensors.get, node.args[0])
+        if sharded := [weight for weight in weights if isinstance(weight, Sharded)]:
+            yield node, sharded
 
 
 def expand(

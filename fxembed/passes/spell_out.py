@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from ..tables import TableModule, own_weight, why_not_module
 from .context import Context
-from .effects import example, name_of
+from .nodes import example, name_of
 
 _MODES = ("sum", "mean", "max")
 

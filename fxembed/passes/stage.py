@@ -13,8 +13,9 @@ from ..pruning.lookup import CheckIds
 from ..sharding.lookup import RouteIds
 from ..tables import Record, register
 from .context import context_of
-from .effects import Effects, example
+from .effects import Effects
 from .lateness import why_late
+from .nodes import calls_of, example
 from .schedule import exchanges
 
 
@@ -30,15 +31,11 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     context = context_of(gm)
     if context.to_stage is not gm.graph:
         return gm
-    calls = {
-        node: module
-        for node in gm.graph.find_nodes(op="call_module")
-        if isinstance(module := gm.get_submodule(node.target), TableBatchedLookup | RouteIds | CheckIds)
-    }
+    calls = calls_of(gm, TableBatchedLookup | RouteIds | CheckIds)
     if not calls:
         return gm
     routes = {node for node, module in calls.items() if isinstance(module, RouteIds)}
-    effects = Effects(gm, set(calls))
+    effects = Effects(gm, calls)
     late, units = why_late(effects, context, routes), exchanges(gm)
     free = (unit for unit in units if unit[0] in routes and unit[0] not in late)
     first: list[Any] = next(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..torch_internals import operator_name, was_written
-from .effects import example, name_of
+from ...torch_internals import operator_name, was_written
+from ..nodes import example, name_of
 
 # The first argument of each is the tensor or tensors to regroup, and the others give the order.
 _PERMUTES = {"fbgemm::permute_multi_embedding", "fbgemm::regroup_keyed_tensor"} | {

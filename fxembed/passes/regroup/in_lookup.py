@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import fx
 
-from ..call import Axis, Output
-from ..regrouping import tie
-from ..torch_internals import size_hint
-from .effects import example
-from .regroup_chains import Chain, Chains, row_shape
+from ...call import Axis, Output
+from ...regrouping import tie
+from ...torch_internals import size_hint
+from ..nodes import example, results_of
+from ..outputs import add_output, lookup_behind, repeat_lookups
+from .chains import Chain, Chains, row_shape, sources_of
 
 # Looking an id up once more costs as much as a node takes to copy this many rows, roughly.
 _COPIES_PER_ID = 4
@@ -31,21 +31,15 @@ class Layout(NamedTuple):
 
 def call_of(chains: Chains, source: fx.Node, lead: int) -> Any:
     """The batched call, if the source is one lookup's result, and could as well be written elsewhere."""
-    call: Any = source.args[0] if source.target is operator.getitem else None
-    if call not in chains.calls or chains.calls[call].outputs[source.args[1]].shape is not None:  # type: ignore[index]
+    if lookup_behind(source) is None or example(source).dim() <= lead:
         return None
-    free = (
-        example(source).dim() > lead
-        and not chains.is_watched(source)
-        and not chains.is_written(source, source)
-    )
-    return call if free else None
+    return None if chains.is_watched(source) or chains.is_written(source, source) else source.args[0]
 
 
 def lay_out(chains: Chains, group: Sequence[Chain], spent: Collection[fx.Node]) -> Layout | str:
     """The layout, or why there is none. `spent` are the sources that only these chains use."""
     lead, root = group[0].lead, group[0].root
-    sources = list(dict.fromkeys(source for chain in group for source in chain.sources))
+    sources = sources_of(group)
     call, *others = {call_of(chains, source, lead) for source in sources}
     if call is None or others:
         return "its columns do not all come straight from one batched call"
@@ -83,15 +77,14 @@ def write_layout(gm: fx.GraphModule, group: Sequence[Chain], layout: Layout) -> 
     """Add the layout to its call, and return what stands for each root."""
     lead, (outputs, reach) = group[0].lead, layout
     shapes = [row_shape(chain.root, lead) for chain in group]
-    results = [add_output(gm, held, lead, shape) for held, shape in zip(outputs, shapes)]
-    results += [add_output(gm, held, lead) for held in outputs[len(group) :]]
+    results = [side_by_side(held, lead, shape) for held, shape in zip(outputs, shapes)]
+    results += [side_by_side(held, lead) for held in outputs[len(group) :]]
     if all(reached == set(held) for held, reached in zip(outputs, reach)):
         return results[: len(group)]
     bit = {source: 1 << at for at, source in enumerate(dict.fromkeys(s for held in outputs for s in held))}
     holds, reached = ([sum(bit[s] for s in set(sources)) for sources in sets] for sets in layout)
     with gm.graph.inserting_before(results[0].next):  # each later one went in before it
-        tied = gm.graph.call_function(tie, (results, holds, reached))
-        return [gm.graph.call_function(operator.getitem, (tied, at)) for at in range(len(group))]
+        return results_of(gm.graph.call_function(tie, (results, holds, reached)), len(group))
 
 
 def by_reach(group: Sequence[Chain], sources: Sequence[fx.Node]) -> list[list[fx.Node]]:
@@ -102,50 +95,22 @@ def by_reach(group: Sequence[Chain], sources: Sequence[fx.Node]) -> list[list[fx
     return list(sets.values())
 
 
-def add_output(
-    gm: fx.GraphModule, sources: Sequence[fx.Node], lead: int, shape: Sequence[int] | None = None
-) -> fx.Node:
-    """A new output of the sources' call, which has each of them looked up once more, side by side."""
-    call: Any = sources[0].args[0]
-    module: Any = gm.get_submodule(call.target)
+def side_by_side(sources: Sequence[fx.Node], lead: int, shape: Sequence[int] | None = None) -> fx.Node:
+    """A new output of the sources' call, which has each of them looked up once more."""
+    call = sources[0].args[0]
     shape = shape or [sum(math.prod(row_shape(source, lead)) for source in sources)]
-    chosen = [module.outputs[source.args[1]].lookups[0] for source in sources]
-    added = tuple(range(len(module.lookups), len(module.lookups) + len(chosen)))
-    module.lookups = [*module.lookups, *(module.lookups[at] for at in chosen)]
-    module.outputs = [*module.outputs, Output(added, (*map(Axis, range(lead)), *shape), lead)]
-    call.args = (call.args[0], *([*given, *(given[at] for at in chosen)] for given in call.args[1:]))
-    with gm.graph.inserting_after(call):
-        result = gm.graph.call_function(operator.getitem, (call, len(module.outputs) - 1))
+    repeats = repeat_lookups(call, list(map(lookup_behind, sources)))
+    result = add_output(call, Output(repeats, (*map(Axis, range(lead)), *shape), lead))
     like, trained = example(sources[0]), any(example(source).requires_grad for source in sources)
     with like.fake_mode:
         result.meta["example_value"] = like.new_empty([*like.shape[:lead], *shape], requires_grad=trained)
     return result
 
 
-def drop_lookups(gm: fx.GraphModule, sources: Collection[fx.Node]) -> None:
-    """Take results that nothing uses any more out of their calls, and their lookups with them."""
-    calls: dict[Any, set[Any]] = defaultdict(set)
-    for source in sources:
-        calls[source.args[0]].add(source.args[1])
-        gm.graph.erase_node(source)
-    for call, dropped in calls.items():
-        module: Any = gm.get_submodule(call.target)
-        outputs = {at: output for at, output in enumerate(module.outputs) if at not in dropped}
-        kept = sorted(at for output in outputs.values() for at in output.lookups)
-        lookup_at, output_at = ({old: new for new, old in enumerate(olds)} for olds in (kept, outputs))
-        module.lookups = [module.lookups[at] for at in kept]
-        module.outputs = [
-            o._replace(lookups=tuple(lookup_at[at] for at in o.lookups)) for o in outputs.values()
-        ]
-        call.args = (call.args[0], *([given[at] for at in kept] for given in call.args[1:]))
-        for user in list(call.users):
-            user.update_arg(1, output_at[user.args[1]])
-
-
 def _work(chains: Chains, source: fx.Node, lead: int) -> float:
     """The elements that a lookup reads for each row of the batch."""
     call: Any = source.args[0]
-    ids = example(call.args[1][chains.calls[call].outputs[source.args[1]].lookups[0]])  # type: ignore[index]
+    ids = example(call.args[1][lookup_behind(source)])
     count, bags = size_hint(ids.numel()), size_hint(math.prod(example(source).shape[:-1]))
     return len(chains.span(source, lead)) * (
         max(count / bags, 1) if count is not None and bags else _UNKNOWN_BAG

@@ -6,10 +6,11 @@ The chain's own operators are run on small tensors of column numbers, so every s
 from __future__ import annotations
 
 import bisect
+import heapq
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,30 +18,31 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from ..kernels.interface import TABLE_DTYPES
-from ..lookup import TableBatchedLookup
-from ..regrouping import permuted_columns
-from ..torch_internals import is_fake, tree_leaves
-from .effects import Effects, example, name_of, reshaped_in_place
-from .join_outputs import JOINS
-from .regroup_fbgemm import CONSTANTS, constant_order, is_permute
+from ...kernels.interface import TABLE_DTYPES
+from ...lookup import TableBatchedLookup
+from ...regrouping import permuted_columns
+from ...torch_internals import is_fake, tree_leaves
+from ..effects import Effects
+from ..nodes import (
+    CASTS,
+    JOINS,
+    RESHAPES,
+    SHAPE_QUERIES,
+    calls_of,
+    example,
+    joined_axis,
+    name_of,
+    reshaped_in_place,
+)
+from .fbgemm import CONSTANTS, constant_order, is_permute
 
-CUTS = {"getitem", "slice", "select", "narrow", "split", "split_with_sizes", "tensor_split", "hsplit"} | {
-    "chunk", "unbind", "transpose", "permute",
+CUTS = {
+    "getitem", "slice", "select", "narrow", "split", "split_with_sizes", "tensor_split", "hsplit", "chunk",
+    "unbind", "transpose", "permute",
 }  # fmt: skip
-_RESHAPES = {
-    "view",
-    "reshape",
-    "flatten",
-    "unflatten",
-    "squeeze",
-    "unsqueeze",
-    "contiguous",
-    "clone",
-    "alias",
-}
-_CASTS = {"to", "_to_copy", "type", "float", "half", "bfloat16"}
-_REMOVABLE = CUTS | _RESHAPES | _CASTS | JOINS | CONSTANTS | {"size", "dim", "numel", "sym_size"}
+_RESHAPES = RESHAPES | {"clone", "alias"}
+_STEPS = CUTS | _RESHAPES | CASTS | JOINS
+_REMOVABLE = _STEPS | CONSTANTS | SHAPE_QUERIES
 _MOST_COLUMNS = 1 << 20
 
 
@@ -65,10 +67,7 @@ class Chains(Effects):
     """The chains of one graph as it stood. They begin anew at the nodes in `opaque`."""
 
     def __init__(self, gm: fx.GraphModule, opaque: Collection[fx.Node]) -> None:
-        modules = gm.graph.find_nodes(op="call_module")
-        self.calls = {
-            n: m for n in modules if isinstance(m := gm.get_submodule(n.target), TableBatchedLookup)
-        }
+        self.calls = calls_of(gm, TableBatchedLookup)
         super().__init__(gm, {*self.calls, *filter(is_permute, gm.graph.nodes)})
         self.position = {node: at for at, node in enumerate(self.nodes)}
         self._opaque, self._reshaped = opaque, reshaped_in_place(gm)
@@ -83,6 +82,10 @@ class Chains(Effects):
                     self._writes[place].append(self.position[node])
             if node.op == "output" or name_of(node) in ("register_hook", "retain_grad", "grad", "backward"):
                 self._watched.update(id(example(n)) for n in node.all_input_nodes)
+        self._idle: set[fx.Node] = set()  # what nothing needs even now
+        for node in reversed(self.nodes):
+            if self._idle.issuperset(node.users) and self._is_removable(node):
+                self._idle.add(node)
 
     def describe(self, root: fx.Node) -> Chain | None:
         """The chain that ends in a join, or in a cast of one."""
@@ -121,18 +124,36 @@ class Chains(Effects):
         """Whether its gradient can be seen, so that nothing may bypass it."""
         return id(example(node)) in self._watched
 
-    def unneeded(self, chains: dict[fx.Node, Chain]) -> dict[fx.Node, None]:
-        """What nothing would need if these roots were made straight from their sources, last first."""
-        dead: dict[fx.Node, None] = {}
+    def unneeded(self, chains: dict[fx.Node, Chain]) -> set[fx.Node]:
+        """What nothing would need if these roots were made straight from their sources."""
+        dead, seen = set(self._idle), set(chains)
         sources: set[fx.Node] = set()
-        for node in reversed(self.nodes):
-            removable = (node in self.pure and name_of(node) in _REMOVABLE) or is_permute(node)
-            unused = all(user in dead or user in chains for user in node.users)
-            if unused and node not in sources and (removable or name_of(node) == "kt_regroup_arguments"):
-                dead[node] = None
+        waiting = sorted(-self.position[root] for root in chains)  # a heap, with the last node on top
+        while waiting:
+            node = self.nodes[-heapq.heappop(waiting)]
+            unused = node not in sources and all(user in dead or user in chains for user in node.users)
+            if unused and self._is_removable(node):
+                dead.add(node)
             elif node in chains:
                 sources.update(chains[node].sources)
+            else:
+                continue
+            for before in node.all_input_nodes:
+                if before not in seen and before in self.position:
+                    seen.add(before)
+                    heapq.heappush(waiting, -self.position[before])
         return dead
+
+    def erase(self, nodes: Collection[fx.Node]) -> None:
+        self._idle.difference_update(nodes)
+        for node in sorted(nodes, key=self.position.__getitem__, reverse=True):
+            node.graph.erase_node(node)
+
+    def _is_removable(self, node: fx.Node) -> bool:
+        name = name_of(node)
+        return (
+            (node in self.pure and name in _REMOVABLE) or is_permute(node) or name == "kt_regroup_arguments"
+        )
 
     def _lead(self, node: fx.Node) -> int:
         """How many axes come before the one that is joined. 0 if it is no join."""
@@ -146,9 +167,7 @@ class Chains(Effects):
             return self._lead(inner)
         if name not in JOINS:
             return int(is_join(node))
-        dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", node.kwargs.get("axis", 0))
-        dim = min(1, value.dim() - 1) if name == "hstack" else dim
-        lead = dim % value.dim() if isinstance(dim, int) else 0
+        lead = joined_axis(node) or 0
         while lead > 1 and statically_known_true(value.shape[lead - 1] == 1):
             lead -= 1
         return lead
@@ -169,9 +188,8 @@ class Chains(Effects):
     def _trace(self, node: fx.Node, lead: int, root: fx.Node) -> _Traced | None:
         if (key := (node, lead, self.region[root], example(root).dtype)) not in self._traced:
             fits, traced = self._fits(node, lead), None
-            if (fits or isinstance(example(node), list | tuple)) and self._can_bypass(
-                node, self.region[root]
-            ):
+            may_be_step = fits or isinstance(example(node), list | tuple)
+            if may_be_step and self._can_bypass(node, self.region[root]):
                 traced = self._step(node, lead, root)
             if fits and not traced:
                 span = self.span(node, lead)
@@ -181,12 +199,9 @@ class Chains(Effects):
         return self._traced[key]
 
     def _can_bypass(self, node: fx.Node, region: int) -> bool:
-        if (
-            node in self._opaque
-            or node not in self.pure
-            or self.region[node] != region
-            or self.is_watched(node)
-        ):
+        if node in self._opaque or self.is_watched(node):
+            return False
+        if node not in self.pure or self.region[node] != region:
             return False
         inputs = node.all_input_nodes
         # A view shows its source as it is when read. A copy stands for its source only while neither changes.
@@ -196,7 +211,7 @@ class Chains(Effects):
     def _step(self, node: fx.Node, lead: int, root: fx.Node) -> _Traced | None:
         """The node's numbers from those of its inputs, if it only moves columns within each row."""
         name, value = name_of(node), example(node)
-        if not (name in CUTS | _RESHAPES | _CASTS | JOINS or is_permute(node)):
+        if not (name in _STEPS or is_permute(node)):
             return None
         inputs = tree_leaves(node.args[0] if node.args else node.kwargs.get("tensors"))
         parts = [isinstance(n, fx.Node) and self._trace(n, lead, root) for n in inputs]
@@ -209,7 +224,7 @@ class Chains(Effects):
             return None
         if result.dtype != example(root).dtype and any(tensor.dtype != result.dtype for tensor in given):
             return None  # two casts in a row are not one
-        if name in _RESHAPES | _CASTS:
+        if name in _RESHAPES | CASTS:
             if name in _RESHAPES and given[0].dtype != value.dtype:  # `view(dtype)`
                 return None
             numbers = traced[inputs[0]].numbers.reshape((2,) * lead + row_shape(node, lead))
@@ -228,12 +243,16 @@ class Chains(Effects):
         return _Traced(numbers, list(traced))
 
 
+def sources_of(group: Iterable[Chain]) -> list[fx.Node]:
+    return list(dict.fromkeys(source for chain in group for source in chain.sources))
+
+
 def is_join(node: fx.Node) -> bool:
     return name_of(node) in JOINS or is_permute(node.args[0] if node.target is operator.getitem else node)
 
 
 def is_cast(node: fx.Node) -> bool:
-    source = example(node.args[0]) if name_of(node) in _CASTS and node.args else None
+    source = example(node.args[0]) if name_of(node) in CASTS and node.args else None
     return isinstance(source, Tensor) and source.dtype != getattr(example(node), "dtype", source.dtype)
 
 
