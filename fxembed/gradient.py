@@ -67,10 +67,16 @@ class Held:
     def values(self) -> list[Tensor]:
         return [gradients.of(index) for gradients, index in self.pieces]
 
-    def live_pieces(self) -> list[Piece] | None:
-        """The gradient as pieces for an update kernel, or None if it has become a dense matrix."""
+    def live_pieces(self, as_sparse: bool = False) -> list[Piece] | None:
+        """The gradient as pieces for an update kernel, or None if it has become a dense matrix.
+
+        `as_sparse`: of such a matrix, take the rows that were looked up.
+        """
         if self.formed is None:
             return self.pieces
+        if as_sparse and not self.formed.is_sparse:
+            offsets = torch.arange(len(ids := self.ids().unique()) + 1, device=self.device)
+            return [_piece(self, ids, offsets, None, self.formed[ids].float())]
         if not self.formed.is_sparse or self.formed.sparse_dim() != 1:
             return None
         (ids,), values = torch_internals.sparse_parts(self.formed)

@@ -129,8 +129,9 @@ def _update_tables(optimizer: Optimizer) -> None:
         if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
             why = "the optimizer is differentiable, or lists a parameter twice"
         for p in parameters:
-            gradient = local_of(p.grad)
-            if why or type(gradient) is not RowGradient or (pieces := gradient.held.live_pieces()) is None:
+            gradient, as_sparse = local_of(p.grad), type(optimizer) is SparseAdam  # a shard's forms densely
+            held = gradient.held if type(gradient) is RowGradient else None
+            if why or held is None or (pieces := held.live_pieces(as_sparse)) is None:
                 others.append((p, why))
             elif why_not_state := _why_not_state(
                 p, gradient.held, state := optimizer.state.get(p), optimizer

@@ -135,6 +135,17 @@ def sparse_tables(rank):
     plain, model = pair(mixed(3) | {"user": "row_wise", "wide": "table_wise"}, lambda: Ranker(sparse=True))
     assert_trains_alike(plain, model, lambda p: optim.SparseAdam(p[:5], 0.01, eps=1e-3))
     assert_trains_alike(plain, model)
+    assert_trains_alike(plain, model, reading_gradients)
+
+
+def reading_gradients(parameters):
+    def read(*_):
+        for weight in parameters[:5]:
+            weight.grad.clone()
+
+    optimizer = optim.SparseAdam(parameters[:5], 0.01, eps=1e-3)
+    optimizer.register_step_pre_hook(read)
+    return optimizer
 
 
 def test_sparse_tables():
