@@ -22,6 +22,7 @@ class Writer(Program):
         super().__init__(random)
         self.on_ranks = on_ranks
         self.ids, self.lookups, self.jagged = [], [], None  # variables, expressions, and a variable
+        self.broken = False  # whether there may be a graph break so far
         self.dtypes = ["float32"] * 3 + ["float64"] * (self.chance(0.05) and not on_ranks)
         if self.chance(0.12):
             self.dtypes = [self.pick("bfloat16", "float16"), *["float32"] * self.chance(0.5)]
@@ -241,7 +242,7 @@ def _in_another_mode(p):
 
 def _hook(p):
     name = p.feature()
-    if p[name].requires_grad:
+    if p[name].requires_grad and not p.broken:  # a result of an earlier graph may give its hook None
         p.add(f"if {name}.requires_grad:\n    {name}.register_hook(lambda g: g * 2)")
         p.let(f"{name} + 1")
 
@@ -252,12 +253,13 @@ def _branch(p):
     test = p.pick(
         "dense.sum() > 0", f"ids[:, {FIELDS - 1}].sum().item() % 2", "self.training", "len(ids) > 3"
     )
-    expression = p.pick(*p.lookups)
+    expression, p.broken = p.pick(*p.lookups), True
     other = p.pick(f"({expression}).cos()", f"({expression}).detach()")
     p.let(expression, form=f"if {test}:\n    {{name}} = {{expression}}\nelse:\n    {{name}} = {other}")
 
 
 def _graph_break(p):
+    p.broken = True
     p.add("dense.sum().tolist()" if p.chance(0.5) else "torch.compiler.disable(len)(ids)")
 
 
