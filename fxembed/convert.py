@@ -29,7 +29,7 @@ def td_to_kjt(
     A feature is a jagged nested tensor, a `JaggedTensor`, or a dense tensor with one id or one row of
     ids for each sample. A nested key is named with dots, as in "user.history".
 
-    keys: the features to take. By default, every entry that holds integers, in the batch's order.
+    keys: the features to take. By default, every entry of int32 or int64, in the batch's order.
     weights: for a feature, the key of its per-sample weights. A `JaggedTensor` brings its own. If any
         feature has weights, those without get ones.
     """
@@ -46,6 +46,8 @@ def read_entries(
     batch: Any, keys: Sequence[Key] | None, weights: Mapping[Key, Key] | None
 ) -> tuple[list[str], list[Entry], list[Tensor | None]]:
     """Each feature's name, tensors and weights, checked as far as shapes allow."""
+    if not _is_container(batch):
+        raise TypeError(f"td_to_kjt takes a TensorDict or a dict, but got {type(batch).__name__}.")
     if isinstance(keys, str):
         raise TypeError(f"keys is a list of keys. For one, write [{keys!r}].")
     found = _leaves(batch, "") if keys is None else [(_name(key), _get(batch, key)) for key in keys]
@@ -77,14 +79,14 @@ def read_entries(
         entries.append(entry)
         entry_weights.append(weight)
     if not names:
-        raise ValueError("There is no feature to convert: no key was given, or no entry holds integers.")
+        raise ValueError("There is no feature to convert: no key was given, or no entry is int32 or int64.")
     if weight_keys:
         raise KeyError(f"weights names {list(weight_keys)}, which are not among the features {names}.")
     return names, entries, entry_weights
 
 
 def _name(key: Key) -> str:
-    return key if isinstance(key, str) else ".".join(key)
+    return key if isinstance(key, str) else ".".join(key) if isinstance(key, (tuple, list)) else str(key)
 
 
 def _is_container(value: Any) -> bool:
@@ -94,7 +96,7 @@ def _is_container(value: Any) -> bool:
 def _leaves(batch: Any, prefix: str) -> list[tuple[str, Any]]:
     leaves = []
     for key, value in batch.items():
-        name = prefix + (key if isinstance(key, str) else _name(key) if isinstance(key, tuple) else str(key))
+        name = prefix + _name(key)
         if _is_container(value):
             leaves += _leaves(value, f"{name}.")
         else:
@@ -104,7 +106,7 @@ def _leaves(batch: Any, prefix: str) -> list[tuple[str, Any]]:
 
 def _get(batch: Any, key: Key) -> Any:
     value = batch.get(key, None)
-    if value is None:
+    if value is None and isinstance(key, (str, tuple, list)):
         value = batch
         for part in key.split(".") if isinstance(key, str) else key:
             value = value.get(part, None) if _is_container(value) else None

@@ -62,11 +62,14 @@ class KeyedJagged:
     ) -> None:
         self._keys, self._values, self._weights = list(keys), values, weights
         self._lengths, self._offsets = lengths, offsets
-        self._order = None if torch.compiler.is_compiling() else key_order(tuple(keys))
-        if len(set(keys)) < len(keys):
-            raise ValueError(f"Keys must be distinct, but got {self._keys}.")
+        self._order = _order_of(self._keys)
+        if isinstance(keys, str) or len(set(keys)) < len(keys):
+            raise ValueError(f"Keys must be a list of distinct names, but got {keys!r}.")
         if lengths is None and offsets is None:
-            raise ValueError("KeyedJagged needs lengths or offsets.")
+            raise ValueError("KeyedJagged needs lengths= or offsets=.")
+        for name, given in (("values", values), ("lengths", lengths), ("offsets", offsets)):
+            if given is not None and not (isinstance(given, Tensor) and given.dim() == 1):
+                raise TypeError(f"KeyedJagged needs its {name} as a 1-D tensor.")
         if self._bags() != self.stride() * len(keys):
             raise ValueError(f"{self._bags()} lengths do not divide among the {len(keys)} keys {self._keys}.")
         if weights is not None and weights.shape != values.shape:
@@ -75,7 +78,7 @@ class KeyedJagged:
     @classmethod
     def from_torchrec(cls, kjt: Any) -> KeyedJagged:
         """Shares its tensors with the `KeyedJaggedTensor`."""
-        if kjt.variable_stride_per_key() or kjt.inverse_indices_or_none() is not None:
+        if not has_one_batch_size(kjt):
             raise ValueError("KeyedJagged needs the same batch size for every key.")
         return cls(
             kjt.keys(), kjt.values(), kjt.weights_or_none(), kjt.lengths_or_none(), kjt.offsets_or_none()
@@ -106,22 +109,24 @@ class KeyedJagged:
 
     def stride(self) -> int:
         """The batch size."""
-        return self._bags() // max(len(self._keys if self._order is None else self._order[0]), 1)
+        return self._bags() // max(len(self._known_keys()), 1)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._known_keys()
 
     def __getitem__(self, key: str) -> Jagged:
         """A copy of one feature."""
-        keys, positions = (self._keys, None) if self._order is None else self._order
+        keys, positions = self._known_keys(), None if self._order is None else self._order[1]
         if key not in keys:
             raise KeyError(f"There is no feature {key!r}, only {self._keys}.")
         inputs = (self._values, self.lengths(), self._weights, positions, len(keys), keys.index(key))
         learned = self._weights is not None and self._weights.requires_grad
-        return Jagged(
-            *(select_key if torch.compiler.is_compiling() and not learned else _select_key)(*inputs)
-        )
+        select: Any = select_key if torch.compiler.is_compiling() and not learned else _select_key
+        return Jagged(*select(*inputs))
 
     def to_dict(self) -> dict[str, Jagged]:
         """Every feature, in the sorted order of the keys."""
-        return {key: self[key] for key in (sorted(self._keys) if self._order is None else self._order[0])}
+        return {key: self[key] for key in sorted(self._known_keys())}
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> KeyedJagged:
         return self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
@@ -135,6 +140,10 @@ class KeyedJagged:
     def __reduce__(self) -> tuple[Any, ...]:
         return KeyedJagged, (self._keys, *self._tensors())
 
+    def _known_keys(self) -> Sequence[str]:
+        """In an order that a graph may depend on."""
+        return self._keys if self._order is None else self._order[0]
+
     def _tensors(self) -> list[Any]:
         return [self._values, self._weights, self._lengths, self._offsets]
 
@@ -145,6 +154,10 @@ class KeyedJagged:
         return KeyedJagged(self._keys, *(None if t is None else function(t) for t in self._tensors()))  # type: ignore[arg-type]
 
 
+def has_one_batch_size(kjt: Any) -> bool:
+    return not kjt.variable_stride_per_key() and kjt.inverse_indices_or_none() is None
+
+
 @functools.lru_cache(256)
 def key_order(keys: tuple[str, ...]) -> KeyOrder:
     positions = sorted(range(len(keys)), key=keys.__getitem__)
@@ -152,8 +165,14 @@ def key_order(keys: tuple[str, ...]) -> KeyOrder:
         return tuple(sorted(keys)), torch.tensor(positions, dtype=torch.int64, device="cpu")
 
 
+def _order_of(keys: Sequence[str]) -> KeyOrder | None:
+    """Features that are made within a graph have their order fixed by it."""
+    return None if torch.compiler.is_compiling() else key_order(tuple(keys))
+
+
 def offsets_of(lengths: Tensor) -> Tensor:
-    return F.pad(lengths.cumsum(-1, dtype=lengths.dtype), (1, 0))
+    dtype = torch.int32 if lengths.dtype == torch.int32 else torch.int64  # a shorter one would overflow
+    return F.pad(lengths.cumsum(-1, dtype=dtype), (1, 0))
 
 
 def split_keys(
@@ -166,11 +185,7 @@ def split_keys(
 ) -> list[list[Tensor]]:
     """Views of the chosen keys' values, offsets and any weights. `positions` maps a choice to its place."""
     offsets = offsets_of(lengths.reshape(keys, len(lengths) // keys))
-    counts = offsets[:, -1].tolist()
-    if sum(counts) != len(values) or min(counts) < 0:
-        raise ValueError(
-            f"The features' lengths add up to {sum(counts)}, but there are {len(values)} values."
-        )
+    counts = _checked(offsets[:, -1].tolist(), values)
     parts = [values.split_with_sizes(counts), offsets.unbind()]
     parts += [] if weights is None else [weights.split_with_sizes(counts)]
     places = range(keys) if positions is None else positions.tolist()
@@ -180,17 +195,26 @@ def split_keys(
 def _select_key(
     values: Tensor, lengths: Tensor, weights: Tensor | None, positions: Tensor | None, keys: int, choice: int
 ) -> list[Tensor]:
-    by_key, place = (
-        lengths.reshape(keys, len(lengths) // keys),
-        choice if positions is None else int(positions[choice]),
-    )
-    start, count, total = torch.stack([by_key[:place].sum(), by_key[place].sum(), by_key.sum()]).tolist()
-    if total != len(values):
-        raise ValueError(f"The features' lengths add up to {total}, but there are {len(values)} values.")
-    ids, *rest = (
-        tensor.narrow(0, start, count).clone() for tensor in (values, weights) if tensor is not None
-    )
-    return [ids, offsets_of(by_key[place]), *rest]
+    by_key = lengths.reshape(keys, len(lengths) // keys)
+    place = choice if positions is None else int(positions[choice])
+    counts = _checked(by_key.sum(1).tolist(), values)
+    span = slice(start := sum(counts[:place]), start + counts[place])
+    return [
+        values[span].clone(),
+        offsets_of(by_key[place]),
+        *([] if weights is None else [weights[span].clone()]),
+    ]
+
+
+def _checked(counts: list[int], values: Tensor) -> list[int]:
+    """Each key's number of ids."""
+    if min(counts) < 0:
+        raise ValueError("The features' lengths must not be negative.")
+    if sum(counts) != len(values):
+        raise ValueError(
+            f"The features' lengths add up to {sum(counts)}, but there are {len(values)} values."
+        )
+    return counts
 
 
 select_key = torch.library.custom_op("fxembed::select_key", _select_key, mutates_args=())
@@ -201,7 +225,7 @@ def _(
     values: Tensor, lengths: Tensor, weights: Tensor | None, positions: Tensor | None, keys: int, choice: int
 ) -> list[Tensor]:
     count = torch_internals.unknown_size(values)
-    offsets = lengths.new_empty(lengths.shape[0] // keys + 1)
+    offsets = offsets_of(lengths.new_empty(lengths.shape[0] // keys))
     return [values.new_empty(count), offsets, *([] if weights is None else [weights.new_empty(count)])]
 
 
@@ -209,10 +233,7 @@ def _unflatten(tensors: Any, keys: Any) -> KeyedJagged:
     """With no checks, since tree functions put other things than tensors in a tree."""
     result = object.__new__(KeyedJagged)
     given = dict(zip(keys[1], tensors))
-    result._keys, result._order = (
-        list(keys[0]),
-        None if torch.compiler.is_compiling() else key_order(tuple(keys[0])),
-    )
+    result._keys, result._order = list(keys[0]), _order_of(keys[0])
     result._values, result._weights, result._lengths, result._offsets = map(given.get, _FIELDS)  # type: ignore[assignment]
     return result
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from .convert import td_to_kjt
-from .jagged import KeyedJagged, key_order
+from .jagged import KeyedJagged, has_one_batch_size, key_order
 from .torch_internals import dynamo
 
 _SEARCH_DEPTH = 3
@@ -39,7 +39,7 @@ def recognise_functions() -> None:
         dynamo.substitute(module.KeyedTensor.regroup, _regroup)
     if module := sys.modules.get(
         "torchrec.sparse.tensor_dict"
-    ):  # it fails on this once the batch size varies
+    ):  # Dynamo fails there once the batch size varies
         dynamo.substitute(module.maybe_td_to_kjt, _maybe_td_to_kjt)
 
 
@@ -52,14 +52,9 @@ def _maybe_td_to_kjt(features: Any, keys: list[str] | None = None) -> Any:
 def collection_forward(collection: Any, /, features: Any) -> Any:
     if torch.compiler.is_compiling():
         if _is_tensordict(features):
-            features = td_to_kjt(
-                features, list({key: None for keys in collection._feature_names for key in keys})
-            )
-        elif (
-            _is_kjt(features)
-            and not features.variable_stride_per_key()
-            and features.inverse_indices_or_none() is None
-        ):
+            keys = {key: None for names in collection._feature_names for key in names}
+            features = td_to_kjt(features, list(keys))
+        elif _is_kjt(features) and has_one_batch_size(features):
             features = _from_kjt(features)
     return type(collection).forward(collection, features)
 

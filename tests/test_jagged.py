@@ -86,7 +86,7 @@ def test_to_and_from_torchrec_without_a_copy():
 @pytest.mark.parametrize(
     ("use", "error", "message"),
     [
-        (lambda: small(), ValueError, "lengths or offsets"),
+        (lambda: small(), ValueError, "lengths= or offsets="),
         (lambda: small(lengths=torch.tensor([1, 1, 3])), ValueError, "3 lengths do not divide"),
         (lambda: small(lengths=torch.tensor([1, 1, 1, 0]))["a"], ValueError, "add up to 3, but there are 5"),
         (lambda: small(lengths=torch.tensor([1, 1, 3, 0]))["c"], KeyError, "no feature 'c'"),
@@ -279,3 +279,31 @@ def test_tensordict_modules():
     batch = random_features(["a"], 12).set("id", torch.arange(12))
     assert_close(fused(batch.copy())["score"], plain(batch.copy())["score"])
     assert lookups(lambda: fused(batch.copy())) == (1, 0)
+
+
+def test_short_lengths_do_not_overflow():
+    features = fxembed.KeyedJagged(
+        ["a"], torch.arange(400), lengths=torch.tensor([200, 200], dtype=torch.uint8)
+    )
+    assert features.offsets().tolist() == features["a"].offsets().tolist() == [0, 200, 400]
+    assert "a" in features and "b" not in features
+
+
+@pytest.mark.parametrize(
+    ("keys", "lengths", "cause"),
+    [
+        ("ab", torch.tensor([1, 1]), "list of distinct names"),
+        (["a", "b"], [1, 1], "lengths as a 1-D tensor"),
+        (["a", "b"], torch.tensor([[1], [1]]), "lengths as a 1-D tensor"),
+        (["a", "b"], torch.tensor([3, -1]), "must not be negative"),
+    ],
+)
+def test_a_malformed_batch_is_named(keys, lengths, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        fxembed.KeyedJagged(keys, torch.arange(2), lengths=lengths)["a"]
+
+
+def test_a_batch_is_a_mapping_whose_keys_need_not_be_text():
+    assert fxembed.td_to_kjt({7: torch.arange(3)}, [7])["7"].values().tolist() == [0, 1, 2]
+    with pytest.raises(TypeError, match="TensorDict or a dict, but got list"):
+        fxembed.td_to_kjt([torch.arange(3)])
