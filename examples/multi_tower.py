@@ -46,9 +46,8 @@ class Towers(nn.Module):
         pooled = torch.cat([tables[at % len(tables)](bags) for at, bags in enumerate(ids.unbind(1))], 1)
         by_feature = pooled.split(self.widths, 1)
         inputs = [torch.cat([by_feature[at] for at in group], 1) for group in self.groups]
-        return self.top(torch.cat([*(tower(x) for tower, x in zip(self.towers, inputs)), dense], 1)).squeeze(
-            1
-        )
+        outputs = [tower(x) for tower, x in zip(self.towers, inputs)]
+        return self.top(torch.cat([*outputs, dense], 1)).squeeze(1)
 
 
 def trainer(

@@ -288,6 +288,8 @@ def test_some_tables_can_only_be_replicated(model, why):
         ({"sharding": {"user": "rowwise"}}, "Did you mean 'row_wise'"),
         ({"sharding": "row_wise"}, "maps paths to kinds"),
         ({"prune": {"users": pruned_to(1)}}, "Did you mean 'user'"),
+        ({"prune": {"user": 0.25}}, "needs a `fxembed.Prune` for 'user'"),
+        ({"prune": {"user": fxembed.Prune(11)}}, "more rows than its 10 ids"),
         ({"optimizer": "adagard"}, "Did you mean 'Adagrad'"),
         ({"world_size": 0}, "world_size= takes a positive integer"),
         ({"world_size": 10**10}, "at most 1,048,576 ranks"),

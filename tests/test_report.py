@@ -194,10 +194,22 @@ def test_what_if_takes_a_pruned_model():
     state = {name: buffer.clone() for name, buffer in model.named_buffers()}
     report = fxembed.explain(model, *args, world_size=4)
     assert report.plan == fxembed.plan(Recommender(), 4, example=args, prune=prune)
+    assert report.plan == fxembed.plan(model, 4, example=args)
     assert all(name in str(report.graphs[0]) for name in ("send_ids", "map_ids"))
     assert "item is pruned: 400 ids share 6 rows" in str(report)
     assert report.to_dict()["ranks"][0]["weights"] == 4 * (30 * 10 + 6 * 16 + 20 * 3)
     torch.testing.assert_close(dict(model.named_buffers()), state, rtol=0, atol=0)
+
+
+def test_what_if_keeps_its_ranks_where_no_table_can_be_sharded():
+    model = Model(lambda self, x: nn.functional.embedding(x, self.w), w=nn.Parameter(torch.rand(9, 4)))
+    report = fxembed.explain(model, torch.arange(3), world_size=2)
+    assert report.plan.world_size == 2 and report.to_dict()["step"]["bytes_all_reduced"]["after"] == 9 * 4 * 4
+
+
+def test_a_batch_is_refused_unless_forward_is_captured():
+    with pytest.raises(ValueError, match="its forward is not among"):
+        fxembed.explain(fxembed.transform(Recommender(), methods=["tables"]), *batch())
 
 
 def test_what_if_leaves_a_transformed_model_in_one_process():

@@ -12,7 +12,7 @@ from ..materialise import on_meta
 from ..planner import Plan
 from ..torch_internals import unwrap
 from ..undo import captured_afresh, unchanged
-from .facts import journals_of, options_of, report_on
+from .facts import journals_of, options_of, report_on, require_forward
 from .rehearsal import rehearse
 from .report import Report
 
@@ -33,6 +33,8 @@ def explain(
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain takes an nn.Module, but got {type(model).__name__}.")
     model = unwrap(model)
+    if args or kwargs:
+        require_forward(model, "explain")
     if world_size is not None or plan is not None or (on_meta(model) and (args or kwargs)):
         return rehearse(model, args, kwargs, world_size, plan)
     if not (args or kwargs):

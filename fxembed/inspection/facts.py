@@ -36,7 +36,18 @@ def options_of(model: nn.Module) -> Options:
     return next(iter(given or [h.options for j in journals_of(model) for h in j.histories]), Options())
 
 
-def report_on(model: nn.Module, what_if: bool = False, caveat: str | None = None) -> Report:
+def require_forward(model: nn.Module, caller: str) -> None:
+    if (captured := entries(model)) and all(entry.name != "forward" for entry in captured):
+        raise ValueError(
+            f"Given a batch, {caller} calls the model, but its forward is not among transform's methods=. "
+            "To see what became of another method, call it, and then `fxembed.explain(model)`."
+        )
+
+
+def report_on(
+    model: nn.Module, what_if: bool = False, plan: Plan | None = None, caveat: str | None = None
+) -> Report:
+    """Without a `plan`, that which placed its tables."""
     journals = journals_of(model)
     ran = [history for j in journals for history in (j.histories if j.ran is None else j.ran)]
     histories = dict.fromkeys([*ran, *(history for journal in journals for history in journal.histories)])
@@ -52,7 +63,7 @@ def report_on(model: nn.Module, what_if: bool = False, caveat: str | None = None
     tables = {path: _describe(subject, calls) for path, subject in subjects.items()}
     for kernel in () if what_if else {table["kernel"] for table in tables.values()} - {None}:
         kernels.load(kernel).check()  # a GPU may not have told of a bad id yet
-    plan = next((subject.record.plan for subject in subjects.values() if subject.record.plan), None)
+    plan = plan or next((subject.record.plan for subject in subjects.values() if subject.record.plan), None)
     planned = plan and plan.to_dict()
     ranks = _ranks(plan, planned, subjects)
     notes = {note: trace for journal in journals for note, trace in journal.notes.items()}

@@ -62,7 +62,7 @@ def rehearse(
         args, kwargs = tree_map_only(Tensor, lambda t: _zeros(t) if t.is_meta else t, (args, kwargs))
         stand_in(*args, **kwargs)
     _record_calls(stand_in, journals, options.kernel, device)
-    return report_on(stand_in, what_if=True, caveat=caveat)
+    return report_on(stand_in, what_if=True, plan=plan, caveat=caveat)
 
 
 def _pruned_tables(model: nn.Module) -> dict[str, tuple[Table, Record]]:

@@ -15,7 +15,7 @@ from ..undo import captured_afresh, unchanged
 from ..words import counted
 from .blame import blame
 from .comparison import GRADIENT
-from .facts import options_of
+from .facts import options_of, require_forward
 from .trial import Trial
 
 _MOST_LISTED = 5
@@ -68,8 +68,7 @@ def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kw
     compiled, model = compiled_wrapper(model), unwrap(model)
     if on_meta(model):
         raise ValueError("A model on `meta` has no values to compare. Call `fxembed.transform` on it first.")
-    if entries(model) and not any(entry.name == "forward" for entry in entries(model)):
-        raise ValueError("verify calls the model, but its forward is not among transform's methods=.")
+    require_forward(model, "verify")
     if compiled is not None and not entries(model):  # only a call tells the options of its backend
         with unchanged(model, args, kwargs):
             compiled(*args, **kwargs)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..sharding.placement import KINDS, Kind
+from ..sharding.tensor import Sharded
 from ..tables import TableModule, own_weight, why_not_module, why_not_options, why_not_weight
 from ..words import near
 
@@ -39,6 +40,8 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
             own = own_weight(module)
             weight = like_computed(module) if own is None else own
             fresh = Table({}, weight, (len(weight), weight.shape[1:].numel()))
+            if isinstance(weight, Sharded) and weight.table.pruned:
+                fresh.shape, fresh.pruned = weight.table.placement.shape, True
             table = by_weight.setdefault(id(module if own is None else own), fresh)
             table.modules[path] = module
             table.refusal = table.refusal or _why_not_sharded(module)
@@ -52,6 +55,8 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
     for path, pruning in (prune or {}).items():
         if path not in names:
             raise ValueError(f"prune= names {path!r}, which is no table of this model. {near(path, names)}")
+        if not hasattr(pruning, "rows_for"):
+            raise TypeError(f"prune= needs a `fxembed.Prune` for {path!r}, but got {pruning!r}.")
         table = tables[names[path]]
         table.shape, table.pruned = (int(pruning.rows_for(len(table.weight))), table.shape[1]), True
     return tables

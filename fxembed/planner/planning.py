@@ -79,6 +79,8 @@ def plan(
     measured, read = ({}, set()) if example is None else measure(model, tables, example)
     fixed: dict[str, tuple[Kind, str]] = {}
     for name, table in tables.items():
+        if table.shape[0] > len(table.weight):
+            raise ValueError(f"prune= gives table {name!r} more rows than its {len(table.weight):,} ids.")
         if name in read:
             table.refusal = table.refusal or "forward reads its weight directly"
         require_shardable(name, table, overrides.get(name, "replicated"))
