@@ -27,6 +27,13 @@ def too_few():
 
 def broken():
     return 1 / 0
+
+def sparse():
+    return Recommender(sparse=True), batch()
+
+def pruned():
+    import fxembed
+    return fxembed.transform(Recommender(), prune={"item": fxembed.Prune(6)}), batch()
 """
 
 
@@ -77,6 +84,15 @@ def test_bench_times_both_models(run):
     )
 
 
+def test_bench_gives_sparse_adam_the_tables_alone(run):
+    status, out, _ = run("bench factories.py:sparse --steps 1 --optimizer SparseAdam --json")
+    assert status == 0 and json.loads(out)["findings"] == []
+
+
+def test_memory_may_be_in_binary_units(run):
+    assert json.loads(run("plan factories:by_name --memory 1.5GiB --json")[1])["memory"] == 3 * 2**29
+
+
 def test_doctor_says_what_works_and_why_not(run, monkeypatch):
     load = fxembed.kernels.load
 
@@ -108,6 +124,8 @@ def test_doctor_says_what_works_and_why_not(run, monkeypatch):
         ("plan factories:by_name --memory 10", "do not fit"),
         ("plan factories:by_name --shard item=rowwise", "Did you mean 'row_wise'?"),
         ("bench factories:by_name --optimizer Adagard", "Did you mean 'Adagrad'?"),
+        ("bench factories:by_name --optimizer SparseAdam", "needs tables with sparse=True"),
+        ("bench factories:pruned", "The model is pruned"),
     ],
 )
 def test_a_mistake_gets_one_line(run, command, cause):

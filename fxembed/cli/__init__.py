@@ -17,7 +17,7 @@ _FACTORY = (
     "package.module:factory or file.py:factory. It takes no arguments, and returns the model and the tuple "
     "of its example arguments"
 )
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 class Result(NamedTuple):
@@ -119,8 +119,8 @@ def _count(text: str) -> int:
 
 
 def _bytes(text: str) -> float:
-    if not (found := re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) ?([kmgt]?)b?", text.lower())):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 16GB or 5e9")
+    if not (found := re.fullmatch(r"(\d+\.?\d*(?:e\d+)?) ?([kmgt]i?|)b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 16GB, 16GiB or 5e9")
     return float(found[1]) * _UNITS[found[2]]
 
 

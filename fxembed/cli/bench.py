@@ -15,6 +15,8 @@ from ..inspection.comparison import flatten
 from ..inspection.explaining import explain
 from ..inspection.summary import headline
 from ..materialise import on_meta
+from ..sharding.tensor import sharded_weights
+from ..tables import own_weight, table_modules
 from ..torch_internals import unwrap
 from ..transformation import restore, transform
 from ..words import counted, near
@@ -43,6 +45,8 @@ def run(options: Namespace) -> Result:
     model, args, kwargs = load(*options.factory)
     if on_meta(model):
         raise ValueError("The model is on `meta`, so there is nothing to time. Build it on a real device.")
+    if any(weight.table.pruned for weight in sharded_weights(model)):
+        raise ValueError("The model is pruned, so no plain model computes the same. Return it untransformed.")
     if options.threads:
         torch.set_num_threads(options.threads)
     plain = restore(unwrap(model))
@@ -72,19 +76,32 @@ def run(options: Namespace) -> Result:
     return Result("\n".join(lines), {**times, "speedup": speedup, **settings, "findings": report["findings"]})
 
 
+def _optimizers(model: nn.Module, kind: Any) -> list[torch.optim.Optimizer]:
+    """SparseAdam takes the sparse tables alone, and leaves the rest to Adam."""
+    if kind is not torch.optim.SparseAdam:
+        return [kind(model.parameters(), lr=_RATE)]
+    sparse = {id(own_weight(module)) for _, module in table_modules(model) if module.sparse}
+    if not sparse:
+        raise ValueError("SparseAdam needs tables with sparse=True, but this model has none.")
+    tables, rest = ([p for p in model.parameters() if (id(p) in sparse) == side] for side in (True, False))
+    return [each(given, lr=_RATE) for each, given in ((kind, tables), (torch.optim.Adam, rest)) if given]
+
+
 def _step(model: nn.Module, kind: Any, args: Any, kwargs: Any) -> Callable[[], float]:
     """One training step, which returns its milliseconds. The loss is the outputs' mean square."""
-    optimizer = kind(model.parameters(), lr=_RATE)
+    optimizers = _optimizers(model, kind)
     devices = {p.device for p in model.parameters() if p.is_cuda}
 
     def step() -> float:
         start = time.perf_counter()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         outputs = [t for _, t in flatten(model(*args, **kwargs)) if isinstance(t, Tensor) and t.requires_grad]
         if not outputs:
             raise ValueError("No output of the model has a gradient, so there is no training step to time.")
         torch.autograd.backward([output.float().square().mean() for output in outputs])
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         for device in devices:
             torch.cuda.synchronize(device)
         return (time.perf_counter() - start) * 1e3
