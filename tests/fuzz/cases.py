@@ -53,7 +53,7 @@ def draw_case(seed, ranks=1):
         model = write_model(draws, ranks > 1)
         with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
             sparse, dense = _gradient_kinds(build(model.source, seed))
-            loop = draw_loop(draws, bool(sparse), bool(dense), ranks > 1)
+            loop = draw_loop(draws, bool(sparse), bool(dense), model.exact, ranks > 1)
             sharding = _draw_sharding(draws, model, sparse) if ranks > 1 else {}
             case = Case(seed, ranks, model, loop, sparse, sharding, ranks > 1 and draws.random() < 0.5)
             plain = case.train(Run(build(model.source, seed), case))

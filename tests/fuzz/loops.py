@@ -1,12 +1,11 @@
 """Random optimizers and training loops."""
 
+import copy
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import nn
-
-import fxembed
 
 # For each: whether it takes sparse gradients and dense ones, then options to choose among. A small `eps`
 # would turn the rounding error of a gradient that should be zero into a whole step.
@@ -45,6 +44,8 @@ _RARE_OPTIMIZERS = {
     "torch.optim.ASGD({}, lr=0.1": (False, True, "t0=1"),
 }
 _SCHEDULERS = ("StepLR({}, 1, 0.5)", "CosineAnnealingLR({}, 4)", "LinearLR({}, 0.25)")
+_EDITS = ("p.grad.mul_(0.5)", "p.grad /= 2", "p.grad = p.grad * 2", "p.grad.data.mul_(-1)", "p.grad.zero_()")
+_DENSE_EDITS = ("p.grad.add_(p.detach(), alpha=0.1)", "p.grad.data.clamp_(-0.1, 0.1)", "p.grad = None")
 
 
 @dataclass
@@ -54,6 +55,10 @@ class Step:
     zero_grad: str | None
     look: bool  # at the gradients, which forms them
     evaluate: str | None  # between backward and the update
+    together: bool  # whether all its batches have one backward pass
+    edit: str | None  # of each parameter `p`'s gradient
+    freeze: int | None  # which table is frozen for this step
+    reload: bool  # whether the optimizers first load a copy of their own state
 
 
 @dataclass
@@ -67,8 +72,8 @@ class Loop:
     steps: list[Step]
 
 
-def draw_loop(random, sparse, dense, on_ranks):
-    """`sparse` and `dense`: whether any table gets such a gradient."""
+def draw_loop(random, sparse, dense, exact, on_ranks):
+    """`sparse` and `dense`: whether any table gets such a gradient. `exact`: whether none is in 16 bits."""
 
     def seldom(*options, probability=0.15):
         return random.choice(options) if random.random() < probability else None
@@ -83,6 +88,10 @@ def draw_loop(random, sparse, dense, on_ranks):
             None if seldom(True, probability=0.05) else zero_grad,
             bool(seldom(True)),
             seldom("no_grad", "inference_mode", probability=0.04),
+            not on_ranks and bool(seldom(True, probability=0.3)),
+            seldom(*_EDITS, *_DENSE_EDITS * (not sparse), probability=0.1),
+            None if on_ranks else seldom(0, 1, 2, probability=0.03),
+            not on_ranks and bool(seldom(True, probability=0.05)),
         )
         for _ in range(random.randint(4, 5) if on_ranks else random.randint(2, 4))
     ]
@@ -96,7 +105,7 @@ def draw_loop(random, sparse, dense, on_ranks):
     clips += ["clip_grad_norm_({}, 2, norm_type=1)", "clip_grad_norm_({}, 0.1, norm_type='inf')"]
     scaled = bool(seldom(True))
     return Loop(
-        _draw_optimizers(random, sparse, dense),
+        _draw_optimizers(random, sparse, dense, exact),
         seldom(*_SCHEDULERS, probability=0.25),
         None if sparse else seldom(*clips, probability=0.3),
         scaled,
@@ -106,13 +115,15 @@ def draw_loop(random, sparse, dense, on_ranks):
     )
 
 
-def _draw_optimizers(random, sparse, dense):
+def _draw_optimizers(random, sparse, dense, exact):
     def optimizer(parameters, for_sparse, for_dense):
         choices = _RARE_OPTIMIZERS if not for_sparse and random.random() < 0.15 else _OPTIMIZERS
         fitting = [
             (call, rest) for call, (s, d, *rest) in choices.items() if s >= for_sparse and d >= for_dense
         ]
         call, options = random.choice(fitting)
+        # On the CPU, torch's own fused SGD skips most of a 16-bit tensor.
+        options = [option for option in options if exact or option != "fused=True" or "SGD" not in call]
         return ", ".join([call.format(parameters), *(o for o in options if random.random() < 0.15)]) + ")"
 
     style = random.choice(["one", "groups", "apart"])
@@ -129,7 +140,7 @@ def _draw_optimizers(random, sparse, dense):
 
 def train(loop, run, parameters):
     """`run` has the model and its batches, and keeps what it sees. `parameters`: see `Loop.optimizers`."""
-    scope = {"torch": torch, "fxembed": fxembed, **parameters}
+    scope = {"torch": torch, **parameters}
     optimizers = [eval(source, scope) for source in loop.optimizers]
     schedulers = [
         eval(f"torch.optim.lr_scheduler.{loop.scheduler.format('optimizer')}", {**scope, "optimizer": each})
@@ -137,6 +148,12 @@ def train(loop, run, parameters):
     ]
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2, enabled=loop.scaled)
     for step in loop.steps:
+        trained = [p for p in (*parameters["tables"], *parameters["sparse"]) if p.requires_grad]
+        frozen = [] if step.freeze is None else trained[step.freeze :][:1]
+        for table in frozen:
+            table.requires_grad_(False)
+        for optimizer in optimizers if step.reload else ():
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         arguments = (loop, step, run, optimizers, scaler)
         if loop.closure:
             optimizers[0].step(lambda arguments=arguments: _find_gradients(*arguments))
@@ -148,6 +165,8 @@ def train(loop, run, parameters):
         scaler.update()
         for scheduler in schedulers:
             scheduler.step()
+        for table in frozen:
+            table.requires_grad_()
         run.see_weights()
     run.see("gradients after the last step", _gradients(run.module))
     run.see("optimizer state", [optimizer.state_dict()["state"] for optimizer in optimizers])
@@ -159,13 +178,18 @@ def _find_gradients(loop, step, run, optimizers, scaler):
     elif step.zero_grad:
         for optimizer in optimizers:
             optimizer.zero_grad(set_to_none=step.zero_grad.endswith("True"))
-    for at in range(1, len(step.sizes) + 1):
-        with run.no_sync() if at < len(step.sizes) else nullcontext():
-            outputs = run.forward()
-            halves = ["even", "odd"] if step.outputs == "apart" else [step.outputs]
+    passes = [len(step.sizes)] if step.together else [1] * len(step.sizes)
+    halves = ["even", "odd"] if step.outputs == "apart" else [step.outputs]
+    for at, batches in enumerate(passes, 1):
+        with run.no_sync() if at < len(passes) else nullcontext():
+            results = [run.forward() for _ in range(batches)]
             for half in halves:
-                if (loss := run.loss(outputs, half)).requires_grad:
+                if (loss := sum(run.loss(outputs, half) for outputs in results)).requires_grad:
                     scaler.scale(loss).backward(retain_graph=half != halves[-1])
+        run.overwrite(results[0])
+    for parameter in run.module.parameters() if step.edit else ():
+        if parameter.grad is not None:
+            exec(step.edit, {"p": parameter})
     if step.evaluate:
         run.module.eval()
         with getattr(torch, step.evaluate)():

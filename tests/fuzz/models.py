@@ -235,6 +235,7 @@ def _in_another_mode(p):
         inner = p.pick(p.pick(*p.lookups), f"torch.cat([{_flat(p, p.feature())}, dense], 1)")
         if p.on_ranks or p.chance(0.7):
             mode = p.pick("no_grad()", "no_grad()", "enable_grad()", "autocast('cpu', enabled=False)")
+            mode = f"autocast('cpu', torch.{p.dtypes[0]})" if not p.exact and p.chance(0.7) else mode
             p.let(inner, form=f"with torch.{mode}:\n    {{name}} = {{expression}}")
         else:
             p.let(f"checkpoint(lambda: ({inner}).sin(), use_reentrant=False)")

@@ -61,6 +61,12 @@ class Run:
                 )
         return total / len(outputs)
 
+    def overwrite(self, outputs):
+        """As a caller may. It shows which of them share memory."""
+        for output in (mine := outputs[self.rank if len(outputs) > 1 else 0]):
+            output.data.add_(1)
+        self.see("outputs that were written to", mine)
+
     def no_sync(self):
         return nullcontext()
 

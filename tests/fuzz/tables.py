@@ -72,7 +72,15 @@ def ids_of(p, table, dims):
     ids = p.pick(
         *{
             1: [f"ids[:, {field}]"] * 4 + ["seq[:, -1]", "ids.amax(1)", f"ids.t()[{field}]"],
-            2: ["seq"] * 4 + ["ids", f"ids[:, {field}:]", "seq[:, ::2]", "seq.flip(1)", "ids[:, :1]"],
+            2: ["seq"] * 4
+            + [
+                "ids",
+                f"ids[:, {field}:]",
+                "seq[:, ::2]",
+                "seq.flip(1)",
+                "ids[:, :1]",
+                "torch.arange(3).expand(len(ids), 3)",
+            ],
             3: ["ids.unflatten(1, (2, 3))", "seq[:, None]", "torch.stack([seq, ids[:, 2:]], 1)"],
         }[dims]
     )

@@ -1,0 +1,43 @@
+"""A seeded share of the random cases."""
+
+from collections import Counter
+
+import fxembed
+
+from .cases import check, draw_case
+from .sweep import sweep
+
+
+def rewrites(seeds, ranks):
+    total = Counter()
+    for failure, tally in sweep(seeds, ranks):
+        assert failure is None, failure
+        total += tally
+    return set(total)
+
+
+def test_random_models_train_as_their_twins():
+    passes = {f"pass {run.__name__}" for run in fxembed.passes.DEFAULT}
+    assert rewrites(range(20), 1) >= {*passes, "regroup by lookup", "regroup by node", "update_fused"}
+
+
+def test_random_plans_train_as_one_process():
+    kinds = {"row_wise", "column_wise", "table_wise", "replicated"}
+    assert rewrites(range(8), 2) >= {*kinds, "overlapped", "update_fused"}
+
+
+def test_a_seed_gives_one_case():
+    assert str(draw_case(3)[0]) == str(draw_case(3)[0]) != str(draw_case(4)[0])
+
+
+def test_a_wrong_gradient_is_found_and_shown(monkeypatch):
+    transform = fxembed.transform
+
+    def spoil(model):
+        for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+            weight.register_hook(lambda gradient: gradient if gradient is None else gradient * 1.01)
+        return transform(model)
+
+    monkeypatch.setattr(fxembed, "transform", spoil)
+    failure, _ = check(1)
+    assert "class Model" in failure and "is off by" in failure
