@@ -44,8 +44,13 @@ _RARE_OPTIMIZERS = {
     "torch.optim.ASGD({}, lr=0.1": (False, True, "t0=1"),
 }
 _SCHEDULERS = ("StepLR({}, 1, 0.5)", "CosineAnnealingLR({}, 4)", "LinearLR({}, 0.25)")
-_EDITS = ("p.grad.mul_(0.5)", "p.grad /= 2", "p.grad = p.grad * 2", "p.grad.data.mul_(-1)", "p.grad.zero_()")
-_DENSE_EDITS = ("p.grad.add_(p.detach(), alpha=0.1)", "p.grad.data.clamp_(-0.1, 0.1)", "p.grad = None")
+_EDITS = ("p.grad.mul_(0.5)", "p.grad /= 2", "p.grad = p.grad * 2", "p.grad.zero_()")
+_DENSE_EDITS = (
+    "p.grad.data.mul_(-1)",
+    "p.grad.add_(p.detach(), alpha=0.1)",
+    "p.grad.data.clamp_(-0.1, 0.1)",
+    "p.grad = None",
+)
 
 
 @dataclass
