@@ -21,7 +21,7 @@ from .compiler import NotFusedError, Options, compile_graph
 from .history import Journal, caller
 from .pipelining.stage import Feeder
 from .sharding.forward import forward_pass
-from .sharding.lookup import sharded_forward
+from .sharding.lookup import sharded_forward, traced_forward
 from .sharding.ranks import Ranks
 from .sharding.tensor import Sharded, sharded_weights
 from .tables import TableModule, own_weight, record_of, register, table_modules
@@ -227,8 +227,8 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     captured = torch.compiler.is_compiling() and _running.active
     if _running.active and not captured:
         _note_eager(table)
-    if not captured and isinstance(own_weight(table), Sharded):
-        return sharded_forward(table, *args, **kwargs)
+    if isinstance(own_weight(table), Sharded):
+        return (traced_forward if captured else sharded_forward)(table, *args, **kwargs)
     # Dynamo guards `type(table).forward` anew for each table, and these once for all.
     if type(table) is nn.Embedding:
         return nn.Embedding.forward(table, *args, **kwargs)

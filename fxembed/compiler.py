@@ -174,7 +174,8 @@ def _id_lists(gm: fx.GraphModule) -> list[fx.Node]:
             _, ids, offsets, weights = node.args
         else:
             continue
-        lists |= {i for i, o, w in zip(ids, offsets, weights) if o is not None and w is None}
+        others = {i for i, o, w in zip(ids, offsets, weights) if o is None or w is not None}
+        lists |= set(ids) - others
     return [node for node in lists if node.op == "placeholder" and len(node.users) == 1]
 
 

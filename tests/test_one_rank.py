@@ -1,6 +1,7 @@
 """The exchange and the pipeline's streams in this process, on a group of one rank: NCCL's, given a GPU."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
 
-from .helpers import assert_close, operators, tables
+from .helpers import assert_close, lookups, operators, tables
 from .sharded import Ranker, draw, loss, mixed, whole
 
 
@@ -50,3 +51,20 @@ def test_the_exchange_and_a_pipeline_that_copies(device):
     counts = operators(train, wrapped, fxembed.pipeline(wrapped, loader, device=device))
     assert counts["fxembed::exchange_rows"] == counts["fxembed::input_stage"] == 8
     assert all(table["overlapped"] for table in tables(model).values())
+
+
+def test_few_ids_in_a_list_that_also_has_weights_and_a_graph_break_at_a_lookup(device):
+    plain = Ranker().to(device)
+    model = copy.deepcopy(plain)
+    fxembed.transform(model, plan=fxembed.plan(model, 1, sharding=mixed(1) | {"clicks": "row_wise"}))
+    for seed in (20, 120, 220):  # one tag, then three
+        batch = [t.to(device) for t in draw(seed, 1)]
+        with torch.set_grad_enabled(seed < 200):
+            assert_close(model(*batch), plain(*batch))
+    assert lookups(model, *batch) == (1, 0)
+
+    batch = [t.to(device) for t in draw(0)]
+    torch._dynamo.decorators.mark_unbacked(batch[2], 0)  # so its size cannot be compared with the weights'
+    with warnings.catch_warnings(action="ignore"):
+        assert_close(model(*batch), plain(*batch))
+    assert "graph break" in str(fxembed.explain(model))

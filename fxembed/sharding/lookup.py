@@ -17,7 +17,7 @@ from ..pruning import lookup as pruned
 from .forward import Forward, forward_pass, open_forward
 from .rounds import Round
 from .routing import Request
-from .tensor import Sharded
+from .tensor import Sharded, ShardedReadError
 
 
 class RouteIds(nn.Module):
@@ -104,3 +104,11 @@ def sharded_forward(
     pooling = {None: Pooling.NONE, "sum": Pooling.SUM, "mean": Pooling.MEAN}[getattr(module, "mode", None)]
     lookup = Lookup(0, pooling, module.padding_idx, offsets is not None and module.include_last_offset)
     return look_up_alone(lookup, module.weight, input, offsets, per_sample_weights)
+
+
+def traced_forward(module: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """The same under Dynamo, where the `shard` pass replaces torch's lookup."""
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    except ShardedReadError:  # the graph broke at the lookup itself, which was then run for real
+        return sharded_forward(module, *args, **kwargs)
