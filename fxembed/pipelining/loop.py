@@ -17,7 +17,7 @@ from torch import nn
 
 from ..capture import entries
 from ..sharding.forward import ahead_of
-from ..sharding.ranks import Topic
+from ..sharding.messages import Topic
 from ..sharding.rounds import Round, Status
 from ..tables import own_weight, register, table_modules
 from ..torchrec_modules import note_key_orders

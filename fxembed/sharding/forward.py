@@ -187,6 +187,8 @@ class _Backward:
         if forward not in backward._forwards:
             backward._forwards.append(forward)
             backward._waiting.update(forward.trained)
+            for waiting in forward.trained.values():
+                waiting.expect_gradients()
         return backward
 
     def __init__(self) -> None:

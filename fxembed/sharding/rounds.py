@@ -15,7 +15,8 @@ from torch import Tensor
 from ..kernels import buffers
 from ..kernels.interface import TABLE_DTYPES
 from ..torch_internals import profiled, without_autocast
-from .ranks import Notice, Ranks, Topic, Transfer
+from .messages import Notice, Topic, Transfer
+from .ranks import Ranks
 from .routing import Part, Request
 from .serving import Served, add_gradient
 
@@ -29,6 +30,17 @@ class Status(NamedTuple):
     abandoned: int = False  # it has left a pipeline whose next batch is under way
 
 
+class _Cargo(NamedTuple):
+    """What one of a round's transfers carries."""
+
+    tag: int
+    to_holders: bool
+    size: Callable[[Part], int]
+
+
+_IDS = _Cargo(1, True, lambda part: part.offsets + part.ids + part.weights)
+_ROWS = _Cargo(2, False, lambda part: part.size * part.answered)
+_GRADIENTS = _Cargo(3, True, lambda part: part.size * part.trained)
 _PART, _STATUS = len(Part._fields), len(Status._fields)
 
 
@@ -55,13 +67,17 @@ class Round:
             payloads = [
                 [*head, *(field for part in parts for field in self._as_sent(part))] for parts in self._asked
             ]
-            self._sizes: Notice | None = Notice(ranks, topic, payloads)
+            sizes = Notice(ranks, topic, payloads)
+        self._sizes: Notice | None = sizes
+        self._number = sizes.number
         self.statuses: list[Status] = []
         self.before_sending: Callable[[], None] | None = None  # as when its ids were made on another stream
         self._claim: Notice | None = None
         self._mapped = False
         self._ids: Transfer | None = None
         self._rows: Transfer | None = None
+        self._gradients: Transfer | None = None
+        self._rows_sent = False
         self._served: Served | None = None
         self._answers: Tensor | None = None
         self._kept: Served | None = None  # for backward
@@ -113,13 +129,12 @@ class Round:
                 self.before_sending()
                 self.before_sending = None
             message = self.request.message if self.request else self._empty(self.ranks.id_dtype)
-            self._ids = self._transfer(
-                message, self._asked, self._given, lambda p: p.offsets + p.ids + p.weights
-            )
+            self._ids = self._send(_IDS, self._expect(_IDS, message.dtype), message)
 
     def wait_ids(self) -> None:
         self.send_ids()
         if self._ids is not None:
+            self._rows = self._expect(_ROWS, self._row_dtype)
             with profiled("fxembed::wait_ids"):
                 message, self._ids = self._ids.result(), None
             self._served = Served(self.ranks, [part for parts in self._given for part in parts], message)
@@ -141,11 +156,10 @@ class Round:
 
     def send_rows(self) -> None:
         self.look_up()
-        if self._answers is not None and self._rows is None:
+        if self._answers is not None and self._rows is not None and not self._rows_sent:
+            self._rows_sent = True
             with profiled("fxembed::exchange_rows"):
-                self._rows = self._transfer(
-                    self._answers, self._given, self._asked, lambda p: p.size * p.answered
-                )
+                self._send(_ROWS, self._rows, self._answers)
 
     def take_rows(self) -> list[Tensor]:
         """The answer to each of this rank's parts. It ends the forward half, and frees its buffers."""
@@ -176,6 +190,11 @@ class Round:
     def release(self) -> None:
         self._kept = None
 
+    def expect_gradients(self) -> Transfer:
+        """Once it is sure that `send_gradients` follows."""
+        self._gradients = self._gradients or self._expect(_GRADIENTS, self.gradient_dtype)
+        return self._gradients
+
     def send_gradients(self, gradients: Sequence[Tensor | None] | None) -> Callable[[], None]:
         """Takes those of `take_rows`' results, if any. Returns what waits and adds to each `.grad`."""
         assert self.gradient_dtype is not None
@@ -191,7 +210,8 @@ class Round:
             payloads = [[*(next(flags) for _ in parts), *tables] for parts in self._asked]
             notice = Notice(self.ranks, Topic.GRADIENTS, payloads)
             message = self._average(asked, gradients).to(self.gradient_dtype)
-            transfer = self._transfer(message, self._asked, self._given, lambda p: p.size * p.trained)
+            transfer = self._send(_GRADIENTS, self.expect_gradients(), message)
+            self._gradients = None
 
         def receive() -> None:
             with profiled("fxembed::wait_gradients"):
@@ -218,12 +238,14 @@ class Round:
         size = sum(part.size * part.trained for part in parts)
         return torch.cat(flat, out=buffers.empty((size,), torch.float32, self._device)).div_(self.ranks.size)
 
-    def _transfer(
-        self, message: Tensor, out: list[list[Part]], back: list[list[Part]], size: Callable[[Part], int]
-    ) -> Transfer:
-        return Transfer(
-            self.ranks, message, *([sum(map(size, parts)) for parts in side] for side in (out, back))
-        )
+    def _expect(self, cargo: _Cargo, dtype: torch.dtype | None) -> Transfer:
+        assert dtype is not None
+        sizes = [sum(map(cargo.size, parts)) for parts in (self._given if cargo.to_holders else self._asked)]
+        return Transfer(self.ranks, 4 * self._number + cargo.tag, sizes, dtype, self._device)
+
+    def _send(self, cargo: _Cargo, transfer: Transfer, message: Tensor) -> Transfer:
+        sizes = [sum(map(cargo.size, parts)) for parts in (self._asked if cargo.to_holders else self._given)]
+        return transfer.send(message, sizes)
 
     def _empty(self, dtype: torch.dtype) -> Tensor:
         return torch.empty(0, dtype=dtype, device=self._device)

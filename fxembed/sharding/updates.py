@@ -12,7 +12,7 @@ from .. import torch_internals
 from ..gradient import RowGradient
 from ..kernels.interface import Rule, Target
 from ..kernels.reference import apply_rule
-from .ranks import Transfer
+from .messages import Transfer
 from .tensor import Sharded, cut, local_of
 
 
@@ -63,7 +63,9 @@ def update_across_columns(rule: Rule, updates: Sequence[tuple[Sharded, Target]])
         sizes = [[len(share) for share in its_shares] for its_shares in shares]
         sent = torch.cat([torch.empty(0, device=updates[0][0].device), *(s for each in shares for s in each)])
         totals = list(map(sum, sizes))
-        received = Transfer(ranks, sent, totals, totals).result().split(totals)
+        received = (
+            Transfer(ranks, 0, totals, sent.dtype, sent.device).send(sent, totals).result().split(totals)
+        )
         streams = [iter(part.split(its_sizes)) for part, its_sizes in zip(received, sizes)]
         for weight, target, rows, values in found:
             total = torch.stack([next(streams[rank]) for rank in weight.table.placement.ranks]).sum(0)
