@@ -26,6 +26,7 @@ class Ranker(nn.Module):
         self.tags = nn.EmbeddingBag(21, 3, mode="mean", padding_idx=12, sparse=sparse)
         self.clicks = nn.EmbeddingBag(21, 6, mode="sum", sparse=sparse)
         self.wide = nn.Embedding(30, 1, sparse=sparse)
+        self.item.weight.data[23] = self.tags.weight.data[12] = 0.5  # or it would not show in a sum
         self.bottom = nn.Linear(2, 4)
         self.top = nn.Sequential(nn.Linear(51, 8), nn.Tanh(), nn.Linear(8, 1))
 

@@ -88,6 +88,8 @@ def test_moves_between_dtypes_carry_the_gradient():
 
     assert_same(plain.float(), fused.to(torch.float32), *batch())
     assert lookups(fused, *batch()) == (1, 0) and tables(fused)["user"]["fused"]
+    fused.to("meta").to_empty(device="cpu").load_state_dict(plain.state_dict())
+    assert_same(plain, fused, *batch())
     assert fused.bfloat16()(*batch()).dtype == torch.bfloat16 and lookups(fused, *batch()) == (1, 0)
 
 

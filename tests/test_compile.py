@@ -49,6 +49,11 @@ def test_lookups_and_updates_are_fused_and_the_rest_compiled(way, device):
     assert compiled_and_fused(counts) and counts["fxembed::update"] == 1
     assert_close(list(fused.parameters()), list(plain.parameters()))
     assert_close(fused(*batch(size=5, device=device)), plain(*batch(size=5, device=device)))
+    for bad in (-1, 400) if device == "cpu" else ():
+        ids, *rest = batch(size=5)
+        ids[2, 1] = bad
+        with pytest.raises(IndexError, match=f"Id {bad} is out of range for table '.*item"):
+            fused(ids, *rest)
 
 
 def test_the_backend_takes_a_kernel_a_mode_and_inductors_options(monkeypatch):

@@ -1,10 +1,12 @@
 """fxembed.optim against its formulas, written out row by row."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 import fxembed
 from fxembed.optim import LazyAdam, PartialRowWiseAdam, RowWiseAdagrad
@@ -83,6 +85,42 @@ def test_dense_parameters_get_torchs_rule(kind, stock):
     for model, make in zip(models, (kind, stock)):
         run(model, make(model.top.parameters(), lr=0.1, eps=1e-3, weight_decay=0.1), range(3))
     assert_close(models[0].state_dict(), models[1].state_dict())
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 4),
+        lambda optimizer: lr_scheduler.LinearLR(optimizer, 0.1),
+        lambda optimizer: lr_scheduler.OneCycleLR(
+            optimizer, 0.5, 9, cycle_momentum="betas" in optimizer.defaults
+        ),
+    ],
+)
+@pytest.mark.parametrize("kind", [*FORMULAS, torch.optim.AdamW])
+def test_schedulers_reach_the_tables_and_evaluation_changes_no_state(kind, schedule):
+    """With one column and every row in each batch, the rules are torch's."""
+    stock = torch.optim.Adagrad if kind is RowWiseAdagrad else torch.optim.AdamW
+    models, ids = one_column(), torch.tensor([0, 1, 2, 2])
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers = [k(m.parameters(), 0.1, eps=1e-3, weight_decay=0) for k, m in zip((stock, kind), models)]
+    schedulers = list(map(schedule, optimizers))
+    for _ in range(4):
+        for model, optimizer, scheduler in zip(models, optimizers, schedulers):
+            optimizer.zero_grad()
+            model.train()(ids).sin().sum().backward()
+            optimizer.step()
+            scheduler.step()
+        assert_close(models[1].weight, models[0].weight)
+        before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+        model.eval()(ids)
+        after = model.state_dict(), optimizer.state_dict()["state"]
+        torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+@functools.cache
+def one_column():
+    return twins(nn.Embedding(3, 1))
 
 
 @KINDS

@@ -151,6 +151,8 @@ def timeline(rank, compile):
             awaited = next(span.start for span in spans[f"wait_{half}"] if span.start > sent)
             assert any(sent < span.start < awaited for span in spans[dense]), half
     assert [table["overlapped"] for table in tables(model.module).values()] == [True, True]
+    report = fxembed.explain(model.module)
+    assert len(report.graphs) <= 2 and not report.to_dict()["notes"]  # though the numbers of ids vary
 
 
 @pytest.mark.parametrize("compile", [False, True])

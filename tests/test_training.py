@@ -137,6 +137,7 @@ def scheduled(model, optimizer, step):
         optimizer.scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     plain_loop(model, optimizer, step)
     optimizer.scheduler.step()
+    return copy.deepcopy(model.state_dict())
 
 
 def resumed(model, optimizer, step):
@@ -318,6 +319,20 @@ def test_adam_moves_every_row_of_a_large_table(threads, request):
             optimizer.zero_grad()
             ids = torch.cat([torch.randint(5001, (50, 4)), torch.tensor([[0, 5000, 5000, 1]])])
             loss_of(model(ids, None, torch.rand(51, 4))).backward()
+            optimizer.step()
+    assert_close(models[1].weight, models[0].weight)
+    assert tables(models[1])[""]["update_fused"]
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "Adam"])
+def test_micro_batches_equal_one_large_batch(name):
+    models, ids = twins(nn.EmbeddingBag(9, 4)), torch.randint(9, (2, 12, 3))
+    for model, size in zip(models, (12, 4)):
+        optimizer = FUSED[name](model)
+        for step in ids:
+            optimizer.zero_grad()
+            for part in step.split(size):
+                model(part).sin().sum().backward()
             optimizer.step()
     assert_close(models[1].weight, models[0].weight)
     assert tables(models[1])[""]["update_fused"]

@@ -71,6 +71,13 @@ def test_any_width(backend, device, width):
     check(backend, Case([(19, width)], specs, device, batch=5, joined=True), scale=1 + width**0.5 / 4)
 
 
+def test_wide_rows_in_a_large_batch(backend, device):
+    if backend.name == "triton" and device.type == "cpu":
+        pytest.skip("too slow for the interpreter")
+    shapes = [(19, 1023), (19, 1280), (19, 2048)]
+    check(backend, Case(shapes, [Spec(at, size=1) for at in range(3)], device, batch=4100), scale=15)
+
+
 @pytest.mark.parametrize("batch", [0, 1])
 def test_tiny_batches(backend, device, batch):
     check(backend, Case(SHAPES, EVERYTHING, device, batch=batch, joined=True))

@@ -231,6 +231,7 @@ def trained(kernel):
     before = model[0].weight.detach().clone()
     model(torch.tensor([[1, 2]])).sum().backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
+    assert "the fastest on cpu" in str(fxembed.explain(model))
     return (model[0].weight != before).all(1).tolist()
 
 assert trained("auto") == [False, True, True, False, False]
