@@ -1,6 +1,7 @@
 """A run that is saved and loaded, under any plan, goes on as if uninterrupted."""
 
 import copy
+import errno
 import json
 import os
 import pickle
@@ -216,6 +217,30 @@ def test_a_killed_save_leaves_the_previous_checkpoint(tmp_path):
         assert_equal(parts(model, optimizer), expected)
     fxembed.save(tmp_path, model)
     assert list(tmp_path.glob("save-*")) == [current(tmp_path)]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.EIO, "Input/output error")], ids=repr)
+def test_a_save_that_fails_at_any_sync_leaves_one_checkpoint_or_the_other(tmp_path, error):
+    model, loaded = nn.Embedding(3, 2), []
+    fxembed.save(tmp_path, model, extra={"value": model.weight})
+    for good in range(8):
+        old, new = fxembed.load(tmp_path, model)["value"], nn.Embedding(3, 2)
+        with mock.patch.object(os, "fsync", side_effect=[None] * good + [error]), pytest.raises(type(error)):
+            fxembed.save(tmp_path, new, extra={"value": new.weight})
+        assert_equal(fxembed.load(tmp_path, model)["value"], model.weight)
+        loaded.append([torch.equal(model.weight, weight) for weight in (old, new.weight)].index(True))
+        assert len(list(tmp_path.glob("save-*"))) == 1
+    assert loaded == [0] * 6 + [1] * 2
+
+
+def test_a_file_system_that_cannot_sync_folders(tmp_path):
+    def fsync(descriptor):
+        if os.path.isdir(descriptor):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with mock.patch.object(os, "fsync", fsync):
+        fxembed.save(tmp_path, model := Ranker(), extra={"step": 1})
+    assert fxembed.load(tmp_path, model) == {"step": 1}
 
 
 def assert_refused(path, model, optimizer, match, kind=ValueError):
