@@ -24,8 +24,7 @@ from .passes.schedule import schedule
 from .passes.shard import shard
 from .passes.stage import stage
 from .pipelining.stage import InputStage
-from .pruning.lookup import CheckIds
-from .sharding.lookup import RouteIds
+from .sharding.checking import CheckIds
 from .tables import register
 from .torch_internals import dynamo, graphs
 
@@ -170,7 +169,7 @@ def _id_lists(gm: fx.GraphModule) -> list[fx.Node]:
             outer = dict(zip(module.graph.graph.find_nodes(op="placeholder", sort=True), node.args))
             lists |= {outer[inner] for inner in _id_lists(module.graph)}
             continue
-        elif node.op == "call_module" and isinstance(module, TableBatchedLookup | RouteIds | CheckIds):
+        elif node.op == "call_module" and isinstance(module, TableBatchedLookup | CheckIds):
             _, ids, offsets, weights = node.args
         else:
             continue

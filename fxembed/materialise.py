@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from .sharding.placement import Block
 from .tables import TableModule, own_weight, table_modules
-from .torch_internals import become, version
+from .torch_internals import attributes_of, become, reset_method, version
 from .torchrec_modules import is_collection
 
 Init = Callable[[str, Tensor], object]
@@ -31,8 +31,8 @@ def on_meta(model: nn.Module) -> bool:
 def replace(tensor: Tensor, value: Tensor) -> None:
     """Give a parameter or buffer other contents, so that optimizers and lists that hold it stay right."""
     new = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-    for name, attribute in vars(tensor).items():
-        if name not in ("local", "table", "is_gradient", "_is_param"):
+    for name, attribute in attributes_of(tensor).items():
+        if name not in ("local", "table", "is_gradient"):
             setattr(new, name, attribute)
     become(tensor, new)
 
@@ -96,22 +96,20 @@ class Filler:
         tables = {path: module.weight for path, module in table_modules(self._model) if module.weight.is_meta}
         versions = {path: version(weight) for path, weight in tables.items()}
         for path, module in reversed(list(self._model.named_modules())):  # as in `__init__`, the parts first
-            reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-            is_blank = (
-                any(f"{name}.".startswith(f"{path}.") or not path for name in (*blank, *tables))
-                if reset
-                else False
-            )
-            if reset and is_blank and not isinstance(module, TableModule) and not is_collection(module):
+            if (
+                not (reset := reset_method(module))
+                or isinstance(module, TableModule)
+                or is_collection(module)
+            ):
+                continue
+            if not path or any(name.startswith(f"{path}.") for name in (*blank, *tables)):
                 with seeded(path, self._seed):
                     reset()
-        if not self._init and (
-            lost := [path for path, weight in tables.items() if version(weight) != versions[path]]
-        ):
+        lost = [path for path, weight in tables.items() if version(weight) != versions[path]]
+        if lost and not self._init:
             warnings.warn(
                 f"fxembed: a `reset_parameters` sets table {lost[0]!r}, but tables on meta are filled slab "
-                "by slab. "
-                "Give `transform` the same rule as `init=`.",
+                "by slab. Give `transform` the same rule as `init=`.",
                 stacklevel=5,
             )
         for name, tensor in blank.items():

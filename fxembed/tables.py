@@ -48,9 +48,6 @@ class _Counting(threading.local):
     def __init__(self) -> None:
         self.on = True
 
-    def __bool__(self) -> bool:
-        return self.on
-
     @contextmanager
     def paused(self) -> Iterator[None]:
         before, self.on = self.on, False

@@ -74,7 +74,6 @@ def transform(
         )
     else:
         ranks, chosen = ranks_for(plan, process_group), checked(model, prune)
-        gather_tables(model)
         place_tables(model, ranks, plan, chosen, kernel, init, device)
     return capture(model, methods, options, ranks)
 

@@ -301,6 +301,17 @@ def test_in_one_process_torch_save_resumes_too(make):
     assert_close(fxembed.full_state_dict(models[1]), whole)
 
 
+def test_rows_that_a_warm_up_gave_out_keep_the_state_that_is_loaded(tmp_path):
+    runs = [small(lambda p: optim.Adagrad(p, 0.1), interval=9) for _ in range(2)]
+    step(*runs[0], [10, 11])
+    fxembed.save(tmp_path, *runs[0])
+    runs[1][0](torch.tensor([20, 21]))
+    fxembed.load(tmp_path, *runs[1])
+    for run in runs:
+        step(*run, [10, 11])
+    assert torch.equal(*(vectors(model, 10, 11) for model, _ in runs))
+
+
 def test_mistakes_are_named():
     for options in (
         {"rows": 0},

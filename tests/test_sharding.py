@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import pickle
+import random
 from contextlib import nullcontext
 
 import pytest
@@ -19,7 +20,7 @@ from fxembed.optim import LazyAdam, PartialRowWiseAdam, RowWiseAdagrad
 from fxembed.sharding.serving import Served
 from fxembed.sharding.tensor import Sharded
 
-from .helpers import Model, assert_close, operators, tables
+from .helpers import Model, assert_close, loss_of, operators, tables
 from .ranks import on_ranks
 from .sharded import TABLES, Ranker, assert_trains_alike, backward, draw, loss, mixed, pair, train, whole
 
@@ -103,6 +104,9 @@ def every_optimizer_and_loop(rank, sharding):
                 assert_trains_alike(plain, model, make, loop)
             if loop is not clipping_values and make is FUSED[1]:
                 assert all(tables(model.module)[name]["update_fused"] for name in sharded)
+    loss(model(*(batch := draw(rank)))).backward()
+    FUSED[0](model.parameters()).step()
+    assert all(map(torch.equal, batch, draw(rank)))
     kinds = sharding if isinstance(sharding, dict) else dict.fromkeys(TABLES, sharding)
     assert {name: (table["sharding"], table["fused"]) for name, table in report.items()} == {
         name: (kind, True) for name, kind in kinds.items()
@@ -175,7 +179,58 @@ def attending():
     )
 
 
+def by_name(self, features):
+    """One feature in two tables, two in one table, tied weights, and a result that has an order."""
+    features = fxembed.td_to_kjt(features, ["a", "b", "none"])
+    pairs = ("wide", "a"), ("mean", "b"), ("tied", "b"), ("short", "a"), ("mean", "a"), ("wide", "none")
+    return {
+        f"{table}@{key}": getattr(self, table)(features[key].values(), features[key].offsets())
+        for table, key in pairs
+    }
+
+
+def features_by_name(rank, kind):
+    def build():
+        bag = functools.partial(nn.EmbeddingBag, 21, mode="sum", include_last_offset=True)
+        short = bag(10, dtype=torch.bfloat16).requires_grad_(False)
+        short.weight.mul_(8).round_()  # so that its sums are exact
+        model = Model(by_name, wide=bag(17), mean=bag(3, mode="mean"), tied=bag(17, mode="mean"), short=short)
+        model.tied.weight = model.wide.weight
+        return model
+
+    def shuffled(seed):
+        generator, offsets = torch.Generator().manual_seed(seed), torch.tensor([0, 0, 3, 4])
+        entries = {key: (torch.randint(21, (4,), generator=generator), offsets) for key in "ab"}
+        entries["none"] = (torch.zeros(0, dtype=torch.int64), offsets * 0)
+        keys = random.Random(seed).sample(list(entries), 3)
+        return {key: torch.nested.nested_tensor_from_jagged(*entries[key]) for key in keys}
+
+    torch.manual_seed(0)
+    plain = build()
+    torch.manual_seed(rank)
+    other = {"row_wise": "replicated", "column_wise": "table_wise"}[kind]
+    model = build()
+    fxembed.transform(model, plan=fxembed.plan(model, sharding={"*": kind, "mean": other, "short": other}))
+    assert_close(whole(model), whole(plain))  # before DDP can have made them so
+    wrapped = DistributedDataParallel(model)
+    optimizers = [ROW_WISE[0](each.parameters()) for each in (plain, model)]
+    for step in range(3):
+        expected, actual = (
+            [plain(shuffled(2 * step + r)) for r in range(2)],
+            wrapped(shuffled(2 * step + rank)),
+        )
+        assert list(actual) == list(expected[rank])
+        assert_close(actual, expected[rank])
+        (sum(map(loss_of, expected)) / 2).backward()
+        loss_of(actual).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(whole(model), whole(plain))
+
+
 def unusual_lookups(rank, kind):
+    features_by_name(rank, kind)
     plain, model = pair(kind, attending)
     assert_trains_alike(plain, model, lambda p: optim.AdamW(p, 0.01, eps=1e-3))
     assert model.module.unused.weight.grad is None and model.module.frozen.weight.grad is None
@@ -215,6 +270,7 @@ def regrouped(rank):
     assert [entry["done_by"] for entry in fxembed.explain(model.module).to_dict()["regroups"]] == ["lookup"]
     for batch in fxembed.pipeline(model, [draw(seed + rank) for seed in range(4)]):
         assert_close(model.module(*batch), plain(*batch))
+    assert all(tables(model.module)[name]["overlapped"] for name in ("bag", "c"))
 
 
 def test_regrouped_outputs_and_a_graph_break():
@@ -377,6 +433,14 @@ def moves(rank):
     assert isinstance(fxembed.transform(model.float(), kernel="reference").user.weight, Sharded)
     torch.testing.assert_close(model(*draw(0)), plain(*draw(0)), atol=1e-2, rtol=0)
     expected = whole(model)
+    model.user.to("meta").to_empty(device="cpu")
+    model.load_state_dict(expected)
+    with pytest.raises(ValueError, match="plan is for 3 ranks"):
+        fxembed.transform(model, plan=fxembed.plan(plain, 3))
+    assert isinstance(model.user.weight, Sharded)
+    fxembed.transform(model, plan=fxembed.plan(plain, sharding=mixed() | {"user": "column_wise"}))
+    with pytest.raises(RuntimeError, match="wrap it again"):
+        wrapped(*draw(0))
     assert_close(copy.deepcopy(fxembed.restore(model)).state_dict(), expected)
     assert all(a is b and type(a) is nn.Parameter for a, b in zip(parameters, model.parameters()))
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..sharding.agreement import differences
 from ..sharding.tensor import Sharded, local_of
 from ..sharding.updates import fit_state
 from ..step import UpdatesRowsItself
-from .weights import differences, in_slabs, original_name, stored_shape
+from .weights import in_slabs, original_name, stored_shape
 
 Record = dict[str, Any]  # all of an optimizer but its state's tensors, which it names
 

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..sharding.agreement import differences
 from . import folder
 from .optimizers import NamedOptimizer, named_optimizers
 from .team import Team
-from .weights import differences, in_slabs, original_name, outline
+from .weights import in_slabs, original_name, outline
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -58,7 +57,7 @@ def stored_shape(tensor: Tensor) -> torch.Size:
 
 def in_slabs(name: str, value: Any) -> bool:
     """Whether it is stored as a tensor, and read in place. Anything else is pickled from rank 0."""
-    if not isinstance(value, Tensor) or name.rpartition(".")[2] == "_extra_state":
+    if not isinstance(value, Tensor) or torch_internals.is_extra_state(name):
         return False
     if not torch_internals.is_plain(local := local_of(value)):
         raise TypeError(f"{name!r} is a {type(local).__name__}, which a checkpoint cannot hold.")
@@ -72,13 +71,3 @@ def in_slabs(name: str, value: Any) -> bool:
 def outline(tensor: Tensor) -> str:
     """What two tensors must have in common for one to stand in for the other."""
     return f"a {list(stored_shape(tensor))} {tensor.dtype} tensor"
-
-
-def differences(ours: Mapping[str, str], here: str, theirs: Mapping[str, str], there: str) -> str:
-    """The first few, in words. Empty if there are none."""
-    found = [
-        f"{name!r} is {ours.get(name, 'absent')} {here}, but {theirs.get(name, 'absent')} {there}"
-        for name in {**ours, **theirs}
-        if ours.get(name) != theirs.get(name)
-    ]
-    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")

@@ -24,7 +24,8 @@ from ..history import Journal, Snapshot
 from ..planner import Plan, hardware
 from ..planner.planning import ShortOfMemoryError
 from ..pruning.options import Prune
-from ..sharding.tensor import Sharded, Table, sharded_weights
+from ..sharding.table import Table
+from ..sharding.tensor import Sharded, sharded_weights
 from ..tables import Record, own_weight, record_of, register, table_modules
 from ..torch_internals import tree_map_only
 from ..undo import captured_afresh, contents, unchanged

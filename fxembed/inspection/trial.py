@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..compiler import NotFusedError, Options
 from ..kernels import UnsupportedError
-from ..sharding.tensor import Sharded, logical, part_of, sharded_weights
+from ..sharding.table import part_of
+from ..sharding.tensor import Sharded, logical, sharded_weights
 from ..torch_internals import is_plain
 from ..undo import captured_afresh
 from .comparison import GRADIENT, differences, observe, spread

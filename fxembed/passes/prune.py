@@ -3,6 +3,7 @@ from __future__ import annotations
 from torch import fx
 
 from ..pruning import lookup as steps
+from ..sharding.checking import CheckIds
 from .context import context_of
 from .shard import expand, sharded_calls
 
@@ -17,6 +18,6 @@ def prune(gm: fx.GraphModule) -> fx.GraphModule:
     """
     for node, weights in sharded_calls(gm, context_of(gm)):
         if not any(weight.table.is_shared for weight in weights):
-            expand(gm, node, "check_ids", steps.CheckIds, [(steps.map_ids,), (steps.look_up_rows,)])
+            expand(gm, node, "check_ids", CheckIds, [(steps.map_ids,), (steps.look_up_rows,)])
     gm.recompile()
     return gm

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from ..lookup import TableBatchedLookup
 from ..pipelining.stage import InputStage
-from ..pruning.lookup import CheckIds
+from ..sharding.checking import CheckIds
 from ..sharding.lookup import RouteIds
 from ..tables import Record, register
 from .context import context_of
@@ -31,7 +31,7 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     context = context_of(gm)
     if context.to_stage is not gm.graph:
         return gm
-    calls = calls_of(gm, TableBatchedLookup | RouteIds | CheckIds)
+    calls = calls_of(gm, TableBatchedLookup | CheckIds)
     if not calls:
         return gm
     routes = {node for node, module in calls.items() if isinstance(module, RouteIds)}

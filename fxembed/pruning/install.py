@@ -11,9 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from .. import torch_internals
 from ..materialise import Init
 from ..planner.inventory import find_tables, names_by_path
-from ..sharding.tensor import Sharded, Table, part_of
+from ..sharding.table import Table, part_of
+from ..sharding.tensor import Sharded
 from ..tables import TableModule, register
 from .options import Prune
 from .pruner import MOST_IDS, Pruner
@@ -31,10 +33,8 @@ def checked(model: nn.Module, prune: Mapping[str, Prune] | None) -> dict[str, Pr
     tables, result = find_tables(model, prune), dict[str, Prune]()
     for path, options in prune.items():
         table = tables[name := names_by_path(tables)[path]]
-        (ids, width), paddings = (
-            table.weight.shape,
-            {module.padding_idx for module in table.modules.values()} - {None},
-        )
+        ids, width = table.weight.shape
+        paddings = {module.padding_idx for module in table.modules.values()} - {None}
         rows, counts, problem = options.rows_for(ids), options.counts, table.refusal
         if result.setdefault(name, options) != options:
             problem = f"it shares its weight with {name!r}, which has other options"
@@ -117,14 +117,9 @@ def as_plain_module(module: Any, row_of_id: Tensor) -> nn.Module:
         )
     )
     result = fx.GraphModule(holder, graph, f"Pruned{type(module).__name__}").train(module.training)
-    kept = (
-        "num_embeddings",
-        "embedding_dim",
-        "padding_idx",
-        "_forward_",
-        "_backward_",
-    )  # the last two: its hooks
-    vars(result).update((name, value) for name, value in vars(module).items() if name.startswith(kept))
+    for name in ("num_embeddings", "embedding_dim", "padding_idx"):
+        setattr(result, name, getattr(module, name))
+    torch_internals.copy_hooks(module, result)
     return result
 
 
@@ -142,6 +137,7 @@ def _before_load(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> No
             state.update(module.pruner.state_dict(prefix=f"{prefix}pruner."))
     else:
         module.pruner.check_format(progress)
+        weight.table.pruned.forget_changes()  # type: ignore[union-attr]
         if not isinstance(given, Sharded) and given.shape == weight.table.placement.shape:
             state[f"{prefix}weight"] = Sharded(part_of(given, weight.table.block), weight.table)
 

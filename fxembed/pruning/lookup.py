@@ -5,38 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import torch_internals
-from ..kernels.interface import Bags, Inputs
-from ..lookup import Binding, TableBatchedLookup, pool_rows
+from ..kernels.interface import Bags
+from ..lookup import Binding, pool_rows
+from ..sharding.checking import Packed
 from ..sharding.tensor import Sharded
 from .pruner import Ids
-
-
-class Packed(NamedTuple):
-    binding: Binding
-    bags: Bags
-    tables: Sequence[Tensor]
-    weights: Sequence[Tensor | None]
-    repeats: Sequence[int]
-
-
-class CheckIds(nn.Module):
-    """Takes a `TableBatchedLookup`'s arguments, and makes a checked copy of the ids."""
-
-    def __init__(self, call: TableBatchedLookup, repeats: Sequence[int]) -> None:
-        super().__init__()
-        self.call, self.repeats = call, repeats
-
-    def forward(self, tables: Sequence[Tensor], *given: Any) -> Packed:
-        binding = self.call.bind(tables, inputs := Inputs(*given))
-        bags = binding.backend.pack(binding.layout, inputs)
-        binding.backend.check()  # a bad id must change no count
-        return Packed(binding, bags, tables, inputs.weights, self.repeats)
 
 
 def map_ids(packed: Packed) -> Packed:
@@ -63,9 +42,8 @@ def map_ids(packed: Packed) -> Packed:
 
 
 def look_up_rows(packed: Packed) -> Sequence[Tensor]:
-    binding, bags, tables, weights, _ = packed
     with torch_internals.profiled("fxembed::lookup"):
-        return pool_rows(binding, bags, tables, weights)
+        return pool_rows(packed.binding, packed.bags, packed.tables, packed.inputs.weights)
 
 
 def _by_rows(binding: Binding, tables: Sequence[Tensor]) -> tuple[Binding, dict[int, list[int]]]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import torch_internals
 from ..kernels.interface import NO_PADDING
 from ..kernels.remap import MOST, decayed, distinct, kth_largest, remap, scan
 from .options import Prune
@@ -56,6 +57,7 @@ class Pruner(nn.Module):
         self.register_buffer("row_counts", torch.from_numpy(np.zeros(rows, np.int32)))
         self.register_buffer("progress", torch.from_numpy(np.array([FORMAT, 0, self.usable, 0, 0, 0, 0, 0])))
         self._view = self.progress, self.progress.numpy()
+        torch_internals.convert_with(self, Pruner._convert)
         if options.counts is not None:
             self.entries.copy_((torch.as_tensor(options.counts).double() * UNIT).ceil().clamp(max=MOST))
         if padding is not None:
@@ -83,11 +85,9 @@ class Pruner(nn.Module):
     def extra_repr(self) -> str:
         return f"ids={len(self.entries)}, rows={len(self.row_counts)}"
 
-    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self.entries, self.row_counts = (
-            function(self.entries),
-            function(self.row_counts),
-        )  # `progress` is the host's
+    def _convert(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Pruner:
+        """`progress` stays with the host."""
+        self.entries, self.row_counts = function(self.entries), function(self.row_counts)
         return self
 
     def check_format(self, progress: Tensor) -> None:
@@ -140,11 +140,8 @@ class Pruner(nn.Module):
         change = nothing if progress[_FREE_BELOW] else self._swap(self.decay, plain)
         self.row_counts.copy_(decayed(self.row_counts, self.decay).maximum(self.row_counts.clamp(max=1)))
         progress[_REASSIGNED] += len(change.rows)
-        progress[_SEEN_BEFORE:], progress[_SEEN:_SEEN_BEFORE], progress[STEPS] = (
-            progress[_SEEN:_SEEN_BEFORE],
-            0,
-            0,
-        )
+        progress[_SEEN_BEFORE:] = progress[_SEEN:_SEEN_BEFORE]
+        progress[_SEEN:_SEEN_BEFORE] = progress[STEPS] = 0
         return change
 
     def row_of_each_id(self) -> Tensor:

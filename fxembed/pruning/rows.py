@@ -15,7 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .. import torch_internals
 from ..kernels.interface import NO_PADDING, Bags
 from ..materialise import Init, seeded
-from ..sharding.tensor import Sharded, Table
+from ..sharding.table import Table
+from ..sharding.tensor import Sharded
 from ..sharding.updates import fit_state
 from ..tables import counting
 from .pruner import STEPS, Change, Ids, Pruner
@@ -73,6 +74,10 @@ class Rows:
                     self._init(table.name, starts)
             self._starts = starts[:, table.block.columns.start : table.block.columns.stop].contiguous()
         return self._starts.to(ids.device).index_select(0, ids % _STARTS)
+
+    def forget_changes(self) -> None:
+        """For a load, which undoes them. The optimizer state that comes with it must not be reset."""
+        self._unreset.clear()
 
     def before_step(self, weight: Sharded, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:

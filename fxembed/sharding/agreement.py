@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from .. import planner, torch_internals
 from ..planner import Plan
 from ..pruning.options import Prune
 from .ranks import Ranks
+from .tensor import Sharded
 
 
 def agree(
@@ -28,32 +29,44 @@ def agree(
     except Exception as caught:
         error = caught
     ranks.raise_together(error)
+    facts = _facts(model, plan if given else None, prune)
+    first, plan, seed = ranks.gather((facts, plan, seed) if ranks.rank == 0 else None)[0]
+    if differing := differences(first, "on rank 0", facts, f"on rank {ranks.rank}", named=str):
+        error = ValueError(f"The ranks must have the same model and plan: {differing}.")
+    ranks.raise_together(error)
+    assert plan is not None
+    return plan, seed
+
+
+def differences(
+    ours: Mapping[str, str],
+    here: str,
+    theirs: Mapping[str, str],
+    there: str,
+    named: Callable[[str], str] = repr,
+) -> str:
+    """The first few, in words. Empty if there are none."""
+    found = [
+        f"{named(key)} is {ours.get(key, 'absent')} {here}, but {theirs.get(key, 'absent')} {there}"
+        for key in {**ours, **theirs}
+        if ours.get(key) != theirs.get(key)
+    ]
+    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")
+
+
+def _facts(model: nn.Module, plan: Plan | None, prune: Mapping[str, Prune]) -> dict[str, str]:
     facts = {
         name: f"a {list(p.shape)} {p.dtype} parameter{' on meta' * p.is_meta}"
         for name, p in model.named_parameters()
     }
     for path, options in prune.items():
-        counts = (
-            torch.as_tensor(() if options.counts is None else options.counts).cpu().double().numpy().tobytes()
-        )
-        facts[f"The pruning of {path!r}"] = (
-            f"{options}, with counts= whose checksum is {zlib.crc32(counts):x},"
-        )
-    facts["The plan"] = f"given, with exchange_dtype={plan.exchange_dtype}" if plan and given else "not given"
-    for path, placement in plan.placements.items() if plan and given else ():
-        facts[f"The plan for {path!r}"] = (
-            f"{placement.kind} on ranks {list(placement.ranks)}, cut at {list(placement.cuts)}"
-        )
-    first, plan, seed = ranks.gather((facts, plan, seed) if ranks.rank == 0 else None)[0]
-    differing = [key for key in {**first, **facts} if first.get(key) != facts.get(key)]
-    for key in differing[:1]:
-        error = ValueError(
-            f"The ranks must have the same model and plan. {key} is {first.get(key, 'absent')} on rank 0, "
-            f"but {facts.get(key, 'absent')} on rank {ranks.rank}."
-        )
-    ranks.raise_together(error)
-    assert plan is not None
-    return plan, seed
+        counts = torch.as_tensor(() if options.counts is None else options.counts)
+        checksum = zlib.crc32(counts.cpu().double().numpy().tobytes())
+        facts[f"the pruning of {path!r}"] = f"{options}, with counts= whose checksum is {checksum:x},"
+    facts["the plan"] = f"given, with exchange_dtype={plan.exchange_dtype}" if plan else "not given"
+    for path, p in plan.placements.items() if plan else ():
+        facts[f"the plan for {path!r}"] = f"{p.kind} on ranks {list(p.ranks)}, cut at {list(p.cuts)}"
+    return facts
 
 
 def _check(model: nn.Module, ranks: Ranks, plan: Plan, prune: Mapping[str, Prune]) -> None:
@@ -62,9 +75,9 @@ def _check(model: nn.Module, ranks: Ranks, plan: Plan, prune: Mapping[str, Prune
     plan.check(model, prune)
     wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     for path, placement in plan.placements.items():
-        if (placement.kind != "replicated" or path in prune) and (
-            wrapped or torch_internals.holders(model.get_submodule(path).get_parameter("weight")) > 2
-        ):
+        weight = model.get_submodule(path).get_parameter("weight")
+        held = wrapped or (not isinstance(weight, Sharded) and torch_internals.holders(weight) > 2)
+        if held and (placement.kind != "replicated" or path in prune):
             raise ValueError(
                 f"Table {path!r} cannot be sharded while DistributedDataParallel or an autograd graph holds "
                 "it. Call `transform` before the line that wraps the model."

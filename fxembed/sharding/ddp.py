@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import weakref
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -11,13 +14,32 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_internals
 from ..pruning.pruner import Pruner
+from .table import Table
 from .tensor import Sharded
+
+_wrappers: weakref.WeakKeyDictionary[nn.Module, set[Table]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def watch_for_ddp() -> None:
     """DDP reads a list of parameters to ignore only from the very module it wraps, which trainers choose."""
     register_module_module_registration_hook(_on_submodule)
+
+
+def retire_wrappers(table: Table) -> None:
+    """The table is to be whole again, so a wrapper that ignores it would let its copies drift apart."""
+    for wrapper, tables in list(_wrappers.items()):
+        if table in tables and table.ranks.size > 1:
+            del _wrappers[wrapper]
+            wrapper.register_forward_pre_hook(_refuse_training)
+
+
+def _refuse_training(wrapper: nn.Module, args: Any) -> None:
+    if wrapper.training and torch.is_grad_enabled():
+        raise RuntimeError(
+            "The model's tables have been restored or placed anew since DistributedDataParallel wrapped it. "
+            "To train on, wrap it again."
+        )
 
 
 def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
@@ -35,4 +57,5 @@ def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> Non
     pruners = ((path, m) for path, m in module.named_modules(remove_duplicate=False) if isinstance(m, Pruner))
     buffers = {name for path, pruner in pruners for name, _ in pruner.named_buffers(path)}
     if found:
+        _wrappers[parent] = {weight.table for weight in found.values()}
         torch_internals.keep_from_reducer(parent, {*found, *buffers})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,10 +16,11 @@ from ..pruning import install as pruning
 from ..pruning.options import Prune
 from ..tables import own_weight, register, table_modules
 from .agreement import agree
-from .ddp import watch_for_ddp
+from .ddp import retire_wrappers, watch_for_ddp
 from .placement import Block, Placement
 from .ranks import Alone, Ranks
-from .tensor import Sharded, Table, cut, joined, sharded_weights
+from .table import Table
+from .tensor import Sharded, cut, joined, sharded_weights
 
 
 def ranks_for(plan: Plan | None, group: dist.ProcessGroup | None) -> Ranks | None:
@@ -54,10 +54,11 @@ def place_tables(
     device: torch.device | str | None,
 ) -> None:
     """Shard, prune and materialise. All ranks start from rank 0's values, or none changes a table."""
-    if ranks is None and not prune and not on_meta(model):
-        return
     seed = int(torch.randint(2**31, (), device="cpu")) if on_meta(model) else 0
     plan, seed = (None, seed) if ranks is None else agree(model, ranks, plan, prune, seed)
+    gather_tables(model)  # from where an earlier `transform` put them
+    if ranks is None and not prune and not on_meta(model):
+        return
     ranks, device = ranks or Alone(), _device(model, ranks) if device is None else torch.device(device)
     first = {id(own_weight(module)): path for path, module in reversed(list(table_modules(model)))}
     modules = {
@@ -100,22 +101,24 @@ def place_tables(
             record.sharding, record.plan = plan.placements[path].kind, plan
     for _, module in table_modules(model):
         if isinstance(own_weight(module), Sharded):
-            vars(module)["_apply"] = functools.partial(_convert, module)
+            torch_internals.convert_with(module, _convert)
             watch_for_ddp()
 
 
 def gather_tables(model: nn.Module) -> nn.Module:
     """Give every rank the whole of each table again, and plain modules for pruned ones. All must call it."""
     maps = {}
+    for _, module in table_modules(model):
+        if isinstance(own_weight(module), Sharded):
+            torch_internals.convert_with(module, None)
     for weight in sharded_weights(model):
+        retire_wrappers(weight.table)
         if weight.table.pruned:
             maps[id(weight)] = weight.table.pruned.pruner.row_of_each_id()
         del weight.table.ranks.weights[weight.table.number]
         replace(weight, joined(weight))
     plain: dict[nn.Module, nn.Module] = {}
     for _, table in table_modules(model):
-        if getattr(vars(table).get("_apply"), "func", None) is _convert:
-            del vars(table)["_apply"]
         if id(own_weight(table)) in maps:
             plain[table] = pruning.as_plain_module(table, maps[id(table.weight)])
     for path, module in list(model.named_modules(remove_duplicate=False)):

@@ -7,30 +7,26 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import torch_internals
 from ..call import Lookup, Output
-from ..kernels.interface import Inputs, Pooling
+from ..kernels.interface import Pooling
 from ..lookup import TableBatchedLookup
 from ..pruning import lookup as pruned
+from .checking import CheckIds
 from .forward import Forward, forward_pass, open_forward
 from .rounds import Round
 from .routing import Request
 from .tensor import Sharded, ShardedReadError
 
 
-class RouteIds(nn.Module):
-    """Takes a `TableBatchedLookup`'s arguments, and splits the ids by rank. It reads no table's values."""
-
-    def __init__(self, call: TableBatchedLookup, repeats: Sequence[int]) -> None:
-        super().__init__()
-        self.call, self.repeats = call, repeats
+class RouteIds(CheckIds):
+    """Also splits the ids by rank."""
 
     def forward(self, tables: Sequence[Tensor], *given: Any) -> Request:
         with torch_internals.profiled("fxembed::route_ids"):
-            inputs = Inputs(*given)
-            return Request(self.call.bind(tables, inputs), self.call.lookups, self.repeats, tables, inputs)
+            return Request(super().forward(tables, *given), self.call.lookups)
 
 
 class Exchange(NamedTuple):
@@ -83,7 +79,7 @@ def look_up_alone(
         weights = None if weights is None else weights.values()
     if lookup not in table.calls:
         call = TableBatchedLookup([table.name], [lookup], [Output((0,))], table.kernel)
-        table.calls[lookup] = (RouteIds if table.is_shared else pruned.CheckIds)(call, [0])
+        table.calls[lookup] = (RouteIds if table.is_shared else CheckIds)(call, [0])
     if weights is not None and lookup.pooling == Pooling.MEAN:
         raise NotImplementedError(f"Table {table.name!r} takes per-sample weights only with mode='sum'.")
     if not table.is_shared:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..kernels import buffers
-from .ranks import Ranks, among_ranks
+from .ranks import Ranks, among_ranks, wait
 
 
 class Topic(enum.Enum):
@@ -53,8 +53,7 @@ class Notice:
 
     def join(self) -> None:
         """Wait for what is under way. Unlike `result`, this starts nothing."""
-        with among_ranks():
-            self._work.wait()
+        wait(self._work)
 
     def result(self) -> list[list[int]]:
         """What each rank had for this one."""
@@ -106,9 +105,8 @@ class Transfer:
         return self
 
     def result(self) -> Tensor:
-        with among_ranks():
-            while self._works:
-                self._works.pop(0).wait()  # a second wait for the same work would never end
+        while self._works:
+            wait(self._works.pop(0))  # a second wait for the same work would never end
         self._ranks.under_way.discard(self)
         return self._received
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .. import torch_internals
 
-
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, Ranks] = weakref.WeakKeyDictionary()
 
 
@@ -88,12 +87,10 @@ class Ranks:
                 raise report[0](f"On rank {rank}: {report[1]}")
 
     def broadcast(self, tensor: Tensor, rank: int) -> None:
-        with among_ranks():
-            dist.broadcast(tensor, self.members[rank], self.data)
+        wait(dist.broadcast(tensor, self.members[rank], self.data, async_op=True))
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
-        with among_ranks():
-            dist.all_reduce(tensor, op, self.data)
+        wait(dist.all_reduce(tensor, op, self.data, async_op=True))
 
 
 class Alone(Ranks):
@@ -111,6 +108,11 @@ class Alone(Ranks):
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         pass
+
+
+def wait(work: Any) -> None:
+    with among_ranks():
+        work.wait()
 
 
 @contextmanager

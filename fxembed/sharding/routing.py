@@ -21,7 +21,9 @@ from ..call import Lookup
 from ..kernels.interface import NO_PADDING, Bags, Inputs, Pooling
 from ..kernels.reference import bag_of_each_id, divisors
 from ..lookup import Binding, pool_rows
-from .tensor import Sharded, Table
+from .checking import Packed
+from .table import Table
+from .tensor import Sharded
 
 
 class Part(NamedTuple):
@@ -58,21 +60,10 @@ class _Fetch:
 
 
 class Request:
-    """One batch of a call that has sharded tables: checked, split by rank, and ready to send.
+    """One batch of a call that has sharded tables, split by rank and ready to send."""
 
-    `repeats` has, for each lookup, the first one that is the very same.
-    """
-
-    def __init__(
-        self,
-        binding: Binding,
-        lookups: Sequence[Lookup],
-        repeats: Sequence[int],
-        tables: Sequence[Tensor],
-        inputs: Inputs,
-    ) -> None:
-        bags = binding.backend.pack(binding.layout, inputs)
-        binding.backend.check()  # no rank may be sent a bad id
+    def __init__(self, packed: Packed, lookups: Sequence[Lookup]) -> None:
+        binding, bags, tables, inputs, repeats = packed
         fetches: dict[object, _Fetch] = {}
         for index, (lookup, feature, weights) in enumerate(
             zip(lookups, bags.layout.features, inputs.weights)

@@ -7,80 +7,25 @@ whole.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..torch_internals import dynamo, tree_leaves, tree_map_only
-from .placement import Block, Placement
-from .ranks import Alone, Ranks
-
-if TYPE_CHECKING:
-    from ..pruning.rows import Rows
+from ..torch_internals import dynamo, operators, tree_leaves, tree_map_only
+from .norms import whole_norm
+from .table import Table, part_of
 
 aten = torch.ops.aten
 _LOCAL = {
-    *(
-        aten.detach,
-        aten.alias,
-        aten.clone,
-        aten._to_copy,
-        aten.copy_,
-        aten.zero_,
-        aten.fill_,
-        aten.masked_fill_,
-    ),
+    *(aten.detach, aten.alias, aten.clone, aten.copy_, operators.convert),
+    *(aten.zero_, aten.fill_, aten.masked_fill_),
     *(aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like),
 }
-_LOOKUPS = {aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only}
-
-
-@dataclass(eq=False)
-class Table:
-    """What a sharded weight shares with its gradient and state."""
-
-    name: str
-    placement: Placement
-    ranks: Ranks
-    number: int  # the same on every rank
-    kernel: str
-    exchange_dtype: torch.dtype | None
-    siblings: range  # the numbers of all the model's sharded tables
-    pruned: Rows | None = None  # `placement` is then that of the rows that are left
-    calls: dict[Any, Any] = field(default_factory=dict)  # for lookups outside a graph
-
-    @cached_property
-    def block(self) -> Block:
-        """This rank's part."""
-        return self.placement.block(self.ranks.rank)
-
-    @cached_property
-    def shape(self) -> tuple[int, int]:
-        """As the model knows it, with a row for each id."""
-        rows, width = self.placement.shape
-        return len(self.pruned.pruner.entries) if self.pruned else rows, width
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether its lookups go through an exchange."""
-        return not isinstance(self.ranks, Alone)
-
-    def part_of(self, whole: Tensor) -> Tensor:
-        """This rank's part of a matrix or vector that has a row for each id."""
-        if self.pruned is None:
-            return part_of(whole, self.block)
-        owners = part_of(self.pruned.pruner.owners(), self.block).to(whole.device)
-        return part_of(whole[owners], Block(range(len(owners)), self.block.columns))
-
-    def __deepcopy__(self, memo: Any) -> Table:
-        return self
+_LOOKUPS = {aten.embedding, *operators.bag_lookups}
 
 
 class ShardedReadError(RuntimeError):
@@ -158,16 +103,16 @@ class Sharded(Tensor):
             return args[0].masked_fill_(args[1][0], args[2])
         if name in ("new_empty", "new_full", "new_ones", "new_zeros"):
             return func(first.local, *args[1:], **kwargs)
-        if func is aten._foreach_norm.Scalar:
+        if func is operators.norm_of_each:
             return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
-        if name.startswith(("_foreach_", "_fused_")) and name not in ("_foreach_max", "_foreach_powsum"):
+        if operators.works_on_lists_by_element(func):
             return _by_list(func, args, kwargs)
-        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if func is operators.unscale_each:
             func([local_of(tensor) for tensor in args[0]], *args[1:])
             return first.table.ranks.all_reduce(args[1], dist.ReduceOp.MAX)
         if func is aten.linalg_vector_norm.default and first.is_gradient and len(args) < 3:
             if (order := args[1] if len(args) > 1 else 2) > 0:
-                return _norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
+                return whole_norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
         elif (
             func.overloadpacket in _LOOKUPS and torch_internals.is_fake(first.local) and dynamo.in_our_call()
         ):
@@ -184,11 +129,6 @@ def sharded_weights(model: nn.Module) -> list[Sharded]:
 
 def local_of(tensor: Any) -> Any:
     return tensor.local if type(tensor) is Sharded else tensor
-
-
-def part_of(whole: Tensor, block: Block) -> Tensor:
-    """A view of a block of the table, or of a vector with a value for each row."""
-    return whole[tuple(slice(axis.start, axis.stop) for axis in block[: whole.dim()])]
 
 
 def cut(whole: Tensor, table: Table) -> Sharded:
@@ -274,32 +214,3 @@ def _by_list(func: Any, args: Any, kwargs: Any) -> Any:
         result if owner is None else Sharded(result, owner.table, owner.is_gradient)
         for result, owner in zip(results, owners)
     ]
-
-
-def _norm(gradient: Sharded, order: float) -> Tensor:
-    """Clipping asks table by table, so the first question gets the answers for all in one collective."""
-    ranks, key = gradient.table.ranks, (Sharded.writes[0], order)
-    if gradient.known_norm is None or gradient.known_norm[:2] != key:
-        others = (ranks.weights[n].grad for n in gradient.table.siblings if n in ranks.weights)
-        gradients: Sequence[Sharded] = [other for other in others if other is not None]
-        if not any(other is gradient for other in gradients):
-            gradients = [gradient]
-        norms = torch.stack([_local_norm(other, order) for other in gradients])
-        if order == math.inf:
-            both = torch.stack([norms.nan_to_num(0, math.inf), norms.isnan()])  # a maximum may drop a NaN
-            ranks.all_reduce(both, dist.ReduceOp.MAX)
-            norms = both[0].masked_fill(both[1] > 0, math.nan)
-        else:
-            ranks.all_reduce(powers := norms**order)
-            norms = powers ** (1 / order)
-        for other, norm in zip(gradients, norms):
-            other.known_norm = (*key, norm)
-    assert gradient.known_norm is not None
-    return gradient.known_norm[2]
-
-
-def _local_norm(gradient: Sharded, order: float) -> Tensor:
-    local, table = gradient.local, gradient.table
-    if not local.numel() or (table.placement.kind == "replicated" and table.ranks.rank):
-        return torch.zeros((), dtype=torch.float64, device=local.device)
-    return torch.linalg.vector_norm(local, order, dtype=torch.float32).double()

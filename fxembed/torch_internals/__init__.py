@@ -119,6 +119,33 @@ def has_hooks(module: Any) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def copy_hooks(module: Any, to: Any) -> None:
+    vars(to).update(item for item in vars(module).items() if item[0].startswith(("_forward_", "_backward_")))
+
+
+def convert_with(module: Any, convert: Callable[..., Any] | None) -> None:
+    """Have `to()` and the like call `convert(module, function, recurse)`. None undoes that."""
+    if convert is None:
+        vars(module).pop("_apply", None)
+    else:
+        vars(module)["_apply"] = functools.partial(convert, module)
+
+
+def reset_method(module: Any) -> Callable[[], Any] | None:
+    """That of `nn.MultiheadAttention` and `nn.Transformer` is private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def is_extra_state(key: str) -> bool:
+    """Whether this entry of a `state_dict` comes from a module's `get_extra_state`."""
+    return key.rpartition(".")[2] == torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """Those that it was given in Python, but for the mark that makes a subclass a parameter."""
+    return {name: value for name, value in vars(tensor).items() if name != "_is_param"}
+
+
 def child(module: Any, name: str) -> Any:
     """The submodule of that name, or None. Unlike `getattr`, it runs none of the user's code."""
     return None if module is None else module._modules.get(name)
