@@ -25,7 +25,7 @@ from .sharding.lookup import sharded_forward, traced_forward
 from .sharding.ranks import Ranks
 from .sharding.tensor import Sharded, sharded_weights
 from .tables import TableModule, own_weight, record_of, register, table_modules
-from .torch_internals.dynamo import Captured
+from .torch_internals.dynamo import Captured, bypass
 from .torchrec_modules import (
     collection_forward,
     is_collection,
@@ -189,6 +189,7 @@ class Entry:
 
     def _capture(self, compiling: bool) -> Captured:
         recognise_functions()
+        bypass(_table_forward, (nn.Embedding.forward, nn.EmbeddingBag.forward))
         self._has_collections = any(map(is_collection, self.model.modules()))
         self._exchanges_with = next(
             (w.table.ranks for w in sharded_weights(self.model) if w.table.is_shared), None
@@ -229,11 +230,6 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
         _note_eager(table)
     if isinstance(own_weight(table), Sharded):
         return (traced_forward if captured else sharded_forward)(table, *args, **kwargs)
-    # Dynamo guards `type(table).forward` anew for each table, and these once for all.
-    if type(table) is nn.Embedding:
-        return nn.Embedding.forward(table, *args, **kwargs)
-    if type(table) is nn.EmbeddingBag:
-        return nn.EmbeddingBag.forward(table, *args, **kwargs)
     return type(table).forward(table, *args, **kwargs)
 
 

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from .graphs import located, why_graph_ends
 
@@ -30,6 +30,13 @@ _SETTINGS = {
     "use_numpy_random_stream": True,  # or `np.random` would draw from torch's generator
     "suppress_errors": True,  # a frame that Dynamo fails on runs as before, and raises what it did before
 }
+
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_backward_hooks,
+    torch.nn.modules.module._global_backward_pre_hooks,
+)
 
 
 class Captured:
@@ -132,6 +139,53 @@ def substitute(original: Any, replacement: Callable[..., Any]) -> None:
         return (replacement if _calls.running is not None else own_copy)(*args, **kwargs)
 
     torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traced)
+
+
+@functools.cache
+def bypass(stand_in: Callable[..., Any], forwards: tuple[Callable[..., Any], ...]) -> None:
+    """In our calls, trace a module's class's `forward`, one of these, in place of a partial of `stand_in`.
+
+    The way round, through `_call_impl` and the partial, is a third of a table's tracing and of its guards.
+    """
+    from torch._dynamo.variables.functions import UserFunctionVariable
+    from torch._dynamo.variables.nn_module import (
+        UnspecializedNNModuleVariable,
+        guard_to_detect_forward_monkeypatching,
+        record_nn_module_stack,
+    )
+
+    call_function = UnspecializedNNModuleVariable.call_function
+
+    def call_directly(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        module, kind = self.value, type(self.value)
+        if not (
+            _calls.running
+            and self.source
+            and kind.forward in forwards
+            and (kind.__call__, kind._call_impl) == (nn.Module.__call__, nn.Module._call_impl)
+            and getattr(vars(module).get("forward"), "func", None) is stand_in
+            and vars(module).get("_compiled_call_impl") is None
+            and not tx.output.side_effects.has_pending_mutation(self)
+        ):
+            return call_function(self, tx, args, kwargs)
+        guard_to_detect_forward_monkeypatching(self.source, module)
+        with record_nn_module_stack(str(id(module)), self.get_nn_module_stack_source(), tx, module):
+            forward = UserFunctionVariable(kind.forward)
+            return UserFunctionVariable(_call_module).call_function(tx, [forward, self, *args], kwargs)
+
+    UnspecializedNNModuleVariable.call_function = call_directly  # type: ignore[method-assign]
+
+
+def _call_module(forward: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or any(_GLOBAL_HOOKS)
+    ):
+        return nn.Module._call_impl(module, *args, **kwargs)
+    return forward(module, *args, **kwargs)
 
 
 @functools.cache
