@@ -1,16 +1,18 @@
-"""A batched call as the passes describe it, whatever the batch size; and its `Layout` for one batch."""
+"""A batched call as the passes describe it, whatever the batch size; and its `Binding` to one batch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .kernels.interface import NO_PADDING, Feature, Inputs, Layout, Pooling
+from .kernels.interface import NO_PADDING, Backend, Feature, Inputs, Layout, Pooling
+from .sharding.tensor import local_of
+from .tables import Record
 
 
 class Lookup(NamedTuple):
@@ -83,3 +85,23 @@ def _bag_shape(lookup: Lookup, ids: Tensor, offsets: Tensor | None) -> Sequence[
     if offsets is not None:
         return (len(offsets) - lookup.include_last_offset,)
     return ids.shape if lookup.pooling == Pooling.NONE and not lookup.summed else ids.shape[:-1]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A call made ready for certain inputs, which `key` sums up, and certain tables."""
+
+    key: object
+    is_for: Callable[[Sequence[Tensor]], bool]
+    backend: Backend
+    layout: Layout
+    records: list[Record]
+    sparse: list[bool]  # for each table: whether all its lookups ask for a sparse gradient
+    frozen_outputs: list[int]
+    shapes: list[torch.Size]  # of the tables
+    # The last "tables" may be rows fetched from other ranks. For each: whether row i is simply bag i.
+    fetched: Sequence[bool] = ()
+    has_wrappers: bool = False  # whether some tables are `Sharded`, around the rows that are read
+
+    def rows_of(self, tables: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(map(local_of, tables)) if self.has_wrappers else tables

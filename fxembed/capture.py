@@ -97,7 +97,9 @@ class Entry:
         self.model, self.name, self.options = model, name, options
         self.previous = previous  # the instance's own attribute of that name, if it had one
         self.journal = Journal(f"{type(model).__name__}.{name}")  # for the report
-        self._captured: dict[bool, Captured] = {}  # by whether the caller is under `torch.compile`
+        self._captured: dict[
+            Any, Captured
+        ] = {}  # by whether the caller is under `torch.compile`, and by hooks
         self.ranks: Ranks | None = None  # that share the model
         self.feeder: Feeder | None = None  # once a pipeline has been made for it
         self._has_collections = False
@@ -123,7 +125,7 @@ class Entry:
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        compiling = torch.compiler.is_compiling()
+        compiling = torch.compiler.is_dynamo_compiling()  # `is_compiling` also speaks of other threads
         if (
             _running.active
             or torch_internals.is_exporting()
@@ -143,17 +145,17 @@ class Entry:
         return self._run(True, args, kwargs)
 
     def _run(self, compiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if compiling not in self._captured:
-            self._captured[compiling] = self._capture(compiling)
+        if (captured := self._captured.get(key := (compiling, torch_internals.global_hooks()))) is None:
+            captured = self._captured[key] = self._capture(compiling)
         if self._has_collections:
             note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []
         _running.active, _running.uncaptured, self.journal.ran = True, uncaptured, []
         try:
             if self._exchanges_with is None and self.feeder is None:
-                result = self._captured[compiling](*args, **kwargs)
+                result = captured(*args, **kwargs)
             else:
-                result = self._run_staged(self._captured[compiling], args, kwargs)
+                result = self._run_staged(captured, args, kwargs)
         finally:
             _running.active = False
         self.journal.eager_lookups = len(uncaptured)
@@ -189,7 +191,7 @@ class Entry:
 
     def _capture(self, compiling: bool) -> Captured:
         recognise_functions()
-        bypass(_table_forward, (nn.Embedding.forward, nn.EmbeddingBag.forward))
+        bypass(_is_plain_table)
         self._has_collections = any(map(is_collection, self.model.modules()))
         self._exchanges_with = next(
             (w.table.ranks for w in sharded_weights(self.model) if w.table.is_shared), None
@@ -225,12 +227,20 @@ class Entry:
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
-    captured = torch.compiler.is_compiling() and _running.active
+    captured = torch.compiler.is_dynamo_compiling() and _running.active
     if _running.active and not captured:
         _note_eager(table)
     if isinstance(own_weight(table), Sharded):
         return (traced_forward if captured else sharded_forward)(table, *args, **kwargs)
     return type(table).forward(table, *args, **kwargs)
+
+
+def _is_plain_table(module: Any) -> bool:
+    return (
+        getattr(vars(module).get("forward"), "func", None) is _table_forward
+        and type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
+        and not isinstance(own_weight(module), Sharded)
+    )
 
 
 @torch_internals.outside_dynamo

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import gc
 import zlib
-from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -24,14 +24,18 @@ from .kernels.interface import Rule, Settings, Target
 from .kernels.reference import apply_rule
 from .sharding.tensor import Sharded, local_of
 from .sharding.updates import fit_state, is_split_by_column, shapes_of, update_across_columns
-from .step import Group, Update, UpdatesRowsItself, adam_settings, run_updates
 from .tables import TableModule, own_weight, record_of
+from .updates import Group, Update, UpdatesRowsItself, adam_settings, run_updates
 
 __all__ = ["LazyAdam", "PartialRowWiseAdam", "RowWiseAdagrad"]
 
 Tensors = list[Tensor]
+_Stepping = tuple[
+    int, Tensor, Any, dict[str, Any], Any
+]  # a position, parameter, gradient, state, its tensors
 
 STATE_FORMAT = 1
+_ACROSS = "a row-wise rule needs sums from all of a table's column-wise parts"
 _FOREIGN_OPTIONS = (
     "amsgrad",
     "betas",
@@ -47,6 +51,7 @@ class _RowOptimizer(UpdatesRowsItself):
     _table_rule: ClassVar[Rule]
     _dense_rule: ClassVar[Rule]
     _state_keys: ClassVar[tuple[str, ...]]
+    _unchanged: Callable[[Tensors], bool] | None = None  # of the tensors that were last checked
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         seed = torch.initial_seed() % 2**31  # so that rounding follows `manual_seed`, yet draws nothing
@@ -81,7 +86,7 @@ class _RowOptimizer(UpdatesRowsItself):
         saved = [state_dict["state"].get(key) for group in groups for key in group["params"]]
         loaded = [(p, state) for p, state in zip(parameters, saved) if state]
         for p, state in loaded:
-            shapes = _state_shapes(p, self._table_rule if state["is_table"] else self._dense_rule)
+            shapes = self._state_shapes(p, state["is_table"])
             if any(
                 key not in state or state[key].shape not in shapes_of(p, len(shape))
                 for key, shape in zip(self._state_keys, shapes)
@@ -99,66 +104,78 @@ class _RowOptimizer(UpdatesRowsItself):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._check_rounding()
-        fresh, stepping, position = [], [], 0
-        for group in self.param_groups:
-            for p in group["params"]:
-                position += 1
-                if (gradient := p.grad) is not None:
-                    stepping.append((group, p, gradient, state := self.state[p], position))
-                    if not state:
-                        fresh.append((group, p))
-                    elif not _holds(state[self._state_keys[0]], p):
-                        raise RuntimeError(
-                            "A parameter has changed its shape or device since its first step."
-                        )
-        self._make_states(fresh)
-
         fused: list[Update] = []
-        unfused, across, dense = [], [], defaultdict(list)
-        settings: dict[tuple[int, int], Settings] = {}
-        for group, p, gradient, state, position in stepping:
-            state["step"] = step = state["step"] + 1
-            if not state["is_table"] and p.element_size() > 2:
-                dense[id(group)].append(p)
-                continue
-            if (key := (id(group), step)) not in settings:
-                settings[key] = self._settings(group, step)
-            seed = (
-                zlib.crc32(f"{group['seed']} {position} {step}".encode()) // 2 | 1
-                if group["stochastic_rounding"]
-                else 0
-            )
-            weight, tensors = p, tuple(map(state.get, self._state_keys))
-            if isinstance(p, Sharded):
-                weight, gradient, tensors = p.local, local_of(gradient), tuple(map(local_of, tensors))
-            held = gradient.held if isinstance(gradient, RowGradient) and state["is_table"] else None
-            if weight is not p and tensors[-1].dim() == 1 and is_split_by_column(p):
-                across.append((p, Target(weight, (), settings[key], tensors, seed)))
-            elif held and held.fits(weight) and (pieces := held.live_pieces()) is not None:
-                fused.append((held, self._table_rule, Target(weight, pieces, settings[key], tensors, seed)))
-            else:
-                unfused.append((p, Target(weight, (), settings[key], tensors, seed), state["is_table"]))
-        run_updates(fused)
+        across, unfused = [], []
+        dense: list[Tensors] = []
+        for group, stepping in zip(self.param_groups, self._stepping()):
+            dense.append([])
+            step, settings, rounds = 0, Settings(0), group["stochastic_rounding"]
+            for position, p, gradient, state, tensors in stepping:
+                state["step"] += 1
+                if not (is_table := state["is_table"]) and p.element_size() > 2:
+                    dense[-1].append(p)
+                    continue
+                if state["step"] != step:
+                    settings = self._settings(group, step := state["step"])
+                seed = zlib.crc32(f"{group['seed']} {position} {step}".encode()) // 2 | 1 if rounds else 0
+                weight, pieces = p, None
+                if type(p) is Sharded:
+                    weight, gradient, tensors = p.local, local_of(gradient), tuple(map(local_of, tensors))
+                    if tensors[-1].dim() == 1 and is_split_by_column(p):
+                        across.append((p, Target(weight, (), settings, tensors, seed)))
+                        continue
+                if is_table and type(gradient) is RowGradient and gradient.held.fits(weight):
+                    pieces = gradient.held.live_pieces()
+                if pieces is None:
+                    unfused.append((p, Target(weight, (), settings, tensors, seed), is_table))
+                else:
+                    fused.append((gradient.held, Target(weight, pieces, settings, tensors, seed)))
+        run_updates(self._table_rule, fused)
         if across:
             update_across_columns(self._table_rule, across)
-        for record in filter(None, (record_of(p) for p, _ in across)):
-            record.update_fused, record.update_reason = (
-                False,
-                "a row-wise rule needs sums from all of a table's column-wise parts",
-            )
+            for record in filter(None, (record_of(p) for p, _ in across)):
+                record.update_fused, record.update_reason = False, _ACROSS
         for p, target, is_table in unfused:
             self._update_in_torch(p, target, is_table)
-        for group in self.param_groups:
-            if parameters := dense.get(id(group)):
-                states = [self.state[p] for p in parameters]
+        for group, parameters in zip(self.param_groups, dense):
+            if states := [self.state[p] for p in parameters]:
                 self._update_dense(
                     group,
                     parameters,
-                    [p.grad.to_dense() for p in parameters],
+                    [p.grad.to_dense() for p in parameters],  # type: ignore[union-attr]
                     [[state[key] for state in states] for key in self._state_keys],
                     [torch.tensor(state["step"] - 1.0, device="cpu") for state in states],
                 )
         return loss
+
+    def _stepping(self) -> list[list[_Stepping]]:
+        """Each group's parameters that have a gradient. Missing state is made, and the rest is checked."""
+        groups: list[list[_Stepping]] = []
+        checked: Tensors = []
+        position, table_ids = 0, None
+        for group in self.param_groups:
+            groups.append([])
+            for p in group["params"]:
+                position += 1
+                if (gradient := p.grad) is None:
+                    continue
+                if not (state := self.state[p]):
+                    table_ids = _weights_of_table_modules() if table_ids is None else table_ids
+                    self._make_state(group, p, id(p) in table_ids)
+                tensors = tuple(map(state.get, self._state_keys))
+                groups[-1].append((position, p, gradient, state, tensors))
+                checked += p, *tensors
+        if not (self._unchanged and self._unchanged(checked)):
+            for _, p, _, state, tensors in chain(*groups):
+                self._check_state(p, state["is_table"], tensors)
+            self._unchanged = torch_internals.unchanged(checked)
+        return groups
+
+    def _check_state(self, p: Tensor, is_table: bool, tensors: tuple[Tensor, ...]) -> None:
+        """The kernels write to it by address."""
+        for tensor, shape in zip(tensors, self._state_shapes(p, is_table)):
+            if (tensor.shape, tensor.device) != (shape, p.device):
+                raise RuntimeError("A parameter has changed its shape or device since its first step.")
 
     def _check_rounding(self) -> None:
         groups = self.param_groups
@@ -169,18 +186,18 @@ class _RowOptimizer(UpdatesRowsItself):
                 "stochastic_rounding is for bfloat16 and float16, but no parameter has either dtype."
             )
 
-    def _make_states(self, fresh: list[tuple[Group, Tensor]]) -> None:
-        if not fresh:
-            return
-        tables = _weights_of_table_modules()
-        for group, p in fresh:
-            is_table = p.dim() == 2 and (id(p) in tables or bool(record_of(p)) or p.grad.is_sparse)  # type: ignore[union-attr]
-            self.state[p].update(step=0, is_table=is_table)
-            start = group.get("initial_accumulator_value", 0.0)
-            shapes = _state_shapes(local_of(p), self._table_rule if is_table else self._dense_rule)
-            for key, shape in zip(self._state_keys, shapes):
-                tensor = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
-                self.state[p][key] = Sharded(tensor, p.table) if isinstance(p, Sharded) else tensor
+    def _make_state(self, group: Group, p: Tensor, in_table_module: bool) -> None:
+        is_table = p.dim() == 2 and (in_table_module or bool(record_of(p)) or p.grad.is_sparse)  # type: ignore[union-attr]
+        self.state[p].update(step=0, is_table=is_table)
+        start = group.get("initial_accumulator_value", 0.0)
+        for key, shape in zip(self._state_keys, self._state_shapes(local_of(p), is_table)):
+            tensor = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
+            self.state[p][key] = Sharded(tensor, p.table) if isinstance(p, Sharded) else tensor
+
+    def _state_shapes(self, p: Tensor, is_table: bool) -> list[torch.Size]:
+        rule = self._table_rule if is_table else self._dense_rule
+        last = p.shape[:1] if rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM) else p.shape
+        return [p.shape, last] if rule in (Rule.ADAM, Rule.ROW_WISE_ADAM) else [last]
 
     def _update_in_torch(self, p: Tensor, target: Target, is_table: bool) -> None:
         """For a 16-bit dense parameter, and for a table whose gradient is a real tensor."""
@@ -306,16 +323,6 @@ class PartialRowWiseAdam(LazyAdam):
     """`LazyAdam` with one second moment to a row, of `mean(g**2)`, for half the state."""
 
     _table_rule = Rule.ROW_WISE_ADAM
-
-
-def _holds(state: Tensor, p: Tensor) -> bool:
-    shape = state.shape
-    return state.device == p.device and (shape == p.shape or shape == p.shape[:1])
-
-
-def _state_shapes(p: Tensor, rule: Rule) -> list[torch.Size]:
-    last = p.shape[:1] if rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM) else p.shape
-    return [p.shape, last] if rule in (Rule.ADAM, Rule.ROW_WISE_ADAM) else [last]
 
 
 def _state_dtype(p: Tensor) -> torch.dtype:

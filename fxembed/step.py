@@ -7,66 +7,31 @@ tables, and hides their `.grad` from the optimizer until a post-hook puts it bac
 from __future__ import annotations
 
 import functools
-import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
+from torch.optim import Adagrad, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import torch_internals
 from .gradient import Held, RowGradient, form_all
 from .history import caller
-from .kernels.interface import Piece, Rule, Settings, Target
+from .kernels.interface import Piece, Target
 from .sharding.tensor import Sharded, local_of
 from .sharding.updates import fit_state
+from .stock import STOCK, Stock, why_not_all_rows
 from .tables import record_of
+from .updates import Group, UpdatesRowsItself, run_updates
 
-Group = dict[str, Any]
-Update = tuple[Held, Rule, Target]
-_Table = tuple[Tensor, Tensor, list[Piece], Any]  # a weight, its gradient, that in pieces, and its state
+_Table = tuple[Tensor, Tensor, Held, list[Piece]]  # a weight, its gradient, and that in pieces
+_Left = tuple[Tensor, str | None]  # a parameter that torch updates, and why; None: its gradient is real
 
-_hidden: weakref.WeakKeyDictionary[Optimizer, list[_Table]] = weakref.WeakKeyDictionary()
-
-
-class UpdatesRowsItself(Optimizer):
-    """An optimizer whose own `step` takes row gradients, so the hooks leave it alone."""
-
-
-@torch_internals.outside_dynamo
-def run_updates(updates: Iterable[Update], all_rows: bool = False) -> None:
-    """Apply the updates, in as few kernel calls as their rules, devices and dtypes allow.
-
-    `all_rows`: as torch's Adam does, also to the rows that do not occur.
-    """
-    batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)
-    for held, rule, target in updates:
-        state_dtype = target.state[0].dtype if target.state else None
-        batches[held.backend, rule, held.device, held.dtype, state_dtype].append(target)
-        held.record.update_fused, held.record.update_reason = True, None
-    for (backend, rule, *_), targets in batches.items():
-        with torch_internals.profiled("fxembed::update"):
-            if all_rows:
-                from .kernels.sweep import sweep_adam
-
-                sweep_adam(targets)
-            else:
-                backend.update(rule, targets)
-        torch.autograd.graph.increment_version(
-            [t for target in targets for t in (target.weight, *target.state)]
-        )
-
-
-def adam_settings(group: Group, step: float, eps_first: bool) -> Settings:
-    """`eps_first`: whether eps is added before the second moment's bias is corrected."""
-    beta1, beta2 = map(float, group["betas"])
-    root = math.sqrt(1 - beta2**step)
-    eps = group["eps"] * (1 if eps_first else root)
-    return Settings(float(group["lr"]) * root / (1 - beta1**step), eps, 1 - beta1, 1 - beta2)
+_fitted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -75,15 +40,15 @@ def install_hooks() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(optimizer, UpdatesRowsItself) or torch.compiler.is_compiling():
+    if isinstance(optimizer, UpdatesRowsItself) or torch.compiler.is_dynamo_compiling():
         return None
     given = args[1] if len(args) > 1 else kwargs.get("closure")
-    prepare: Callable[[Optimizer], None] = _update_tables if type(optimizer) in _STOCK else _form_gradients
+    prepare: Callable[[Optimizer], None] = _update_tables if type(optimizer) in STOCK else _form_gradients
     if not any(record_of(p) for group in optimizer.param_groups for p in group["params"]):
         return None
-    if optimizer not in _hidden or torch_internals.is_distributed():
+    if optimizer not in _fitted or torch_internals.is_distributed():
         fit_state(optimizer)
-        _hidden[optimizer] = []
+        _fitted.add(optimizer)
     if prepare is _form_gradients and not callable(given):  # it may have no `closure` argument at all
         return prepare(optimizer)
 
@@ -104,9 +69,11 @@ def _form_gradients(optimizer: Optimizer) -> None:
     _leave_to_torch([(p, why) for group in optimizer.param_groups for p in group["params"]])
 
 
-def _leave_to_torch(parameters: list[tuple[Tensor, str | None]]) -> None:
-    """Give tables real gradients. With no reason given, it is that the gradient is real already."""
+def _leave_to_torch(parameters: list[_Left]) -> None:
+    """Give the tables among them real gradients."""
     tables = [(p, record, why) for p, why in parameters if (record := record_of(p)) and p.grad is not None]
+    if not tables:
+        return
     wrapped = [(p, local.held) for p, _, _ in tables if isinstance(local := local_of(p.grad), RowGradient)]
     form_all([held for _, held in wrapped if held.formed is None], "an optimizer needed it")
     for p, held in wrapped:
@@ -121,161 +88,68 @@ def _leave_to_torch(parameters: list[tuple[Tensor, str | None]]) -> None:
 
 
 def _update_tables(optimizer: Optimizer) -> None:
-    why_not, plan = _STOCK[type(optimizer)]
-    chosen: list[tuple[Group, list[_Table]]] = []
-    others: list[tuple[Tensor, str | None]] = []
-    for group in optimizer.param_groups:
-        parameters, why, tables = group["params"], why_not(optimizer, group), []
-        if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
-            why = "the optimizer is differentiable, or lists a parameter twice"
-        for p in parameters:
-            gradient, as_sparse = local_of(p.grad), type(optimizer) is SparseAdam  # a shard's forms densely
-            held = gradient.held if type(gradient) is RowGradient else None
-            if why or held is None or (pieces := held.live_pieces(as_sparse)) is None:
-                others.append((p, why))
-            elif why_not_state := _why_not_state(
-                p, gradient.held, state := optimizer.state.get(p), optimizer
-            ):
-                others.append((p, why_not_state))
-            else:
-                tables.append((p, p.grad, pieces, state))
-        if tables:
-            chosen.append((group, tables))
-    _leave_to_torch(others)
-
+    stock = STOCK[type(optimizer)]
+    left: list[_Left] = []
+    chosen = [(group, _choose(optimizer, stock, group, left)) for group in optimizer.param_groups]
+    _leave_to_torch(left)
+    hidden = [table[:2] for _, tables in chosen for table in tables]
     # `GradScaler` leaves unscaling and skipping to an optimizer made with `fused=True`.
-    if chosen and not getattr(optimizer, "found_inf", False):
-        scale, updates = getattr(optimizer, "grad_scale", None), []
-        for group, tables in chosen:
-            rule, planned = plan(optimizer, group, tables)
-            for (p, gradient, pieces, _), (settings, tensors) in zip(tables, planned):
-                if scale is not None:
-                    gradient.div_(scale.to(p.device))
-                if isinstance(p, Sharded):
-                    p, tensors = p.local, tuple(map(local_of, tensors))
-                updates.append((local_of(gradient).held, rule, Target(p, pieces, settings, tensors)))
-        run_updates(updates, all_rows=plan is _plan_adam)
-    _hidden[optimizer] = hidden = [table for _, tables in chosen for table in tables]
-    for table in hidden:
-        table[0].grad = None
+    if hidden and not getattr(optimizer, "found_inf", False):
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            for p, gradient in hidden:
+                gradient.div_(scale.to(p.device))
+        _update(optimizer, stock, chosen)
+    for p, _ in hidden:
+        p.grad = None
+    _hidden[optimizer] = hidden
     torch_internals.run_first_after_step(optimizer, _after_step)
 
 
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for p, gradient, _, _ in _hidden[optimizer]:
-        p.grad = gradient
-    _hidden[optimizer] = []
+def _choose(optimizer: Optimizer, stock: Stock, group: Group, left: list[_Left]) -> list[_Table]:
+    """The group's tables that a kernel can update. The other parameters are added to `left`."""
+    parameters, why_not_group = group["params"], stock.why_not_group(group)
+    if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
+        why_not_group = "the optimizer is differentiable, or lists a parameter twice"
+    tables, as_sparse = [], type(optimizer) is SparseAdam  # a shard's gradient is formed densely even so
+    for p in parameters:
+        local = local_of(gradient := p.grad)
+        if why_not_group or type(local) is not RowGradient:
+            left.append((p, why_not_group))
+        elif (pieces := local.held.live_pieces(as_sparse)) is None:
+            left.append((p, None))
+        elif why := _why_not_table(optimizer, stock, p, local.held):
+            left.append((p, why))
+        else:
+            tables.append((p, gradient, local.held, pieces))
+    return tables
 
 
-def _why_not_state(weight: Tensor, held: Held, state: Any, optimizer: Optimizer) -> str | None:
-    if not state and type(optimizer) is Adagrad:
+def _why_not_table(optimizer: Optimizer, stock: Stock, weight: Tensor, held: Held) -> str | None:
+    if stock.all_rows and (why := why_not_all_rows(optimizer, held)):
+        return why
+    if state := optimizer.state.get(weight):
+        for key in stock.matrices:
+            if not held.fits(local_of(state[key])):
+                return "its optimizer state has another shape, dtype or device than its gradient"
+    elif type(optimizer) is Adagrad:
         return "Adagrad has yet to make the state of a group that was added to it"
-    if type(optimizer) in (Adam, AdamW):
-        if held.sparse or held.formed is not None:
-            return "Adam refuses sparse gradients"
-        if (held.backend.name, held.dtype) != ("cpu", torch.float32):
-            return (
-                f"{type(optimizer).__name__} also moves the rows that a batch lacks, which only the 'cpu' "
-                "kernel does, in float32; fxembed.optim.LazyAdam does not"
-            )
-    for key in _MATRICES if state else ():
-        if key in state and not held.fits(local_of(state[key])):
-            return "its optimizer state has another shape, dtype or device than its gradient"
-    return (
-        None
-        if held.fits(local_of(weight))
-        else "its weight has another shape, dtype or device than its gradient"
-    )
-
-
-Plan = tuple[Rule, list[tuple[Settings, tuple[Tensor, ...]]]]
-
-
-def _sign(group: Group) -> float:
-    return -1.0 if group.get("maximize") else 1.0
-
-
-def _why_not_sgd(optimizer: Optimizer, group: Group) -> str | None:
-    for option in ("momentum", "weight_decay"):
-        if group[option]:
-            return f"SGD with {option} also moves the rows that a batch lacks"
+    if not held.fits(local_of(weight)):
+        return "its weight has another shape, dtype or device than its gradient"
     return None
 
 
-def _plan_sgd(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
-    return Rule.SGD, [(Settings(float(group["lr"]), sign=_sign(group)), ())] * len(tables)
+def _update(optimizer: Optimizer, stock: Stock, chosen: list[tuple[Group, list[_Table]]]) -> None:
+    updates = []
+    for group, tables in chosen:
+        weights = [table[0] for table in tables]
+        all_settings = stock.advance(optimizer, group, weights) if tables else []
+        columns = [[local_of(optimizer.state[p][key]) for p in weights] for key in stock.matrices]
+        states = zip(*columns) if columns else repeat(())
+        for (p, _, held, pieces), settings, state in zip(tables, all_settings, states):
+            updates.append((held, Target(local_of(p), pieces, settings, state)))
+    run_updates(stock.rule, updates, stock.all_rows)
 
 
-def _why_not_adagrad(optimizer: Optimizer, group: Group) -> str | None:
-    if group["weight_decay"]:
-        return "Adagrad with weight_decay also moves the rows that a batch lacks"
-    if not group["eps"]:
-        return "Adagrad with eps=0 divides by zero in the rows that a batch lacks"
-    return None
-
-
-def _plan_adagrad(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
-    states, settings = (
-        [table[3] for table in tables],
-        Settings(float(group["lr"]), group["eps"], sign=_sign(group)),
-    )
-    torch_internals.add_one_to_each([state["step"] for state in states])
-    if not (decay := group["lr_decay"]):
-        return Rule.ADAGRAD, [(settings, (state["sum"],)) for state in states]
-    rates = [settings.lr / (1 + (float(state["step"]) - 1) * decay) for state in states]
-    return Rule.ADAGRAD, [(settings._replace(lr=lr), (state["sum"],)) for lr, state in zip(rates, states)]
-
-
-def _why_not_sparse_adam(optimizer: Optimizer, group: Group) -> str | None:
-    dense = any(
-        p.grad is not None and not (p.grad.is_sparse or isinstance(p, Sharded)) for p in group["params"]
-    )
-    return "SparseAdam refuses dense gradients" if dense else None
-
-
-def _plan_sparse_adam(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
-    planned: list[tuple[Settings, tuple[Tensor, ...]]] = []
-    for p, *_ in tables:
-        state = optimizer.state[p]
-        if not state:
-            state.update(step=0, exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
-        state["step"] += 1
-        settings = adam_settings(group, float(state["step"]), eps_first=True)._replace(sign=_sign(group))
-        planned.append((settings, (state["exp_avg"], state["exp_avg_sq"])))
-    return Rule.ADAM, planned
-
-
-def _why_not_adam(optimizer: Optimizer, group: Group) -> str | None:
-    return next(
-        (f"Adam with {name} is not covered" for name in ("amsgrad", "capturable") if group[name]), None
-    )
-
-
-def _plan_adam(optimizer: Optimizer, group: Group, tables: list[_Table]) -> Plan:
-    states = [optimizer.state[p] for p, *_ in tables]
-    for (p, *_), state in zip(tables, states):
-        if not state:
-            step = torch.zeros((), dtype=torch.float32, device="cpu")
-            state.update(step=step, exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
-    torch_internals.add_one_to_each([state["step"] for state in states])
-    decay, changes = group["weight_decay"], {"sign": _sign(group)}
-    changes |= (
-        {"shrink": 1 - float(group["lr"]) * decay} if group["decoupled_weight_decay"] else {"l2": decay}
-    )
-    return Rule.ADAM, [
-        (
-            adam_settings(group, float(s["step"]), eps_first=False)._replace(**changes),
-            (s["exp_avg"], s["exp_avg_sq"]),
-        )
-        for s in states
-    ]
-
-
-_MATRICES = ("sum", "exp_avg", "exp_avg_sq")
-_STOCK: dict[type, tuple[Callable[..., str | None], Callable[..., Plan]]] = {
-    SGD: (_why_not_sgd, _plan_sgd),
-    Adagrad: (_why_not_adagrad, _plan_adagrad),
-    Adam: (_why_not_adam, _plan_adam),
-    AdamW: (_why_not_adam, _plan_adam),
-    SparseAdam: (_why_not_sparse_adam, _plan_sparse_adam),
-}
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for p, gradient in _hidden.pop(optimizer, ()):
+        p.grad = gradient

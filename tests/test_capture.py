@@ -158,6 +158,18 @@ def test_attributes_and_hooks_changed_after_the_first_call_take_effect():
     assert lookups(fused, *batch()) == (1, 1)
 
 
+def test_a_global_hook_or_another_forward_set_after_the_first_call_takes_effect():
+    plain, fused = twins(Recommender())
+    fused(*batch())
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, args, output: output + 1 if isinstance(module, nn.Embedding) else None
+    ):
+        assert_same(plain, fused, *batch())
+    for table in (plain.user, fused.user):
+        table.forward = lambda ids, table=table: nn.Embedding.forward(table, ids) * 3
+    assert_same(plain, fused, *batch())
+
+
 def test_many_instances_of_one_class_all_fuse():
     for width in range(1, 13):
         model = fxembed.transform(nn.Sequential(nn.Embedding(5, width)))

@@ -59,7 +59,7 @@ def test_lookups_and_updates_are_fused_and_the_rest_compiled(way, device):
 def test_the_backend_takes_a_kernel_a_mode_and_inductors_options(monkeypatch):
     seen = []
     monkeypatch.setattr(
-        fxembed.dynamo, "run_inductor", lambda gm, inputs, settings: seen.append(settings) or gm
+        fxembed.inductor, "run_inductor", lambda gm, inputs, settings: seen.append(settings) or gm
     )
     model = torch.compile(
         Recommender(), backend=backend, options={"kernel": "reference", "max_autotune": True}
@@ -83,7 +83,7 @@ print(type(model.weight.grad).__module__)
 
 
 def test_when_inductor_fails_the_dense_layers_run_eagerly(monkeypatch):
-    monkeypatch.setattr(fxembed.dynamo, "run_inductor", lambda *_: 1 / 0)
+    monkeypatch.setattr(fxembed.inductor, "run_inductor", lambda *_: 1 / 0)
     fused = fxembed.transform(copy.deepcopy(plain := Recommender()), compile=True)
     with pytest.warns(UserWarning, match="Inductor failed"):
         assert_same(plain, fused, *batch())

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ..sharding.agreement import differences
 from ..sharding.tensor import Sharded, local_of
 from ..sharding.updates import fit_state
-from ..step import UpdatesRowsItself
+from ..updates import UpdatesRowsItself
 from .weights import in_slabs, original_name, stored_shape
 
 Record = dict[str, Any]  # all of an optimizer but its state's tensors, which it names

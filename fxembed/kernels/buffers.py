@@ -7,7 +7,6 @@ more than the lookup that fills them.
 from __future__ import annotations
 
 import math
-import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -23,7 +22,7 @@ _free: dict[int, list[np.ndarray]] = defaultdict(list)  # by size
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """As `torch.empty`."""
-    if device.type != "cpu" or (size := math.prod(shape) * dtype.itemsize) < _SMALLEST:
+    if (size := (count := math.prod(shape)) * dtype.itemsize) < _SMALLEST or device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     step = 1 << (size.bit_length() - 3)  # four sizes to each doubling, so that varying batches find a fit
     rounded = -(-size // step) * step
@@ -31,13 +30,19 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
         block = _free[rounded].pop()
     except IndexError:
         block = np.empty(rounded + 64, np.uint8)
-    lease = block[-block.ctypes.data % 64 :][:size]
-    weakref.finalize(lease, _give_back, rounded, block).atexit = False
-    return torch.from_numpy(lease).view(dtype).view(shape).data  # to autograd, `.data` is no view
+        block = block[-block.ctypes.data % 64 :][:rounded]
+    lease = block.view(_Lease)
+    lease.block = block
+    return torch.frombuffer(lease, dtype=dtype, count=count).resize_(shape)  # to autograd, it is no view
 
 
-def _give_back(size: int, block: np.ndarray) -> None:
-    if size + sum(kind * len(blocks) for kind, blocks in list(_free.items())) > _MOST_KEPT:
-        _free.clear()
-    if size <= _MOST_KEPT:
-        _free[size].append(block)
+class _Lease(np.ndarray):
+    """A block, for as long as a tensor's storage holds it."""
+
+    block: np.ndarray
+
+    def __del__(self) -> None:
+        if self.size + sum(size * len(blocks) for size, blocks in list(_free.items())) > _MOST_KEPT:
+            _free.clear()
+        if self.size <= _MOST_KEPT:
+            _free[self.size].append(self.block)

@@ -7,14 +7,13 @@ the tensors that they describe must outlive the launch.
 from __future__ import annotations
 
 import struct
-from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from .interface import BagGradients, Bags, Feature, Inputs, Layout, Settings, Target, starts
+from ..torch_internals import address_for_reading
+from .interface import BagGradients, Bags, Feature, Inputs, Layout, Settings, Target
 
 
 def _record(integers: Sequence[str], floats: Sequence[str] = ()) -> np.dtype:
@@ -23,7 +22,7 @@ def _record(integers: Sequence[str], floats: Sequence[str] = ()) -> np.dtype:
 
 # A `Feature`, and: its number of ids; the addresses of its packed ids, offsets and weights (0: none), of
 # its table, of its first column in an output or an output's gradient (0: none) with the stride of that
-# matrix's rows, and of its `BagGradients.values`.
+# matrix's rows, and of its `BagGradients.values` (0: the CPU update reads that matrix instead).
 FEATURE = _record(
     [*Feature._fields, "count", "ids", "offsets", "weights", "weight", "matrix", "stride", "values"]
 )
@@ -41,29 +40,29 @@ TARGET = _record(
 _pack_target = struct.Struct(
     "".join("d" if name in Settings._fields else "q" for name in TARGET.names or ())
 ).pack
-_ABSENT: tuple[int, ...] = (0, 0, 0, 1, 0, 0)
+_pack_source = struct.Struct("q" * (SOURCE.itemsize // 8)).pack
+_ABSENT = _pack_source(0, 0, 0, 1, 0, 0)
 
 
 def sources(inputs: Inputs) -> tuple[np.ndarray, list[Tensor]]:
     """SOURCE records, `[3, features]` for ids, offsets and weights; and copies made to describe them."""
     copies: list[Tensor] = []
-    described = {id(None): _ABSENT}  # features often share their offsets
-    fields: list[int] = []
+    packed, last, source = [], None, _ABSENT
     for tensor in (*inputs.ids, *inputs.offsets, *inputs.weights):
-        if (source := described.get(id(tensor))) is None:
-            source = described[id(tensor)] = _source(tensor, copies)
-        fields += source
-    return np.frombuffer(array("q", fields), SOURCE).reshape(3, -1), copies
+        if tensor is not last:  # neighbours often share their offsets
+            last, source = tensor, _ABSENT if tensor is None else _source(tensor, copies)
+        packed.append(source)
+    return np.ndarray((3, len(inputs.ids)), SOURCE, bytearray().join(packed)), copies
 
 
-def _source(tensor: Any, copies: list[Tensor]) -> tuple[int, ...]:
+def _source(tensor: Tensor, copies: list[Tensor]) -> bytes:
     count = tensor.numel()
     if tensor.is_contiguous():
-        return tensor.data_ptr(), count, tensor.itemsize, count or 1, 0, 1
+        return _pack_source(tensor.data_ptr(), count, tensor.itemsize, count or 1, 0, 1)
     if tensor.dim() == 1:
-        return tensor.data_ptr(), count, tensor.itemsize, count, 0, tensor.stride(0)
+        return _pack_source(tensor.data_ptr(), count, tensor.itemsize, count, 0, tensor.stride(0))
     copies.append(matrix := tensor.detach().flatten(0, -2))
-    return matrix.data_ptr(), count, matrix.itemsize, matrix.shape[1], *matrix.stride()
+    return _pack_source(matrix.data_ptr(), count, matrix.itemsize, matrix.shape[1], *matrix.stride())
 
 
 def features(bags: Bags, tables: Sequence[Tensor] = ()) -> np.ndarray:
@@ -78,7 +77,7 @@ def features(bags: Bags, tables: Sequence[Tensor] = ()) -> np.ndarray:
         bags.described = result.view(np.int64)
     result = bags.described.copy().view(FEATURE)
     if tables:
-        result["weight"] = np.array([table.data_ptr() for table in tables])[result["table"]]
+        result["weight"] = np.fromiter(map(Tensor.data_ptr, tables), np.int64, len(tables))[result["table"]]
     return result
 
 
@@ -87,19 +86,25 @@ def add_outputs(records: np.ndarray, layout: Layout, outputs: Sequence[Tensor]) 
     records["matrix"] = addresses[records["output"]] + layout.dtype.itemsize * records["column"]
 
 
-def add_gradients(records: np.ndarray, layout: Layout, gradients: Sequence[Tensor | None]) -> list[Tensor]:
-    """Point the records at the outputs' gradients. Returns the copies made of awkward ones."""
-    places, copies = [], []
+def as_matrices(layout: Layout, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The outputs' gradients, each contiguous or else a matrix whose rows are."""
+    results = []
     for gradient, (rows, columns) in zip(gradients, layout.matrices):
-        if gradient is None or gradient.is_contiguous():
-            places.append((0 if gradient is None else gradient.data_ptr(), columns))
-            continue
-        matrix = gradient.reshape(rows, columns)
-        copies.append(matrix := matrix if columns == 1 or matrix.stride(1) == 1 else matrix.contiguous())
-        places.append((matrix.data_ptr(), matrix.stride(0)))
+        if gradient is not None and not gradient.is_contiguous():
+            gradient = gradient.reshape(rows, columns)
+            gradient = gradient if columns == 1 or gradient.stride(1) == 1 else gradient.contiguous()
+        results.append(gradient)
+    return results
+
+
+def add_gradients(records: np.ndarray, layout: Layout, matrices: Sequence[Tensor | None]) -> None:
+    """Point the records at what `as_matrices` returned."""
+    places = [
+        (0, 0) if m is None else (address_for_reading(m), columns if m.is_contiguous() else m.stride(0))
+        for m, (_, columns) in zip(matrices, layout.matrices)
+    ]
     addresses, records["stride"] = np.array(places)[records["output"]].T
-    records["matrix"] = np.where(addresses, addresses + layout.dtype.itemsize * records["column"], 0)
-    return copies
+    records["matrix"] = addresses + (addresses != 0) * layout.dtype.itemsize * records["column"]
 
 
 def pieces(gradients: BagGradients, tables: Sequence[Tensor] = ()) -> np.ndarray:
@@ -109,29 +114,44 @@ def pieces(gradients: BagGradients, tables: Sequence[Tensor] = ()) -> np.ndarray
     return result
 
 
-def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
+def targets(
+    given: Sequence[Target], describe: Callable[[BagGradients], np.ndarray] = pieces
+) -> tuple[np.ndarray, np.ndarray]:
     """TARGET records, and the FEATURE records of all their pieces."""
     seen: dict[BagGradients, int] = {}
     chosen: list[int] = []
-    packed, parts, total = [], [np.empty(0, FEATURE)], 0
+    counts: list[int] = []
+    packed, parts = [], []
     for weight, its_pieces, settings, state, seed in given:
+        first, count = len(chosen), 0
+        for gradients, index in its_pieces:
+            if (start := seen.get(gradients)) is None:
+                start = seen[gradients] = len(counts)
+                parts.append(describe(gradients))
+                counts += parts[-1]["count"].tolist()
+            chosen.append(start + index)
+            count += counts[start + index]
         first_state = state[0].data_ptr() if state else 0
         second_state = state[1].data_ptr() if len(state) > 1 else 0
-        addresses = weight.data_ptr(), *weight.shape, first_state, second_state
-        packed.append(_pack_target(*addresses, len(chosen), len(its_pieces), 0, seed, *settings))
-        for gradients, index in its_pieces:
-            if gradients not in seen:
-                seen[gradients] = total
-                parts.append(pieces(gradients))
-                total += len(parts[-1])
-            chosen.append(seen[gradients] + index)
+        packed.append(
+            _pack_target(
+                weight.data_ptr(),
+                *weight.shape,
+                first_state,
+                second_state,
+                first,
+                len(its_pieces),
+                count,
+                seed,
+                *settings,
+            )
+        )
+    records = np.ndarray(len(packed), TARGET, bytearray().join(packed))
+    if len(parts) == 1 and chosen == list(range(len(counts))):
+        return records, parts[0]
     # As plain integers, since NumPy is slow to join and pick records.
-    fields = np.concatenate([part.view(np.int64) for part in parts]).reshape(total, FEATURE.itemsize // 8)
-    all_pieces = fields[chosen].reshape(-1).view(FEATURE)
-    records = np.frombuffer(bytearray().join(packed), TARGET)
-    ends = starts(all_pieces["count"])
-    records["count"] = ends[records["first_piece"] + records["pieces"]] - ends[records["first_piece"]]
-    return records, all_pieces
+    fields = np.concatenate([np.empty(0, np.int64), *(part.view(np.int64) for part in parts)])
+    return records, fields.reshape(-1, FEATURE.itemsize // 8)[chosen].reshape(-1).view(FEATURE)
 
 
 def _template(layout: Layout) -> np.ndarray:

@@ -4,7 +4,7 @@ A training step calls a back end four times, however many tables there are:
 
     pack     the caller's ids  -> Bags          a checked, private copy
     lookup   Bags, tables      -> outputs       pooled, and laid out as the model wants them
-    gather   output gradients  -> BagGradients  a private copy, one row per bag
+    gather   output gradients  -> BagGradients  one row per bag, safe from later writes to the gradients
     update   BagGradients      -> tables        at `optimizer.step()`, each row once
 
 An unpooled lookup is a lookup of bags that hold one id each.
@@ -16,6 +16,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -76,6 +77,10 @@ class Layout:
         """Where each feature starts in `BagGradients.values`, on a cache line, then the total."""
         return starts([-(-f.bags * f.width // 16) * 16 for f in self.features])
 
+    @cached_property
+    def has_means(self) -> bool:
+        return any(f.pooling == Pooling.MEAN for f in self.features)
+
     def empty_outputs(self) -> list[Tensor]:
         return [buffers.empty(shape, self.dtype, self.device) for shape in self.shapes]
 
@@ -103,7 +108,7 @@ class Bags:
 
     @classmethod
     def empty(cls, layout: Layout, inputs: Inputs) -> Bags:
-        id_starts = starts([ids.numel() for ids in inputs.ids])
+        id_starts = starts(list(map(Tensor.numel, inputs.ids)))
         weighted = [weights is not None for weights in inputs.weights]
         count, device = int(id_starts[-1]), layout.device
         return cls(
@@ -212,8 +217,6 @@ class Backend(Protocol):
         """
 
 
-def starts(sizes: Sequence[int] | np.ndarray) -> np.ndarray:
+def starts(sizes: Sequence[int]) -> np.ndarray:
     """Where each item starts when they are laid end to end, then the total."""
-    result = np.zeros(len(sizes) + 1, np.int64)
-    np.add.accumulate(sizes, out=result[1:])
-    return result
+    return np.fromiter(accumulate(sizes, initial=0), np.int64, len(sizes) + 1)

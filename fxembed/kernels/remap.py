@@ -82,6 +82,6 @@ def distinct(values: Tensor) -> Tensor:
 
 @functools.cache
 def _loops() -> ModuleType:
-    from . import remap_loops  # Numba is slow to import
+    from .cpu import remap  # Numba is slow to import
 
-    return remap_loops
+    return remap

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import Bags
-from ..lookup import Binding, pool_rows
+from ..autograd import pool_rows
+from ..call import Binding
 from ..sharding.checking import Packed
 from ..sharding.tensor import Sharded
 from .pruner import Ids

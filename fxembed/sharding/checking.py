@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..kernels.interface import Bags, Inputs
-from ..lookup import Binding, TableBatchedLookup
+from ..call import Binding
+from ..lookup import TableBatchedLookup
 
 
 class Packed(NamedTuple):

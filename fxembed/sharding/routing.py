@@ -17,10 +17,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..call import Lookup
+from ..autograd import pool_rows
+from ..call import Binding, Lookup
 from ..kernels.interface import NO_PADDING, Bags, Inputs, Pooling
 from ..kernels.reference import bag_of_each_id, divisors
-from ..lookup import Binding, pool_rows
 from .checking import Packed
 from .table import Table
 from .tensor import Sharded

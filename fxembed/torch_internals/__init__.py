@@ -72,6 +72,39 @@ def storage_at(address: int, size: int, device: torch.device) -> Any:
     return torch._C._construct_storage_from_data_pointer(address, device, size)
 
 
+def snapshot(tensor: Tensor) -> Tensor | None:
+    """A copy that is made only if either tensor is written to. None where torch would not see the write."""
+    storage = tensor.untyped_storage()
+    # NumPy's view of a storage stops it being resizable. A write would copy all of it.
+    if not storage.resizable() or storage.nbytes() > 4 * tensor.nbytes:
+        return None
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # shared memory, or another allocator's
+        return None
+
+
+def address_for_reading(tensor: Tensor) -> int:
+    """As `data_ptr`, which would count as a write to a snapshot."""
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
+def unchanged(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A quick test of whether it is given these tensors, with the same dtypes, devices, shapes and flags."""
+    identities, distinct = list(map(id, tensors)), {id(tensor): tensor for tensor in tensors}
+    sizes = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    check, repeats = (
+        torch._C._dynamo.guards.TensorGuards(*distinct.values(), **sizes).check,
+        len(distinct) < len(tensors),
+    )
+
+    def test(given: Sequence[Tensor]) -> bool:
+        same = list(map(id, given)) == identities
+        return same and check(*(dict(zip(identities, given)).values() if repeats else given))
+
+    return test
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values, even if it is not coalesced."""
     return tensor._indices(), tensor._values()
@@ -144,6 +177,16 @@ def is_extra_state(key: str) -> bool:
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """Those that it was given in Python, but for the mark that makes a subclass a parameter."""
     return {name: value for name, value in vars(tensor).items() if name != "_is_param"}
+
+
+def global_hooks() -> tuple[bool, ...]:
+    """Which kinds of hook are registered for all modules. Dynamo does not notice a kind's first."""
+    return (
+        bool(torch.nn.modules.module._global_forward_hooks),
+        bool(torch.nn.modules.module._global_forward_pre_hooks),
+        bool(torch.nn.modules.module._global_backward_hooks),
+        bool(torch.nn.modules.module._global_backward_pre_hooks),
+    )
 
 
 def child(module: Any, name: str) -> Any:
@@ -224,9 +267,10 @@ def is_exporting() -> bool:
 
 
 def under_another_tracer() -> bool:
-    """Whether TorchScript, fx, a functorch transform or forward-mode AD is watching."""
+    """Whether TorchScript, fx, a compiler's backend, a functorch transform or forward-mode AD is watching."""
     return (
         torch.jit.is_tracing()
+        or dynamo_is_tracing()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from . import global_hooks
 from .graphs import located, why_graph_ends
 
 _SETTINGS = {
@@ -31,16 +32,9 @@ _SETTINGS = {
     "suppress_errors": True,  # a frame that Dynamo fails on runs as before, and raises what it did before
 }
 
-_GLOBAL_HOOKS = (
-    torch.nn.modules.module._global_forward_hooks,
-    torch.nn.modules.module._global_forward_pre_hooks,
-    torch.nn.modules.module._global_backward_hooks,
-    torch.nn.modules.module._global_backward_pre_hooks,
-)
-
 
 class Captured:
-    """`torch.compile` of a function, under settings that hold for its calls alone.
+    """A function under Dynamo, with settings that hold only while its frames are compiled.
 
     `on_fallback` is told whenever Dynamo gives up on some code, which then runs eagerly.
     """
@@ -48,11 +42,7 @@ class Captured:
     def __init__(
         self, function: Callable[..., Any], backend: Callable[..., Any], on_fallback: Callable[[str], None]
     ) -> None:
-        from torch._dynamo import config, utils
-
         self._function, self._backend, self._on_fallback = function, backend, on_fallback
-        settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-        self._utils, self._patch = utils, config._make_closure_patcher(**settings)
         self._compiled = self._compile()
         self.crash: str | None = None
         self.blind_to: set[str] = set()  # see `forget_counts`
@@ -60,24 +50,23 @@ class Captured:
         for logger in ("_dynamo.convert_frame", "_dynamo.variables.tensor", "_subclasses.fake_tensor"):
             logging.getLogger(f"torch.{logger}").addFilter(_outside_our_calls)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        failures, revert, outer = self._failures(), self._patch(), _calls.running
-        _calls.running = self
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outer, _calls.running, _calls.failure = _calls.running, self, None
         try:
-            with _blind_to(self.blind_to):
-                result = self._compiled(*args, **kwargs)
+            result = self._compiled(*args, **kwargs)
         except BaseException:
-            if self._failures() != failures:  # Dynamo would give up for good over one bad batch
+            if _calls.failure:  # Dynamo would give up for good over one bad batch
                 self._compiled = self._compile()
             raise
         finally:
             _calls.running = outer
-            revert()
-        if self._failures() > failures:
-            self._on_fallback(self._last_failure())
+        if _calls.failure:
+            self._on_fallback(_calls.failure)
         return result
 
     def _compile(self) -> Callable[..., Any]:
+        from torch._dynamo import eval_frame
+
         # Dynamo keeps its graphs and verdicts by code object, so use ones that no other model shares.
         function = self._function
         if isinstance(function, types.MethodType) and isinstance(function.__func__, types.FunctionType):
@@ -91,20 +80,37 @@ class Captured:
             isolation["isolate_recompiles"] = True
         # It learns which sizes vary by the code's name and place, so give it a name of its own, too.
         call.__code__ = call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
-        return torch.compile(call, backend=self._backend, **isolation)
+        context: Any = eval_frame.optimize(self._backend, **isolation)
+        if convert := getattr(context, "callback", None):  # there is none if Dynamo is turned off
+            context.callback = functools.update_wrapper(functools.partial(_convert_frame, convert), convert)
+        return context(call)
 
-    def _failures(self) -> int:
-        frames = self._utils.counters["frames"]
-        return frames["total"] - frames["ok"]
 
-    def _last_failure(self) -> str:
-        crash, self.crash = self.crash, None
-        for attempt in reversed(self._utils.get_compilation_metrics()):
-            if attempt.fail_reason and not crash:
-                return located(
-                    attempt.fail_reason, attempt.fail_user_frame_filename, attempt.fail_user_frame_lineno
-                )
-        return textwrap.shorten(crash or "Dynamo gave up on a frame", 300)
+def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
+    """Dynamo's settings and counters may be shared by all threads, so they are touched under its lock."""
+    from torch._dynamo import config, convert_frame, utils
+
+    running, frames = _calls.running, utils.counters["frames"]
+    settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+    with convert_frame.compile_lock, config.patch(settings), _blind_to(running.blind_to):
+        failures = frames["total"] - frames["ok"]
+        try:
+            return convert(*args)
+        finally:
+            if frames["total"] - frames["ok"] > failures:
+                crash, running.crash = running.crash, None
+                _calls.failure = textwrap.shorten(crash, 300) if crash else _last_failure()
+
+
+def _last_failure() -> str:
+    from torch._dynamo import utils
+
+    for attempt in reversed(utils.get_compilation_metrics()):
+        if attempt.fail_reason:
+            return located(
+                attempt.fail_reason, attempt.fail_user_frame_filename, attempt.fail_user_frame_lineno
+            )
+    return "Dynamo gave up on a frame"
 
 
 def in_our_call() -> bool:
@@ -142,10 +148,10 @@ def substitute(original: Any, replacement: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def bypass(stand_in: Callable[..., Any], forwards: tuple[Callable[..., Any], ...]) -> None:
-    """In our calls, trace a module's class's `forward`, one of these, in place of a partial of `stand_in`.
+def bypass(passes_through: Callable[[nn.Module], bool]) -> None:
+    """In our calls, trace the class's `forward` for a module whose own would only pass the call to that.
 
-    The way round, through `_call_impl` and the partial, is a third of a table's tracing and of its guards.
+    The way round, through `_call_impl` and that `forward`, is a third of a table's tracing and of its guards.
     """
     from torch._dynamo.variables.functions import UserFunctionVariable
     from torch._dynamo.variables.nn_module import (
@@ -161,17 +167,17 @@ def bypass(stand_in: Callable[..., Any], forwards: tuple[Callable[..., Any], ...
         if not (
             _calls.running
             and self.source
-            and kind.forward in forwards
+            and not any(global_hooks())
+            and passes_through(module)
             and (kind.__call__, kind._call_impl) == (nn.Module.__call__, nn.Module._call_impl)
-            and getattr(vars(module).get("forward"), "func", None) is stand_in
             and vars(module).get("_compiled_call_impl") is None
             and not tx.output.side_effects.has_pending_mutation(self)
         ):
             return call_function(self, tx, args, kwargs)
         guard_to_detect_forward_monkeypatching(self.source, module)
         with record_nn_module_stack(str(id(module)), self.get_nn_module_stack_source(), tx, module):
-            forward = UserFunctionVariable(kind.forward)
-            return UserFunctionVariable(_call_module).call_function(tx, [forward, self, *args], kwargs)
+            call, forward = map(UserFunctionVariable, (_call_module, kind.forward))  # type: ignore[arg-type]
+            return call.call_function(tx, [forward, self, *args], kwargs)
 
     UnspecializedNNModuleVariable.call_function = call_directly  # type: ignore[method-assign]
 
@@ -182,7 +188,6 @@ def _call_module(forward: Callable[..., Any], module: Any, /, *args: Any, **kwar
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or any(_GLOBAL_HOOKS)
     ):
         return nn.Module._call_impl(module, *args, **kwargs)
     return forward(module, *args, **kwargs)
@@ -233,7 +238,8 @@ def _with_own_code(function: Any) -> types.FunctionType:
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.running: Captured | None = None
+        self.running: Any = None  # a `Captured`
+        self.failure: str | None = None  # why Dynamo last gave up in that call
 
 
 _calls = _Calls()

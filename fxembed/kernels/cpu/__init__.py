@@ -10,12 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...torch_internals import snapshot
 from .. import descriptors
 from ..interface import BagGradients, Bags, Inputs, Layout, Rule, Target
 from ..validation import validate
-from . import lookup, update
+from . import lookup, sweep, update
 from .runtime import address, launch
 from .simd import ELEMENT, lanes_for
+
+_SWEEP_LANES = 16
+_WORTH_NO_COPY = 1 << 20  # elements; fewer stay in the cache, where a copy is cheap
 
 
 class Cpu:
@@ -43,11 +47,7 @@ class Cpu:
         return outputs
 
     def gather(self, bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
-        result = BagGradients.empty(bags)
-        records = descriptors.pieces(result)
-        _copies = descriptors.add_gradients(records, bags.layout, gradients)
-        _launch_by_width(lookup.gather, [ELEMENT[bags.layout.dtype]], records, "bags")
-        return result
+        return _Uncopied.attempt(bags, gradients) or _gather(bags, gradients)
 
     def weight_gradients(self, gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
         bags = gradients.bags
@@ -60,8 +60,59 @@ class Cpu:
     def update(self, rule: Rule, targets: Sequence[Target]) -> None:
         weight, _, _, state, _ = targets[0]
         constants = [int(rule), ELEMENT[weight.dtype], ELEMENT[state[0].dtype if state else torch.float32]]
-        records, pieces = descriptors.targets(targets)
+        records, pieces = descriptors.targets(targets, _pieces)
         _launch_by_width(update.update, constants, records, "count", address(pieces))
+
+    def sweep_adam(self, targets: Sequence[Target]) -> None:
+        """`Rule.ADAM` for all rows of float32 tables, with a gradient of 0 where a row does not occur."""
+        records, pieces = descriptors.targets(targets, _pieces)
+        launch(sweep.sweep(_SWEEP_LANES), records, "rows", address(pieces))
+
+
+class _Uncopied(BagGradients):
+    """Gradients that the update reads where they lie. They are gathered if anything else wants them."""
+
+    def __init__(self, bags: Bags, snapshots: Sequence[Tensor | None]) -> None:
+        self.bags, self.snapshots = bags, snapshots
+
+    @classmethod
+    def attempt(cls, bags: Bags, gradients: Sequence[Tensor | None]) -> _Uncopied | None:
+        """Only where they are large, and each is read about once: a copy is quicker to read again."""
+        layout = bags.layout
+        if (
+            layout.value_starts[-1] < _WORTH_NO_COPY
+            or layout.dtype != torch.float32
+            or bags.id_starts[-1] > 2 * layout.offset_starts[-1]
+            or layout.has_means
+        ):
+            return None
+        snapshots = [None if g is None else snapshot(g) for g in descriptors.as_matrices(layout, gradients)]
+        return (
+            cls(bags, snapshots)
+            if all((s is None) == (g is None) for s, g in zip(snapshots, gradients))
+            else None
+        )
+
+    @functools.cached_property
+    def values(self) -> Tensor:  # type: ignore[override]
+        values, self.snapshots = _gather(self.bags, self.snapshots).values, ()
+        return values
+
+
+def _gather(bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
+    result, matrices = BagGradients.empty(bags), descriptors.as_matrices(bags.layout, gradients)
+    records = descriptors.pieces(result)
+    descriptors.add_gradients(records, bags.layout, matrices)
+    _launch_by_width(lookup.gather, [ELEMENT[bags.layout.dtype]], records, "bags")
+    return result
+
+
+def _pieces(gradients: BagGradients) -> np.ndarray:
+    if not (isinstance(gradients, _Uncopied) and gradients.snapshots):
+        return descriptors.pieces(gradients)
+    records = descriptors.features(gradients.bags)
+    descriptors.add_gradients(records, gradients.bags.layout, gradients.snapshots)
+    return records
 
 
 def _launch_by_width(

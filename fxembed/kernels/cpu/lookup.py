@@ -120,7 +120,7 @@ def _pool(
     width, run, stride, mean, last = f.width, f.run, f.stride, f.pooling == _MEAN, f.count - 1
     skipped, ahead = f.padding if f.pooling in (_SUM, _MEAN) else NO_PADDING, rows_ahead(lanes_of(zero))
     for bag in range(first, end):
-        prefetch(advance(matrix, _place(bag + 4, run, stride, width)), columns, zero)
+        prefetch(advance(matrix, place(bag + 4, run, stride, width)), columns, zero)
         pooled, size = zero, 0
         for position in range(offsets[bag], offsets[bag + 1]):
             prefetch(advance(table, ids[min(position + ahead, last)] * width), columns, zero)
@@ -130,7 +130,7 @@ def _pool(
                 size += 1
         if mean and size > 1:
             pooled = pooled / np.float32(size)
-        store(advance(matrix, _place(bag, run, stride, width)), columns, pooled)
+        store(advance(matrix, place(bag, run, stride, width)), columns, pooled)
 
 
 @kernel
@@ -143,8 +143,8 @@ def gather(lanes: int, table_type: type) -> Callable[[Any], None]:
             width, run, stride, mean = f.width, f.run, f.stride, f.pooling == _MEAN
             first, end = share(f.bags if f.matrix else 0, part, parts)
             for bag in range(first, end):
-                row, out = advance(matrix, _place(bag, run, stride, width)), advance(values, bag * width)
-                coming = advance(matrix, _place(bag + rows_ahead(lanes), run, stride, width))
+                row, out = advance(matrix, place(bag, run, stride, width)), advance(values, bag * width)
+                coming = advance(matrix, place(bag + rows_ahead(lanes), run, stride, width))
                 scale = _ONE / np.float32(max(_bag_size(f, bag), 1)) if mean else _ONE
                 for c in range(0, width, lanes):
                     prefetch(advance(coming, c), width - c, like)
@@ -196,5 +196,6 @@ def rows_ahead(lanes: int) -> int:
 
 
 @jit
-def _place(bag: int, run: int, stride: int, width: int) -> int:
+def place(bag: int, run: int, stride: int, width: int) -> int:
+    """Where a bag is in its output, from its feature's first column."""
     return bag * stride if run == 1 else bag // run * stride + bag % run * width

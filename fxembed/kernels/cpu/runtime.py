@@ -10,7 +10,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import warnings
 import zlib
+from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -44,32 +46,47 @@ def kernel(specialise: Callable[..., Callable[[Any], None]]) -> Callable[..., An
         parts = [getattr(part, "__name__", str(part)) for part in (specialise, *constants)]
         body.__qualname__ = "_".join([*parts, _VERSION])
         signature = numba.void(numba.types.CPointer(numba.int64))
-        return numba.cfunc(signature, cache=True, error_model="numpy")(body)
+        try:
+            result: Any = numba.cfunc(signature, cache=True, error_model="numpy")(body)
+        except (RuntimeError, OSError):  # no folder for the cache, or no room in it
+            result = numba.cfunc(signature, error_model="numpy")(body)
+            _warn_of_no_cache()
+        result.call = _C_KERNEL(result.address)
+        return result
 
     return compiled
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    warnings.warn(
+        "fxembed: the CPU kernels cannot be cached on disk, so every process compiles them again. Set "
+        "NUMBA_CACHE_DIR to a folder that can be written to.",
+        stacklevel=2,
+    )
 
 
 def launch(compiled: Any, records: np.ndarray, rows: str, extra: int = 0) -> int:
     """Run a kernel over `records`, whose field `rows` says how many rows each reads. Returns its faults."""
     most = 1 if _forked else torch.get_num_threads()
     threads, job = _plan(records[rows].tobytes(), records["width"].tobytes(), most)
-    job = job.copy()
-    job[RECORDS], job[EXTRA] = address(records), extra
+    job = job[:]
+    job[RECORDS], job[EXTRA], start = address(records), extra, job.buffer_info()[0]
     if threads == 1:
-        _C_KERNEL(compiled.address)(address(job))
+        compiled.call(start)
     elif _openmp_parallel:
         # A team of another size than torch's would make the runtime stop and restart threads.
-        _openmp_parallel(compiled.address, address(job), torch.get_num_threads(), 0)
+        _openmp_parallel(compiled.address, start, most, 0)
     else:
         with ThreadPoolExecutor(threads) as pool:
-            pool.map(_C_KERNEL(compiled.address), [address(job)] * threads)
+            pool.map(compiled.call, [start] * threads)
     if job[_DONE] != job[-1]:  # a C function cannot raise, so it just stops
         raise MemoryError("A CPU kernel could not allocate its scratch space.")
-    return int(job[FAULTS])
+    return job[FAULTS]
 
 
 @functools.lru_cache(64)
-def _plan(rows: bytes, widths: bytes, most_threads: int) -> tuple[int, np.ndarray]:
+def _plan(rows: bytes, widths: bytes, most_threads: int) -> tuple[int, array[int]]:
     """How many threads are worth waking, and a job that splits the records with much work."""
     work = np.frombuffer(rows, np.int64) * (np.frombuffer(widths, np.int64) + 16)  # at least a cache line
     amount = int(work.sum())
@@ -77,7 +94,7 @@ def _plan(rows: bytes, widths: bytes, most_threads: int) -> tuple[int, np.ndarra
     splits = threads * _TASKS_PER_THREAD - 1 if threads > 1 else 0
     job = np.zeros(_ENDS + len(work), np.int64)
     job[ITEMS], job[_ENDS:] = len(work), np.add.accumulate(work * splits // (amount or 1) + 1)
-    return threads, job
+    return threads, array("q", job.tobytes())
 
 
 @jit
@@ -99,8 +116,8 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
     return count * part // parts, count * (part + 1) // parts
 
 
-def address(array: np.ndarray) -> int:
-    return array.ctypes.data
+def address(values: np.ndarray) -> int:
+    return values.ctypes.data
 
 
 def _after_fork() -> None:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from ..descriptors import FEATURE, TARGET
-from ..interface import Rule, Settings
+from ..descriptors import TARGET
+from ..interface import Rule
 from .lookup import rows_ahead
+from .occurrences import occurrences, scratch_for, settings_of
 from .runtime import EXTRA, RECORDS, jit, kernel, tasks
 from .simd import advance, first_of, lanes_of, load, pointer, prefetch, record, sqrt, store, total, zeros
 
 _SGD, _ADAGRAD, _ROW_WISE_ADAGRAD, _ADAM, _ROW_WISE_ADAM = map(int, Rule)
-_MOST_DIGIT_BITS = 11
 # Of bfloat16 and float16: the gap between neighbouring values at 1, and the smallest normal value.
 _PRECISION: dict[type, tuple[float, float]] = {
     np.int16: (2.0**-7, 2.0**-126),
@@ -32,10 +32,7 @@ def update(lanes: int, rule: int, table_type: type, state_type: type) -> Callabl
     def run(job: Any) -> None:
         for index, part, parts in tasks(job):
             t = record(job[RECORDS], index, TARGET)
-            scratch = (
-                np.empty(3 * t.count + (1 << _MOST_DIGIT_BITS), np.int64),
-                np.empty(t.width + lanes + t.count, np.float32),
-            )
+            scratch = scratch_for(t), np.empty(t.width + lanes, np.float32)
             tensors = (
                 pointer(t.weight, table_type),
                 pointer(t.first_state, state_type),
@@ -58,80 +55,18 @@ def _update_part(
     precision: Any,
     zero: Any,
 ) -> None:
-    keys, sums, lanes, width = first_of(scratch[0]), first_of(scratch[1]), lanes_of(zero), t.width
-    spare, sources, counts = advance(keys, t.count), advance(keys, 2 * t.count), advance(keys, 3 * t.count)
-    weights, shift = advance(sums, width + lanes), _bits(t.count)
-    count = _collect(t, pieces, part, parts, shift, (keys, sources, weights))
-    found = (_sort(keys, spare, counts, count, shift, _bits(t.rows - 1)), sources, weights)
-    if width == lanes:  # the common case, with no loop over columns
-        _update_rows(rule, t, found, count, shift, sums, tensors, precision, lanes, zero)
+    found, sums = occurrences(t, pieces, part, parts, scratch[0]), first_of(scratch[1])
+    if t.width == lanes_of(zero):  # the common case, with no loop over columns
+        _update_rows(rule, t, found, sums, tensors, precision, lanes_of(zero), zero)
     else:
-        _update_rows(rule, t, found, count, shift, sums, tensors, precision, width, zero)
-
-
-@jit
-def _collect(t: Any, pieces: int, part: int, parts: int, shift: int, found: Any) -> int:
-    """List this part's ids: each as `row << shift | i`, with its gradient's address and weight at i."""
-    keys, sources, weights = found
-    count = 0
-    for index in range(t.first_piece, t.first_piece + t.pieces):
-        f = record(pieces, index, FEATURE)
-        ids, offsets, given = (
-            pointer(f.ids, np.int64),
-            pointer(f.offsets, np.int64),
-            pointer(f.weights, np.float32),
-        )
-        padding, weighted, values, row_bytes = f.padding, f.weights != 0, f.values, 4 * f.width
-        for bag in range(f.bags):
-            for position in range(offsets[bag], offsets[bag + 1]):
-                row = ids[position]
-                keys[count], sources[count] = row << shift | count, values + bag * row_bytes
-                weights[count] = given[position] if weighted else np.float32(1)
-                # Sixteen neighbouring rows stay together, since they may share a cache line.
-                owner = ((row >> 4) * 0x9E3779B1 & 0xFFFFFFFF) * parts >> 32
-                count += (row != padding) & (owner == part)
-    return count
-
-
-@jit
-def _sort(keys: Any, spare: Any, counts: Any, count: int, shift: int, bits: int) -> Any:
-    """A stable radix sort on `bits` bits from `shift` up. Returns the buffer that holds the result."""
-    most = max(4, min(_MOST_DIGIT_BITS, _bits(count)))
-    passes = (bits + most - 1) // most
-    digit = (bits + passes - 1) // max(passes, 1)
-    mask = (1 << digit) - 1
-    for low in range(shift, shift + bits, max(digit, 1)):
-        for value in range(mask + 1):
-            counts[value] = 0
-        for i in range(count):
-            counts[keys[i] >> low & mask] += 1
-        before = 0
-        for value in range(mask + 1):
-            counts[value], before = before, before + counts[value]
-        for i in range(count):
-            key = keys[i]
-            place = counts[key >> low & mask]
-            spare[place], counts[key >> low & mask] = key, place + 1
-        keys, spare = spare, keys
-    return keys
+        _update_rows(rule, t, found, sums, tensors, precision, t.width, zero)
 
 
 @jit
 def _update_rows(
-    rule: int,
-    t: Any,
-    found: Any,
-    count: int,
-    shift: int,
-    sums: Any,
-    tensors: Any,
-    precision: Any,
-    width: int,
-    zero: Any,
+    rule: int, t: Any, found: Any, sums: Any, tensors: Any, precision: Any, width: int, zero: Any
 ) -> None:
-    (keys, sources, weights), (table, first, second) = found, tensors
-    f: Any = np.float32
-    s = Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign))
+    (count, shift, keys, sources, weights), (table, first, second), s = found, tensors, settings_of(t)
     first_width = 0 if rule == _SGD else 1 if rule == _ROW_WISE_ADAGRAD else width
     second_width = width if rule == _ADAM else 1 if rule == _ROW_WISE_ADAM else 0
     seed, low, lanes, start = t.seed, (1 << shift) - 1, lanes_of(zero), 0
@@ -212,11 +147,3 @@ def _round_stochastically(x: np.float32, counter: int, eps: float, tiny: float) 
     chance = np.float32(np.int32(mixed >> np.uint64(40))) * np.float32(2.0**-24)
     steps = x / spacing
     return (np.floor(steps) + np.float32(chance < steps - np.floor(steps))) * spacing
-
-
-@jit
-def _bits(number: int) -> int:
-    bits = 0
-    while number >> bits > 0:
-        bits += 1
-    return bits

@@ -6,7 +6,6 @@ it prefetches the next one in order.
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from array import array
 from collections.abc import Callable, Sequence
@@ -38,10 +37,7 @@ def why_unsupported(job: Job) -> str | None:
 def prepare(job: Job) -> Run:
     plan, rows, dtype, device = job.plan, job.rows, job.dtype, job.device
     compiled = regroup(ELEMENT[job.source_dtype], ELEMENT[dtype])
-    call, serial = (
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address),
-        job.elements < _SERIAL or torch.get_num_threads() == 1,
-    )
+    call, serial = compiled.call, job.elements < _SERIAL or torch.get_num_threads() == 1
     size = np.array([(rows, job.elements // max(rows, 1))], _SIZE)
     row = sum(plan.widths[: len(plan.sources)]) * job.source_dtype.itemsize
     block = _BLOCK if row <= 1 << 16 else 2 if row <= 1 << 17 else 1  # two of them should fit a core's cache

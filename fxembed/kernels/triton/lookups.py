@@ -38,8 +38,8 @@ def lookup(bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
 
 def gather(bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
     layout, result = bags.layout, BagGradients.empty(bags)
-    features = descriptors.pieces(result)
-    _copies = descriptors.add_gradients(features, layout, gradients)
+    features, matrices = descriptors.pieces(result), descriptors.as_matrices(layout, gradients)
+    descriptors.add_gradients(features, layout, matrices)
     launches = []
     for c in width_classes(words(features), FEATURE.width, layout.dtype):
         arguments = GATHER.arguments(c.block, layout.dtype, c.aligned(FEATURE.matrix, stride=FEATURE.stride))

@@ -80,7 +80,7 @@ def _sorted_entries(
     tables: np.ndarray, pieces: np.ndarray, first_keys: np.ndarray, key_count: int, device: torch.device
 ) -> dict[str, Tensor | None]:
     """For each id, in the order of the keys: its key, its gradient's address and its per-sample weight."""
-    piece_starts = starts(pieces["count"])
+    piece_starts = starts(pieces["count"].tolist())
     count = int(piece_starts[-1])
     keys = torch.empty(count, dtype=torch.int32 if key_count < 2**31 else torch.int64, device=device)
     sources = torch.empty(count, dtype=torch.int64, device=device)

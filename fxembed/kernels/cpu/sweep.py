@@ -5,46 +5,31 @@ No dense gradient is formed, so weights and moments are each read and written on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import descriptors
-from .cpu.runtime import EXTRA, RECORDS, address, jit, kernel, launch, share, tasks
-from .cpu.simd import advance, first_of, lanes_of, load, pointer, record, sqrt, store, zeros
-from .cpu.update import _MOST_DIGIT_BITS, _bits, _collect, _sort
-from .descriptors import TARGET
-from .interface import Settings, Target
-
-_LANES = 16
-
-
-def sweep_adam(targets: Sequence[Target]) -> None:
-    """`Rule.ADAM` for all rows of float32 tables, with a gradient of 0 where a row does not occur."""
-    records, pieces = descriptors.targets(targets)
-    launch(_sweep(_LANES), records, "rows", address(pieces))
+from ..descriptors import TARGET
+from .occurrences import occurrences, scratch_for, settings_of
+from .runtime import EXTRA, RECORDS, jit, kernel, share, tasks
+from .simd import advance, lanes_of, load, pointer, record, sqrt, store, zeros
 
 
 @kernel
-def _sweep(lanes: int) -> Callable[[Any], None]:
+def sweep(lanes: int) -> Callable[[Any], None]:
     def run(job: Any) -> None:
         for index, part, parts in tasks(job):
             t = record(job[RECORDS], index, TARGET)
-            scratch = np.empty(3 * t.count + (1 << _MOST_DIGIT_BITS), np.int64), np.empty(t.count, np.float32)
-            _sweep_rows(t, job[EXTRA], share(t.rows, part, parts), scratch, zeros(lanes))
+            _sweep_rows(t, job[EXTRA], share(t.rows, part, parts), scratch_for(t), zeros(lanes))
 
     return run
 
 
 @jit
 def _sweep_rows(t: Any, pieces: int, rows: Any, scratch: Any, zero: Any) -> None:
-    keys, weights, shift, width = first_of(scratch[0]), first_of(scratch[1]), _bits(t.count), t.width
-    spare, sources, counts = advance(keys, t.count), advance(keys, 2 * t.count), advance(keys, 3 * t.count)
-    count = _collect(t, pieces, 0, 1, shift, (keys, sources, weights))
-    keys = _sort(keys, spare, counts, count, shift, _bits(t.rows - 1))
-    f: Any = np.float32
-    s = Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign))
+    count, shift, keys, sources, weights = occurrences(t, pieces, 0, 1, scratch)
+    s, width = settings_of(t), t.width
     tensors = (
         pointer(t.weight, np.float32),
         pointer(t.first_state, np.float32),

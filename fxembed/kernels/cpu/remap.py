@@ -1,4 +1,4 @@
-"""The functions of `remap.py`, compiled for the CPU and run on torch's threads."""
+"""The functions of `kernels/remap.py`, compiled for the CPU and run on torch's threads."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from . import buffers
-from .cpu.runtime import EXTRA, RECORDS, jit, kernel, launch, share, tasks
-from .cpu.simd import advance, fetch_and_add, first_of, intrinsic, pointer, prefetch, record, zeros
-from .remap import MOST
+from .. import buffers
+from ..remap import MOST
+from .runtime import EXTRA, RECORDS, jit, kernel, launch, share, tasks
+from .simd import advance, fetch_and_add, first_of, intrinsic, pointer, prefetch, record, zeros
 
 _BLOCK, _AHEAD, _LANES = 1024, 96, 64  # ids
 
