@@ -352,7 +352,7 @@ def test_inductor_gets_what_follows_dense_layers(monkeypatch):
         left, right = pick(pieces(self, x), ORDER, ORDER[::-1])
         return pick((left * right).split(4, 1), ORDER)
 
-    monkeypatch.setattr(fxembed.dynamo, "run_inductor", lambda gm, *_: graphs.append(gm.code) or gm)
+    monkeypatch.setattr(fxembed.inductor, "run_inductor", lambda gm, *_: graphs.append(gm.code) or gm)
     graphs = []
     assert set(fates(check(model_of(forward), ids(), compile=True))) == {"node", None}
     assert "regroup_0(" not in graphs[0] and graphs[0].count("torch.cat(") == 1

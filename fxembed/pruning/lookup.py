@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..kernels.interface import Bags
 from ..autograd import pool_rows
 from ..call import Binding
+from ..kernels.interface import Bags
 from ..sharding.checking import Packed
 from ..sharding.tensor import Sharded
 from .pruner import Ids

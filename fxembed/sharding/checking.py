@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..kernels.interface import Bags, Inputs
 from ..call import Binding
+from ..kernels.interface import Bags, Inputs
 from ..lookup import TableBatchedLookup
 
 
