@@ -243,7 +243,8 @@ def _in_another_mode(p):
 
 def _hook(p):
     name = p.feature()
-    if p[name].requires_grad and not p.broken:  # a result of an earlier graph may give its hook None
+    # A hook may be given None on a result of an earlier graph, or when DDP looks for unused parameters.
+    if p[name].requires_grad and not (p.broken or p.on_ranks):
         p.add(f"if {name}.requires_grad:\n    {name}.register_hook(lambda g: g * 2)")
         p.let(f"{name} + 1")
 
