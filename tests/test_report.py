@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import re
+import threading
 import weakref
 
 import pytest
@@ -215,7 +216,7 @@ def test_a_batch_is_refused_unless_forward_is_captured():
 def test_what_if_leaves_a_transformed_model_in_one_process():
     model = Recommender()
     model.item = nn.Embedding(400_000, 4)
-    model.top[0] = nn.Linear(21, 8)
+    model.top[0], model.lock = nn.Linear(21, 8), threading.Lock()  # which cannot be copied
     ids, tags, offsets = batch()
     fxembed.transform(model)(ids, tags, offsets)
     before = fxembed.explain(model).to_dict()

@@ -79,7 +79,7 @@ def _copy(model: nn.Module) -> nn.Module:
     tables = {id(own_weight(module)) for _, module in table_modules(model)}
     memo: dict[int, Any] = {}
     for value in contents(model):
-        if isinstance(value, Optimizer):
+        if isinstance(value, Optimizer) or not _can_be_copied(value):
             memo[id(value)] = value
         elif isinstance(value, Tensor) and (value.is_meta or id(value) in tables or not value.is_leaf):
             data = _zeros(value) if value.is_meta or isinstance(value, Sharded) else value.detach()
@@ -90,6 +90,17 @@ def _copy(model: nn.Module) -> nn.Module:
         if table.pruned:
             memo[id(table.pruned.pruner)] = None
     return copy.deepcopy(model, memo)
+
+
+def _can_be_copied(value: Any) -> bool:
+    """A lock, an open file or a Python module cannot, so the stand-in shares it."""
+    if isinstance(value, Tensor | nn.Module):
+        return True
+    try:
+        copy.copy(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _zeros(like: Tensor) -> Tensor:
