@@ -128,7 +128,8 @@ class Round:
             if self.before_sending is not None:
                 self.before_sending()
                 self.before_sending = None
-            message = self.request.message if self.request else self._empty(self.ranks.id_dtype)
+            nothing = torch.empty(0, dtype=self.ranks.id_dtype, device=self._device)
+            message = self.request.message if self.request else nothing
             self._ids = self._send(_IDS, self._expect(_IDS, message.dtype), message)
 
     def wait_ids(self) -> None:
@@ -197,7 +198,6 @@ class Round:
 
     def send_gradients(self, gradients: Sequence[Tensor | None] | None) -> Callable[[], None]:
         """Takes those of `take_rows`' results, if any. Returns what waits and adds to each `.grad`."""
-        assert self.gradient_dtype is not None
         if (served := self._kept) is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True first."
@@ -209,7 +209,7 @@ class Round:
             tables = sorted({part.table for part, gradient in zip(asked, gradients) if gradient is not None})
             payloads = [[*(next(flags) for _ in parts), *tables] for parts in self._asked]
             notice = Notice(self.ranks, Topic.GRADIENTS, payloads)
-            message = self._average(asked, gradients).to(self.gradient_dtype)
+            message = self._average(asked, gradients)
             transfer = self._send(_GRADIENTS, self.expect_gradients(), message)
             self._gradients = None
 
@@ -229,14 +229,15 @@ class Round:
 
     def _average(self, parts: Sequence[Part], gradients: Sequence[Tensor | None]) -> Tensor:
         """The message of gradients, each divided by the number of ranks as DDP's are."""
-        flat, zero = [self._empty(torch.float32)], torch.zeros(1, device=self._device)
-        for part, gradient in zip(parts, gradients):
+        assert self.gradient_dtype is not None
+        sizes = [part.size * part.trained for part in parts]
+        message = buffers.empty((sum(sizes),), self.gradient_dtype, self._device)
+        for place, gradient in zip(message.split(sizes or 1), gradients):
+            if gradient is None or gradient.numel() < place.numel():
+                place.zero_()
             if gradient is not None:
-                flat.append(gradient.reshape(-1))
-            if gap := part.size * part.trained - (0 if gradient is None else gradient.numel()):
-                flat.append(zero.expand(gap))
-        size = sum(part.size * part.trained for part in parts)
-        return torch.cat(flat, out=buffers.empty((size,), torch.float32, self._device)).div_(self.ranks.size)
+                torch.div(gradient.float().flatten(), self.ranks.size, out=place[: gradient.numel()])
+        return message
 
     def _expect(self, cargo: _Cargo, dtype: torch.dtype | None) -> Transfer:
         assert dtype is not None
@@ -246,9 +247,6 @@ class Round:
     def _send(self, cargo: _Cargo, transfer: Transfer, message: Tensor) -> Transfer:
         sizes = [sum(map(cargo.size, parts)) for parts in (self._asked if cargo.to_holders else self._given)]
         return transfer.send(message, sizes)
-
-    def _empty(self, dtype: torch.dtype) -> Tensor:
-        return torch.empty(0, dtype=dtype, device=self._device)
 
 
 def _counted(request: Request | None) -> set[int]:
