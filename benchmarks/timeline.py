@@ -31,12 +31,13 @@ WORK = {
     "fxembed::input_stage": ("hash and route ids", 1),
     "fxembed::route_ids": ("hash and route ids", 1),
     "fxembed::lookup": ("look up, update", 0),
+    "fxembed::own_rows": ("look up, update", 0),
     "fxembed::update": ("look up, update", 0),
 }
 TRANSFERS = {
-    "fxembed::exchange_ids": ("sizes, then ids in flight", 1),
-    "fxembed::exchange_rows": ("rows in flight", 0),
-    "fxembed::exchange_gradients": ("gradients in flight", 0),
+    "fxembed::exchange_ids": ("sizes, then ids, until awaited", 1),
+    "fxembed::exchange_rows": ("rows, until awaited", 0),
+    "fxembed::exchange_gradients": ("gradients, until awaited", 0),
 }
 LANES = list(dict.fromkeys(["the loop", *(lane for lane, _ in (WORK | TRANSFERS).values())]))
 COLOURS = {"batch n": "#8ecae6", "batch n+1": "#ffb703", "batch n+2": "#90be6d"}
@@ -78,7 +79,7 @@ def trace() -> profile:
     optimizer = fxembed.optim.RowWiseAdagrad(model.parameters())
     loader = fxembed.pipeline(model, [make_batch() for _ in range(STEPS)], inputs=lambda batch: (batch,))
     for _ in range(2):  # the first epoch compiles
-        with profile(record_shapes=True) as recorded:
+        with profile() as recorded:
             batches = iter(loader)
             for _ in range(STEPS):
                 with record_function("next"):
@@ -99,20 +100,20 @@ def spans(recorded: profile) -> Iterator[Span]:
     origin, turn = recorded.profiler.kineto_results.trace_start_ns() / 1e6, -1 - FIRST_DRAWN
     events = sorted(recorded.events(), key=lambda event: event.time_range.start)
     for at, event in enumerate(events):
-        turn += event.name == "next"
+        turn, last = turn + (event.name == "next"), event
         if event.name in LOOP:
             lane, ahead = LANES[0], 0
         elif event.name in WORK:
             lane, ahead = WORK[event.name]
-        elif event.name == "c10d::alltoall_base_" and event.cpu_parent.name in TRANSFERS:
-            lane, ahead = TRANSFERS[event.cpu_parent.name]
-            sent = ("gloo:all_to_all", event.input_shapes[1:2])  # what gloo's own thread then records
-            event = next(later for later in events[at:] if (later.name, later.input_shapes) == sent)
+        elif event.name in TRANSFERS:
+            lane, ahead = TRANSFERS[event.name]
+            wait = event.name.replace("exchange", "wait")
+            last = next((later for later in events[at:] if later.name == wait), event)
         else:
             continue
         if turn in (0, 1):
-            start, length = origin + event.time_range.start / 1e3, event.time_range.elapsed_us() / 1e3
-            yield Span(lane, turn + ahead, start, length, event.name if event.name in LOOP else "")
+            start, end = (origin + time / 1e3 for time in (event.time_range.start, last.time_range.end))
+            yield Span(lane, turn + ahead, start, end - start, event.name if event.name in LOOP else "")
 
 
 def draw(ranks: list[list[Span]]) -> None:

@@ -7,6 +7,7 @@ import io
 import pickle
 import random
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxembed
 from fxembed.optim import LazyAdam, PartialRowWiseAdam, RowWiseAdagrad
+from fxembed.sharding import messages
 from fxembed.sharding.serving import Served
 from fxembed.sharding.tensor import Sharded
 
@@ -138,7 +140,8 @@ def test_every_kernel(engine):
 def sparse_tables(rank):
     plain, model = pair(mixed(3) | {"user": "row_wise", "wide": "table_wise"}, lambda: Ranker(sparse=True))
     assert_trains_alike(plain, model, lambda p: optim.SparseAdam(p[:5], 0.01, eps=1e-3))
-    assert_trains_alike(plain, model)
+    with mock.patch.object(messages, "_BY_PAIRS", ()):  # as on a GPU
+        assert_trains_alike(plain, model)
     assert_trains_alike(plain, model, reading_gradients)
 
 

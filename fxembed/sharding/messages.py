@@ -31,6 +31,7 @@ class Topic(enum.Enum):
 
 
 _TOPICS = list(Topic)
+_BY_PAIRS = ("cpu",)  # on other devices a transfer is one collective
 
 
 class Notice:
@@ -85,7 +86,7 @@ class Transfer:
         self._ranks, self._tag, self._sizes = ranks, tag % 2**31, sizes
         self._received = buffers.empty((sum(sizes),), dtype, device)
         self._works: list[Any] = []
-        if self._received.is_cpu:
+        if device.type in _BY_PAIRS:
             ranks.under_way.add(self)
             self._shares = self._received.split(sizes)
             self._with_each_other(dist.irecv, self._shares)
@@ -93,7 +94,7 @@ class Transfer:
     def send(self, sent: Tensor, sizes: list[int]) -> Transfer:
         """`sent` has `sizes[rank]` elements for each rank in turn."""
         ranks, self._sent = self._ranks, sent  # it must outlive the work
-        if sent.is_cpu:
+        if sent.device.type in _BY_PAIRS:
             self._with_each_other(dist.isend, shares := sent.split(sizes))
             self._shares[ranks.rank].copy_(shares[ranks.rank])
         else:

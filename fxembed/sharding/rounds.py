@@ -6,6 +6,7 @@ The sizes spell out what each rank asks for, so the ranks need not be at the sam
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -77,9 +78,9 @@ class Round:
         self._ids: Transfer | None = None
         self._rows: Transfer | None = None
         self._gradients: Transfer | None = None
-        self._rows_sent = False
         self._served: Served | None = None
-        self._answers: Tensor | None = None
+        self._answers: Tensor | None = None  # to the other ranks
+        self._own_rows: Tensor | None = None
         self._kept: Served | None = None  # for backward
 
     @property
@@ -91,8 +92,7 @@ class Round:
     @property
     def gradient_bytes(self) -> int:
         """What `send_gradients` sends to other ranks."""
-        others = (parts for rank, parts in enumerate(self._asked) if rank != self.ranks.rank)
-        values = sum(part.size for parts in others for part in parts if part.trained)
+        values = sum(self._sizes_of(_GRADIENTS, self._asked))
         return values * self.gradient_dtype.itemsize if self.gradient_dtype else 0
 
     def still_stands_for(self, request: Request) -> bool:
@@ -138,7 +138,7 @@ class Round:
             self._rows = self._expect(_ROWS, self._row_dtype)
             with profiled("fxembed::wait_ids"):
                 message, self._ids = self._ids.result(), None
-            self._served = Served(self.ranks, [part for parts in self._given for part in parts], message)
+            self._served = Served(self.ranks, self._given, message)
 
     def map_ids(self) -> None:
         self.wait_ids()
@@ -146,39 +146,43 @@ class Round:
             self._mapped = True
             if any(self.ranks.weights[part.table].table.pruned for parts in self._given for part in parts):
                 statuses = self.latest_statuses()  # a batch that has since changed must not be counted
-                self._served.map_ids(bool(s.asks) for s, parts in zip(statuses, self._given) for _ in parts)
+                self._served.map_ids([bool(status.asks) for status in statuses])
 
     def look_up(self) -> None:
         self.map_ids()
         if self._served and self._answers is None:
-            assert self._row_dtype is not None
-            with profiled("fxembed::lookup"), torch.no_grad(), without_autocast():
-                self._answers = self._served.look_up(self._row_dtype, self._device)
+            with profiled("fxembed::lookup"):
+                self._answers = self._answer(own=False)
 
     def send_rows(self) -> None:
+        """This rank's own rows are looked up while the others' travel."""
         self.look_up()
-        if self._answers is not None and self._rows is not None and not self._rows_sent:
-            self._rows_sent = True
+        if self._answers is not None and self._rows is not None and self._own_rows is None:
             with profiled("fxembed::exchange_rows"):
                 self._send(_ROWS, self._rows, self._answers)
+            with profiled("fxembed::own_rows"):
+                self._own_rows = self._answer(own=True)
 
     def take_rows(self) -> list[Tensor]:
         """The answer to each of this rank's parts. It ends the forward half, and frees its buffers."""
         self.send_rows()
-        if self._rows is None:
+        if self._rows is None or self._own_rows is None:
             return []
         with profiled("fxembed::wait_rows"):
-            rows = self._rows.result()
-        request, blocks, start = self.request, [], 0
-        self.request = self._rows = self._answers = None
+            sources = [self._rows.result(), self._own_rows]
+        if self.request:
+            sources = [rows.to(self.request.dtype) for rows in sources]
+        self.request = self._rows = self._answers = self._own_rows = None
         self._kept, self._served = self._served, None
-        rows = rows.to(request.dtype) if request else rows
-        for part in (part for parts in self._asked for part in parts):
-            if part.answered:
-                blocks.append(rows.as_strided((part.bags, part.width), (part.width, 1), start))
-                start += part.size
-            else:
-                blocks.append(rows.new_zeros(()).expand(part.bags, part.width))
+        blocks, starts = [], [rows.storage_offset() for rows in sources]
+        for rank, parts in enumerate(self._asked):
+            rows = sources[own := rank == self.ranks.rank]
+            for part in parts:
+                if part.answered:
+                    blocks.append(rows.as_strided((part.bags, part.width), (part.width, 1), starts[own]))
+                    starts[own] += part.size
+                else:
+                    blocks.append(rows.new_zeros(()).expand(part.bags, part.width))
         return blocks
 
     def join(self) -> None:
@@ -202,37 +206,40 @@ class Round:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True first."
             )
-        asked = [part for parts in self._asked for part in parts]
-        gradients = gradients or [None] * len(asked)
+        given = iter(gradients or itertools.repeat(None))
+        by_rank = [list(zip(parts, given)) for parts in self._asked]
         with profiled("fxembed::exchange_gradients"), without_autocast():
-            flags = iter([gradient is not None for gradient in gradients])
-            tables = sorted({part.table for part, gradient in zip(asked, gradients) if gradient is not None})
-            payloads = [[*(next(flags) for _ in parts), *tables] for parts in self._asked]
-            notice = Notice(self.ranks, Topic.GRADIENTS, payloads)
-            message = self._average(asked, gradients)
-            transfer = self._send(_GRADIENTS, self.expect_gradients(), message)
-            self._gradients = None
+            tables = sorted({part.table for pairs in by_rank for part, value in pairs if value is not None})
+            payloads = [[*(value is not None for _, value in pairs), *tables] for pairs in by_rank]
+            notice, own_pairs = Notice(self.ranks, Topic.GRADIENTS, payloads), by_rank.pop(self.ranks.rank)
+            message = self._average([pair for pairs in by_rank for pair in pairs])
+            transfer, self._gradients = self._send(_GRADIENTS, self.expect_gradients(), message), None
+            own = self._average(own_pairs)
 
         def receive() -> None:
             with profiled("fxembed::wait_gradients"):
-                notices, values = notice.result(), transfer.result()
-            present = [flag for parts, said in zip(self._given, notices) for flag in said[: len(parts)]]
-            pieces = served.pieces(values.float(), present)
+                notices, others = notice.result(), transfer.result()
+            pieces = served.pieces(own.float(), others.float(), notices)
             for table in {table for parts, said in zip(self._given, notices) for table in said[len(parts) :]}:
                 if (weight := self.ranks.weights[table]).requires_grad:
                     add_gradient(weight, pieces[table])
 
         return receive
 
+    def _answer(self, own: bool) -> Tensor:
+        assert self._served is not None and self._row_dtype is not None
+        with torch.no_grad(), without_autocast():
+            return self._served.look_up(own, self._row_dtype, self._device)
+
     def _as_sent(self, part: Part) -> Part:
         return part._replace(counted=False) if part.counted and part.table not in self._counted else part
 
-    def _average(self, parts: Sequence[Part], gradients: Sequence[Tensor | None]) -> Tensor:
+    def _average(self, pairs: Sequence[tuple[Part, Tensor | None]]) -> Tensor:
         """The message of gradients, each divided by the number of ranks as DDP's are."""
         assert self.gradient_dtype is not None
-        sizes = [part.size * part.trained for part in parts]
+        sizes = [_GRADIENTS.size(part) for part, _ in pairs]
         message = buffers.empty((sum(sizes),), self.gradient_dtype, self._device)
-        for place, gradient in zip(message.split(sizes or 1), gradients):
+        for place, (_, gradient) in zip(message.split(sizes or 1), pairs):
             if gradient is None or gradient.numel() < place.numel():
                 place.zero_()
             if gradient is not None:
@@ -241,12 +248,16 @@ class Round:
 
     def _expect(self, cargo: _Cargo, dtype: torch.dtype | None) -> Transfer:
         assert dtype is not None
-        sizes = [sum(map(cargo.size, parts)) for parts in (self._given if cargo.to_holders else self._asked)]
+        sizes = self._sizes_of(cargo, self._given if cargo.to_holders else self._asked)
         return Transfer(self.ranks, 4 * self._number + cargo.tag, sizes, dtype, self._device)
 
     def _send(self, cargo: _Cargo, transfer: Transfer, message: Tensor) -> Transfer:
-        sizes = [sum(map(cargo.size, parts)) for parts in (self._asked if cargo.to_holders else self._given)]
-        return transfer.send(message, sizes)
+        return transfer.send(message, self._sizes_of(cargo, self._asked if cargo.to_holders else self._given))
+
+    def _sizes_of(self, cargo: _Cargo, by_rank: list[list[Part]]) -> list[int]:
+        """Only ids go from a rank to itself."""
+        skipped = None if cargo is _IDS else self.ranks.rank
+        return [0 if rank == skipped else sum(map(cargo.size, parts)) for rank, parts in enumerate(by_rank)]
 
 
 def _counted(request: Request | None) -> set[int]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,8 @@ from .tensor import Sharded
 
 @dataclass
 class _Asked:
+    rank: int
+    place: int  # among that rank's parts
     part: Part
     weight: Sharded
     offsets: Tensor | None
@@ -30,110 +33,94 @@ class _Asked:
     weights: Tensor | None
 
 
+class _Call(NamedTuple):
+    bags: Bags
+    parts: list[tuple[int, int, Part]]  # for each feature: who asked, at which place, and what
+
+
 class Served:
-    """The parts that all ranks asked of this one, in the order of the ranks, and the data of those parts."""
+    """What each rank asked of this one. Its own parts are kept apart, since their rows need not travel."""
 
-    def __init__(self, ranks: Ranks, parts: Sequence[Part], message: Tensor) -> None:
-        sizes = [size for part in parts for size in (part.offsets, part.ids, part.weights)]
+    def __init__(self, ranks: Ranks, given: Sequence[Sequence[Part]], message: Tensor) -> None:
+        sizes = [size for parts in given for part in parts for size in (part.offsets, part.ids, part.weights)]
         data = iter(message.split(sizes or 1))
-        self._asked = [
-            _Asked(
-                part,
-                ranks.weights[part.table],
-                offsets if part.offsets else None,
-                ids,
-                weights if part.weights else None,
-            )
-            for part, offsets, ids, weights in zip(parts, data, data, data)
-        ]
-        self._parts, self._calls = parts, list[tuple[Bags, list[Part]]]()
+        self._rank, self._asked = ranks.rank, list[_Asked]()
+        for rank, parts in enumerate(given):
+            for place, (part, offsets, ids, weights) in enumerate(zip(parts, data, data, data)):
+                inputs = offsets if part.offsets else None, ids, weights if part.weights else None
+                self._asked.append(_Asked(rank, place, part, ranks.weights[part.table], *inputs))
+        self._calls: dict[bool, list[_Call]] = {False: [], True: []}  # by whether they are its own
 
-    def map_ids(self, wanted: Iterable[bool]) -> None:
-        """Put rows in place of pruned tables' ids. A part that is no longer `wanted` is not counted."""
+    def map_ids(self, wanted: Sequence[bool]) -> None:
+        """Put rows in place of pruned tables' ids. Those of a rank are counted only if still `wanted`."""
         batches: dict[int, list[tuple[_Asked, Ids]]] = defaultdict(list)
-        for asked, is_wanted in zip(self._asked, wanted):
+        for asked in self._asked:
             if asked.weight.table.pruned:
                 times = None
                 if asked.offsets is None:
                     times, asked.weights = asked.weights, None
-                batches[asked.part.table].append(
-                    (asked, Ids(asked.ids, is_wanted and bool(asked.part.counted), times))
-                )
+                counted = wanted[asked.rank] and bool(asked.part.counted)
+                batches[asked.part.table].append((asked, Ids(asked.ids, counted, times)))
         for batch in batches.values():
-            weight = batch[0][0].weight
-            assert weight.table.pruned is not None
-            for (asked, _), rows in zip(batch, weight.table.pruned.map(weight, [ids for _, ids in batch])):
+            table = (weight := batch[0][0].weight).table
+            assert table.pruned is not None
+            for (asked, _), rows in zip(batch, table.pruned.map(weight, [ids for _, ids in batch])):
                 asked.ids = rows
-                if (
-                    asked.part.width
-                    and len(held := weight.table.block.rows) < weight.table.placement.shape[0]
-                ):
-                    _keep_rows(asked, held)
+                if asked.part.width and len(table.block.rows) < table.placement.shape[0]:
+                    _keep_rows(asked, table.block.rows)
 
-    def look_up(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The answers, end to end."""
-        held, self._asked = [asked for asked in self._asked if asked.part.width], []
+    def look_up(self, own: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The answers to this rank's own parts, or to all others', end to end."""
+        chosen = [asked for asked in self._asked if asked.part.width and (asked.rank == self._rank) == own]
+        self._asked = [asked for asked in self._asked if (asked.rank == self._rank) != own]
         # The ranks may be at different lookups, so even the dtype can change from one to the next.
-        answers = [
-            self._look_up(list(group)).to(dtype)
-            for _, group in itertools.groupby(held, lambda a: a.weight.dtype)
-        ]
-        return (
-            answers[0]
-            if len(answers) == 1
-            else torch.cat([torch.empty(0, dtype=dtype, device=device), *answers])
-        )
+        groups = itertools.groupby(chosen, lambda asked: asked.weight.dtype)
+        answers = [self._look_up(list(group), self._calls[own]).to(dtype) for _, group in groups]
+        if len(answers) == 1:
+            return answers[0]
+        return torch.cat([torch.empty(0, dtype=dtype, device=device), *answers])
 
-    def _look_up(self, group: list[_Asked]) -> Tensor:
+    def _look_up(self, group: list[_Asked], calls: list[_Call]) -> Tensor:
         answered = sum(asked.part.size * asked.part.answered for asked in group)
         features, inputs, ends = [], [], [answered, 0]  # what goes unanswered is put last
         for at, asked in enumerate(group):
-            part, weight = asked.part, asked.weight
-            scales = (
-                None if asked.weights is None else asked.weights.int().view(torch.float32).to(weight.dtype)
-            )
+            part, weight, scales = asked.part, asked.weight, asked.weights
+            scales = None if scales is None else scales.int().view(torch.float32).to(weight.dtype)
             inputs.append((asked.ids, asked.offsets, scales))
-            pooling, column = Pooling(part.pooling), ends[part.answered]
-            features.append(
-                Feature(
-                    at,
-                    len(weight.local),
-                    part.width,
-                    pooling,
-                    part.padding,
-                    part.bags,
-                    0,
-                    column,
-                    part.bags or 1,
-                )
-            )
+            shape, place = (len(weight.local), part.width), (0, ends[part.answered], part.bags or 1)
+            features.append(Feature(at, *shape, Pooling(part.pooling), part.padding, part.bags, *place))
             ends[part.answered] += part.size
         names, backend = tuple(asked.weight.table.name for asked in group), _backend(weight)
         layout = Layout(names, tuple(features), ((ends[0],),), ((1, ends[0]),), weight.device, weight.dtype)
         bags = backend.pack(layout, Inputs(*zip(*inputs)))
-        self._calls.append((bags, [asked.part for asked in group]))
+        calls.append(_Call(bags, [(asked.rank, asked.place, asked.part) for asked in group]))
         for at, asked in enumerate(group):
             if asked.weight.table.pruned:
                 asked.weight.table.pruned.note_use(bags, at)
         return backend.lookup(bags, [asked.weight.local for asked in group])[0][:answered]
 
-    def pieces(self, values: Tensor, present: Iterable[int]) -> dict[int, list[Piece]]:
+    def pieces(self, own: Tensor, others: Tensor, present: Sequence[Sequence[int]]) -> dict[int, list[Piece]]:
         """By table, given the trained parts' gradients end to end, and whether each part really has one."""
-        pieces, start = defaultdict(list), 0
-        flags = (flag for part, flag in zip(self._parts, present) if part.width)
-        for bags, its_parts in self._calls:
-            parts = list(zip(its_parts, flags))
-            if not all(part.trained for part, _ in parts):
-                features = (
-                    f._replace(width=f.width * p.trained) for f, (p, _) in zip(bags.layout.features, parts)
-                )
-                bags = replace(bags, layout=replace(bags.layout, features=tuple(features), cache={}))
-            end = start + int(bags.layout.value_starts[-1])
-            gradients, start = BagGradients(bags, values[start:end]), end
-            for index, (part, has_gradient) in enumerate(parts):
-                if has_gradient:
-                    pieces[part.table].append((gradients, index))
+        found = []
+        for values, calls in ((own, self._calls[True]), (others, self._calls[False])):
+            for bags, parts in calls:
+                gradients = _take_gradients(bags, [part for _, _, part in parts], values)
+                values = values[len(gradients.values) :]
+                for index, (rank, place, part) in enumerate(parts):
+                    if present[rank][place]:
+                        found.append((rank, part.table, (gradients, index)))
+        pieces = defaultdict(list)
+        for _, table, piece in sorted(found, key=lambda each: each[0]):  # so that replicas add up alike
+            pieces[table].append(piece)
         return pieces
+
+
+def _take_gradients(bags: Bags, parts: list[Part], values: Tensor) -> BagGradients:
+    """From the start of `values`, where a part that is not trained takes no room."""
+    if not all(part.trained for part in parts):
+        features = (f._replace(width=f.width * part.trained) for f, part in zip(bags.layout.features, parts))
+        bags = replace(bags, layout=replace(bags.layout, features=tuple(features), cache={}))
+    return BagGradients(bags, values[: int(bags.layout.value_starts[-1])])
 
 
 def add_gradient(weight: Sharded, pieces: list[Piece]) -> None:
