@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-pipeline gpu
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -21,13 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/cpu.py $(ARGS)
-	$(if $(ARGS),,$(BIN)/python benchmarks/regroup.py)
-	$(if $(ARGS),,$(BIN)/python benchmarks/distributed.py sharding)
-	$(if $(ARGS),,$(BIN)/python benchmarks/pruning.py)
-
-bench-pipeline: $(VENV)/.dev
-	$(BIN)/python benchmarks/distributed.py pipeline $(ARGS)
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 gpu:
 	bash benchmarks/gpu.sh $(ARGS)

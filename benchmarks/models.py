@@ -10,7 +10,7 @@ import warnings
 import torch
 import torch.distributed as dist
 from third_party import MODELS
-from timing import Step, print_header, print_row, race
+from timing import THREADS, Step, print_header, print_row, race, ratio
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -70,10 +70,10 @@ def dlrm() -> None:
             "fxembed": _step(ours, fxembed.optim.RowWiseAdagrad(ours.parameters()), batches),
         }
         print_header("DLRM step on one rank, ms", "threads", *steps, "ratio")
-        for threads in (1, 2):
+        for threads in THREADS:
             torch.set_num_threads(threads)
             peer, own = race(steps).values()
-            print_row(threads, peer, own, f"{peer.median / own.median:.1f}x")
+            print_row(threads, peer, own, ratio(peer, own))
         dist.destroy_process_group()
 
 
@@ -93,7 +93,7 @@ def conversion() -> None:
             f.__name__: lambda _, f=f, batch=batch: f(batch) for f in (maybe_td_to_kjt, fxembed.td_to_kjt)
         }
         peer, own = race(contenders, rounds=30).values()
-        print_row(size, peer, own, f"{peer.median / own.median:.2f}x")
+        print_row(size, peer, own, ratio(peer, own))
 
 
 def zoo() -> None:
@@ -111,4 +111,4 @@ def zoo() -> None:
                 fused(*batches[0])
         calls = sum(event.name == "fxembed::lookup" for event in profile.events())
         tables = len(fxembed.explain(fused).to_dict()["tables"])
-        print_row(name, tables, calls, peer, own, f"{peer.median / own.median:.2f}x")
+        print_row(name, tables, calls, peer, own, ratio(peer, own))

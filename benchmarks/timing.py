@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 Step = Callable[[int], object]
+THREADS = (1, 2)
 
 
 class Timing(NamedTuple):
-    """Milliseconds."""
+    """Milliseconds, unless the table says otherwise."""
 
     median: float
     low: float  # the quartiles
     high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Timing:
+        low, median, high = statistics.quantiles(values)
+        return cls(median, low, high)
+
+    def rate(self, amount: float) -> Timing:
+        return Timing(amount / self.median, amount / self.high, amount / self.low)
 
     def __str__(self) -> str:
         return "{:g} ({:g}-{:g})".format(*(float(f"{ms:.3g}") for ms in self))  # 1230, not 1.23e+03
@@ -31,8 +40,11 @@ def race(contenders: Mapping[str, Step], rounds: int = 10, burst: int = 3) -> di
                 step(number)
                 if round_ >= 0:
                     times[name].append((time.perf_counter() - start) * 1e3)
-    quartiles = {name: statistics.quantiles(values) for name, values in times.items()}
-    return {name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()}
+    return {name: Timing.of(values) for name, values in times.items()}
+
+
+def ratio(first: Timing, second: Timing) -> str:
+    return f"{first.median / second.median:.2f}x"
 
 
 def print_row(*cells: object) -> None:

@@ -50,6 +50,7 @@ class Fence:
 
 @st.composite
 def cases(draw):
+    torch.manual_seed(draw(st.integers(0, 99)))
     dtype, fence = draw(st.sampled_from(TABLE_DTYPES)), Fence(draw(st.booleans()))
     widths = st.sampled_from([1, 3, 8, 9, 16, 17, 100, 128, 131] if dtype == torch.float32 else [1, 5, 7])
     shapes = draw(st.lists(st.tuples(st.sampled_from([2, 3, 16, 2049]), widths), min_size=2, max_size=2))
@@ -94,7 +95,7 @@ def test_hostile_ids_and_offsets_stay_in_bounds_and_raise_as_the_reference_does(
     case, fence = drawn
     victims = [t for t in (*case.inputs.ids, *case.inputs.offsets) if t is not None and t.numel()]
     for victim in data.draw(st.lists(st.sampled_from(victims), min_size=1, max_size=2)) if victims else ():
-        place = tuple(data.draw(st.integers(0, size - 1)) for size in victim.shape)
+        place = tuple(torch.randint(size, ()) for size in victim.shape)
         victim[place] = torch.tensor(data.draw(st.sampled_from(HOSTILE) | st.integers(0, 50))).to(
             victim.dtype
         )

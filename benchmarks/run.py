@@ -1,0 +1,60 @@
+"""Every CPU figure of docs/benchmarks.md beside its peer, as Markdown tables.
+
+Each benchmark has a process of its own. Names choose some; all take about 40 minutes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+# A module's function, or a script with its arguments.
+BENCHMARKS = {
+    "kernels": "embeddings:kernels",
+    "bandwidth": "embeddings:bandwidth",
+    "fixed-cost": "embeddings:fixed_cost",
+    "deepfm": "deepfm:adagrad",
+    "adam": "deepfm:adam",
+    "dlrm": "models:dlrm",
+    "sharding": "distributed.py sharding",
+    "pipeline": "distributed.py pipeline",
+    "first-step": "growth:first_step",
+    "scaling": "growth:scaling",
+    "endurance": "growth:endurance",
+    "conversion": "models:conversion",
+    "zoo": "models:zoo",
+    "regroup": "regroup.py",
+    "pruning": "pruning.py",
+    "planner": "planner.py",
+    "memory": "memory.py",
+}
+
+
+def command(name: str) -> list[str]:
+    module, _, function = BENCHMARKS[name].partition(":")
+    if function:
+        return ["-c", f"import torch, {module}; torch.manual_seed(0); {module}.{function}()"]
+    return module.split()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"any of {', '.join(BENCHMARKS)}")
+    names = parser.parse_args().names
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
+    failed = []
+    for name in names or BENCHMARKS:
+        if name == "pipeline" and not names and os.geteuid() != 0:
+            print("\nSkipped `pipeline`, which needs root to make a delayed link.", flush=True)
+        elif subprocess.run([sys.executable, *command(name)], cwd=Path(__file__).parent).returncode:
+            failed.append(name)
+    if failed:
+        sys.exit(f"error: these failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
