@@ -29,13 +29,19 @@ class DenseLayers(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.model, self.rows, self.dense = build(), torch.randn(BATCH, TABLES, WIDTH), torch.rand(BATCH, DENSE)
+        self.model, self.rows, self.dense = (
+            build(),
+            torch.randn(BATCH, TABLES, WIDTH),
+            torch.rand(BATCH, DENSE),
+        )
         del self.model.embedding
 
     def forward(self, _: object) -> Tensor:
         m, rows = self.model, self.rows.detach().requires_grad_()
         flat = rows.flatten(1)
-        return torch.sigmoid((m.linear(flat) + m.fm(rows) + m.mlp(torch.cat([flat, self.dense], 1))).squeeze(1))
+        return torch.sigmoid(
+            (m.linear(flat) + m.fm(rows) + m.mlp(torch.cat([flat, self.dense], 1))).squeeze(1)
+        )
 
 
 def training(model: nn.Module, kind: Callable[..., torch.optim.Optimizer], **options: bool) -> Step:
@@ -67,14 +73,20 @@ def adagrad() -> None:
     for threads in THREADS:
         torch.set_num_threads(threads)
         plain, sparse, dense, ours = race(steps).values()
-        print_row(threads, plain, sparse, dense, ours, ratio(plain, ours), ratio(sparse, ours), ratio(ours, dense))
+        print_row(
+            threads, plain, sparse, dense, ours, ratio(plain, ours), ratio(sparse, ours), ratio(ours, dense)
+        )
 
 
 def adam() -> None:
     columns = ("untransformed", "fused=True", "fxembed", "ratio", "ratio to fused=True")
     print_header("DeepFM step with Adam, ms", "optimizer", "threads", *columns)
     for kind in (torch.optim.Adam, torch.optim.AdamW):
-        contenders = training(build(), kind), training(build(), kind, fused=True), training(fxembed.transform(build()), kind)
+        contenders = (
+            training(build(), kind),
+            training(build(), kind, fused=True),
+            training(fxembed.transform(build()), kind),
+        )
         for threads in THREADS:
             torch.set_num_threads(threads)
             *peers, ours = race(dict(zip(columns, contenders))).values()

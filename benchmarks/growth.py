@@ -35,7 +35,9 @@ def first_step() -> None:
     print_header("From `transform` to the end of the first step, with a warm disk cache", "tables", "seconds")
     in_a_new_process(seconds_to_first_step, 1)
     for tables in (26, 100, 1000):
-        print_row(f"{tables:,}", Timing.of([in_a_new_process(seconds_to_first_step, tables) for _ in range(3)]))
+        print_row(
+            f"{tables:,}", Timing.of([in_a_new_process(seconds_to_first_step, tables) for _ in range(3)])
+        )
 
 
 def peak_megabytes(w: Workload) -> float:
@@ -52,11 +54,25 @@ def scaling() -> None:
     print_header("A step on two threads with ten times the work", "ten times the", *columns)
     torch.set_num_threads(2)
     small, before = steps(BASE)[0], in_a_new_process(peak_megabytes, BASE)
-    for name, field in {"tables": "tables", "bags": "batch", "ids a bag": "bag", "width": "width", "rows": "rows"}.items():
+    for name, field in {
+        "tables": "tables",
+        "bags": "batch",
+        "ids a bag": "bag",
+        "width": "width",
+        "rows": "rows",
+    }.items():
         w = BASE._replace(**{field: 10 * getattr(BASE, field)})
         few, many = race({"few": small, "many": steps(w)[0]}).values()
         after = in_a_new_process(peak_megabytes, w)
-        print_row(name, few, many, f"{many.median / few.median:.1f}x", f"{before:.0f}", f"{after:.0f}", f"{after / before:.1f}x")
+        print_row(
+            name,
+            few,
+            many,
+            f"{many.median / few.median:.1f}x",
+            f"{before:.0f}",
+            f"{after:.0f}",
+            f"{after / before:.1f}x",
+        )
 
 
 def endurance() -> None:

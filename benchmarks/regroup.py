@@ -163,7 +163,10 @@ def main() -> None:
         "--most-gb", type=float, default=0.25, help="skip larger inputs; a run takes 8 times this"
     )
     parser.add_argument(
-        "--results", type=Path, default=Path(__file__).parents[1] / "build/regroup.json", help="also names the plot"
+        "--results",
+        type=Path,
+        default=Path(__file__).parents[1] / "build/regroup.json",
+        help="also names the plot",
     )
     options = parser.parse_args()
     torch.set_num_threads(options.threads)

@@ -45,7 +45,9 @@ WORKLOADS = {
 class Bags(nn.Module):
     def __init__(self, w: Workload, sparse: bool = False) -> None:
         super().__init__()
-        self.bags = nn.ModuleList(nn.EmbeddingBag(w.rows, w.width, mode="sum", sparse=sparse) for _ in range(w.tables))
+        self.bags = nn.ModuleList(
+            nn.EmbeddingBag(w.rows, w.width, mode="sum", sparse=sparse) for _ in range(w.tables)
+        )
 
     def forward(self, ids: list[Tensor], offsets: Tensor) -> Tensor:
         return torch.cat([bag(its_ids, offsets) for bag, its_ids in zip(self.bags, ids)], 1)

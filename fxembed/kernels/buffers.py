@@ -41,8 +41,9 @@ class _Lease(np.ndarray):
 
     block: np.ndarray
 
-    def __del__(self) -> None:
-        if self.size + sum(size * len(blocks) for size, blocks in list(_free.items())) > _MOST_KEPT:
-            _free.clear()
-        if self.size <= _MOST_KEPT:
-            _free[self.size].append(self.block)
+    def __del__(self, free: dict[int, list[np.ndarray]] = _free, most: int = _MOST_KEPT) -> None:
+        """The defaults outlive the module's globals when Python exits."""
+        if self.size + sum(size * len(blocks) for size, blocks in list(free.items())) > most:
+            free.clear()
+        if self.size <= most:
+            free[self.size].append(self.block)

@@ -19,7 +19,7 @@ from .runtime import address, launch
 from .simd import ELEMENT, lanes_for
 
 _SWEEP_LANES = 16
-_WORTH_NO_COPY = 1 << 20  # elements; fewer stay in the cache, where a copy is cheap
+_WORTH_NO_COPY = 1 << 18  # elements; fewer are quick to copy
 
 
 class Cpu:
@@ -77,14 +77,8 @@ class _Uncopied(BagGradients):
 
     @classmethod
     def attempt(cls, bags: Bags, gradients: Sequence[Tensor | None]) -> _Uncopied | None:
-        """Only where they are large, and each is read about once: a copy is quicker to read again."""
         layout = bags.layout
-        if (
-            layout.value_starts[-1] < _WORTH_NO_COPY
-            or layout.dtype != torch.float32
-            or bags.id_starts[-1] > 2 * layout.offset_starts[-1]
-            or layout.has_means
-        ):
+        if layout.value_starts[-1] < _WORTH_NO_COPY or layout.dtype != torch.float32 or layout.has_means:
             return None
         snapshots = [None if g is None else snapshot(g) for g in descriptors.as_matrices(layout, gradients)]
         return (

@@ -10,7 +10,7 @@ import numpy as np
 from ..descriptors import FEATURE, SOURCE
 from ..interface import NO_PADDING, Pooling
 from .runtime import EXTRA, FAULTS, ITEMS, RECORDS, jit, kernel, share, tasks
-from .simd import REGISTER, advance, lanes_of, load, pointer, prefetch, record, store, total, zeros
+from .simd import REGISTER, advance, lanes_of, load, opaque, pointer, prefetch, record, store, total, zeros
 
 _ONE = np.float32(1)
 _SUM, _MEAN = int(Pooling.SUM), int(Pooling.MEAN)
@@ -119,18 +119,27 @@ def _pool(
     )
     width, run, stride, mean, last = f.width, f.run, f.stride, f.pooling == _MEAN, f.count - 1
     skipped, ahead = f.padding if f.pooling in (_SUM, _MEAN) else NO_PADDING, rows_ahead(lanes_of(zero))
+    position, at, coming = (
+        offsets[first],
+        place(first, run, stride, width),
+        4 * (stride if run == 1 else width),
+    )
+    for early in range(position, min(position + ahead, last + 1)):
+        prefetch(advance(table, ids[early] * width), columns, zero)
     for bag in range(first, end):
-        prefetch(advance(matrix, place(bag + 4, run, stride, width)), columns, zero)
-        pooled, size = zero, 0
-        for position in range(offsets[bag], offsets[bag + 1]):
+        prefetch(advance(matrix, at[0] + coming), columns, zero)
+        pooled, size, stop = zero, 0, offsets[bag + 1]
+        while position < stop:
             prefetch(advance(table, ids[min(position + ahead, last)] * width), columns, zero)
             if ids[position] != skipped:
                 row = load(advance(table, ids[position] * width), columns, zero)
                 pooled += weights[position] * row if weighted else row
                 size += 1
+            position = opaque(position + 1)
         if mean and size > 1:
             pooled = pooled / np.float32(size)
-        store(advance(matrix, place(bag, run, stride, width)), columns, pooled)
+        store(advance(matrix, at[0]), columns, pooled)
+        at = next_place(at, run, stride, width)
 
 
 @kernel
@@ -142,13 +151,17 @@ def gather(lanes: int, table_type: type) -> Callable[[Any], None]:
             matrix, values = pointer(f.matrix, table_type), pointer(f.values, np.float32)
             width, run, stride, mean = f.width, f.run, f.stride, f.pooling == _MEAN
             first, end = share(f.bags if f.matrix else 0, part, parts)
+            at, coming = (
+                place(first, run, stride, width),
+                place(first + rows_ahead(lanes), run, stride, width),
+            )
             for bag in range(first, end):
-                row, out = advance(matrix, place(bag, run, stride, width)), advance(values, bag * width)
-                coming = advance(matrix, place(bag + rows_ahead(lanes), run, stride, width))
+                row, out = advance(matrix, at[0]), advance(values, bag * width)
                 scale = _ONE / np.float32(max(_bag_size(f, bag), 1)) if mean else _ONE
                 for c in range(0, width, lanes):
-                    prefetch(advance(coming, c), width - c, like)
+                    prefetch(advance(matrix, coming[0] + c), width - c, like)
                     store(advance(out, c), width - c, load(advance(row, c), width - c, like) * scale)
+                at, coming = next_place(at, run, stride, width), next_place(coming, run, stride, width)
 
     return run
 
@@ -196,6 +209,11 @@ def rows_ahead(lanes: int) -> int:
 
 
 @jit
-def place(bag: int, run: int, stride: int, width: int) -> int:
-    """Where a bag is in its output, from its feature's first column."""
-    return bag * stride if run == 1 else bag // run * stride + bag % run * width
+def place(bag: int, run: int, stride: int, width: int) -> tuple[int, int]:
+    """Where a bag is in its output, from its feature's first column; and how many more its run has."""
+    return bag // run * stride + bag % run * width, run - 1 - bag % run
+
+
+@jit
+def next_place(at: tuple[int, int], run: int, stride: int, width: int) -> tuple[int, int]:
+    return (at[0] + width, at[1] - 1) if at[1] else (at[0] + stride - (run - 1) * width, run - 1)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..descriptors import FEATURE
 from ..interface import Settings
-from .lookup import place
+from .lookup import next_place, place
 from .runtime import jit
-from .simd import advance, first_of, pointer, record
+from .simd import advance, first_of, opaque, pointer, record
 
 _MOST_DIGIT_BITS = 11
 
@@ -22,7 +22,7 @@ class Occurrences(NamedTuple):
     shift: int
     keys: Any
     sources: Any  # for each slot: the address of its bag's gradient
-    weights: Any
+    weights: Any  # for each slot, times `Settings.sign`
 
 
 @jit
@@ -36,21 +36,24 @@ def occurrences(t: Any, pieces: int, part: int, parts: int, scratch: Any) -> Occ
     """Those of a TARGET's rows that fall to this part. Within a row they keep the order of the batch."""
     keys, weights, shift = first_of(scratch[0]), first_of(scratch[1]), _bits(t.count)
     spare, sources, counts = advance(keys, t.count), advance(keys, 2 * t.count), advance(keys, 3 * t.count)
-    count, slot = 0, -1
+    count, slot, sign = 0, -1, np.float32(t.sign)
     for index in range(t.first_piece, t.first_piece + t.pieces):
         f = record(pieces, index, FEATURE)
         ids, offsets = pointer(f.ids, np.int64), pointer(f.offsets, np.int64)
         padding, weighted, given, width = f.padding, f.weights != 0, pointer(f.weights, np.float32), f.width
         start, run, stride = (f.values, 1, width) if f.values else (f.matrix, f.run, f.stride)
+        position, at = 0, place(0, run, stride, width)
         for bag in range(f.bags):
-            source, first = start + 4 * place(bag, run, stride, width), offsets[bag]
-            for position in range(first, offsets[bag + 1]):
+            source, first, stop = start + 4 * at[0], position, offsets[bag + 1]
+            while position < stop:
                 row, slot = ids[position], slot + (weighted | (position == first))
                 keys[count], sources[slot] = row << shift | slot, source
-                weights[slot] = given[position] if weighted else np.float32(1)
+                weights[slot] = sign * given[position] if weighted else sign
                 # Sixteen neighbouring rows stay together, since they may share a cache line.
                 owner = ((row >> 4) * 0x9E3779B1 & 0xFFFFFFFF) * parts >> 32
                 count += (row != padding) & (owner == part)
+                position = opaque(position + 1)
+            at = next_place(at, run, stride, width)
     keys = _sort(keys, spare, counts, count, shift, _bits(t.rows - 1))
     return Occurrences(count, shift, keys, sources, weights)
 

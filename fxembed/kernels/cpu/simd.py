@@ -81,6 +81,13 @@ def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def opaque(_: Any, number: Any) -> Any:
+    """The number, hidden from LLVM. A loop that counts through it is not unrolled, which short ones gain by."""
+    signature = ir.FunctionType(_I64, [_I64])
+    return types.int64(types.int64), lambda _c, b, _, args: b.asm(signature, "", "=r,0", args, False)
+
+
+@intrinsic
 def zeros(_: Any, lanes: Any) -> Any:
     """A vector of a constant number of lanes. The functions below take one as `like`, for its size."""
     if not isinstance(lanes, types.IntegerLiteral):

@@ -49,7 +49,7 @@ def _sweep_rows(t: Any, pieces: int, rows: Any, scratch: Any, zero: Any) -> None
                 source = advance(pointer(sources[keys[stop] & low], np.float32), c)
                 summed += weights[keys[stop] & low] * load(source, width - c, zero)
                 stop += 1
-            _move(s, tensors, occurs * width + c, width - c, s.sign * summed)
+            _move(s, tensors, occurs * width + c, width - c, summed)
         row, start = occurs + 1, stop
 
 

@@ -71,36 +71,53 @@ def _update_rows(
     second_width = width if rule == _ADAM else 1 if rule == _ROW_WISE_ADAM else 0
     seed, low, lanes, start = t.seed, (1 << shift) - 1, lanes_of(zero), 0
     while start < count:
-        row, stop = keys[start] >> shift, start
+        row, stop, summed = keys[start] >> shift, start, zero
         for c in range(0, width, lanes):
             summed, stop = zero, start
-            while stop < count and keys[stop] >> shift == row:
+            while True:
                 coming = keys[min(stop + rows_ahead(lanes), count - 1)]
                 prefetch(advance(pointer(sources[coming & low], np.float32), c), width - c, zero)
                 prefetch(advance(table, (coming >> shift) * width + c), width - c, zero)
-                if first_width > c:
-                    prefetch(advance(first, (coming >> shift) * first_width + c), first_width - c, zero)
-                if second_width > c:
-                    prefetch(advance(second, (coming >> shift) * second_width + c), second_width - c, zero)
+                _prefetch_state(first, coming >> shift, first_width, c, zero)
+                _prefetch_state(second, coming >> shift, second_width, c, zero)
                 at = keys[stop] & low
                 summed += weights[at] * load(advance(pointer(sources[at], np.float32), c), width - c, zero)
                 stop += 1
-            store(advance(sums, c), lanes, s.sign * summed)
+                if stop == count or keys[stop] >> shift != row:
+                    break
+            if width > lanes:
+                store(advance(sums, c), lanes, summed)
         state = advance(first, row * first_width), advance(second, row * second_width)
         rounding = (seed and (seed << 32) + row * width, precision[0], precision[1])
-        _move_row(rule, s, sums, advance(table, row * width), state, width, rounding, zero)
+        _move_row(rule, s, (summed, sums), advance(table, row * width), state, width, rounding, zero)
         start = stop
 
 
 @jit
+def _prefetch_state(state: Any, row: int, width: int, column: int, zero: Any) -> None:
+    if width == 1:
+        prefetch(advance(state, row), 1, zeros(1))
+    elif width:
+        prefetch(advance(state, row * width + column), width - column, zero)
+
+
+@jit
+def _gradient(s: Any, summed: Any, row: Any, width: int, column: int) -> Any:
+    """`summed` is a vector if that holds the row, and else has it in memory."""
+    vector, memory = summed
+    g = load(advance(memory, column), lanes_of(vector), vector) if width > lanes_of(vector) else vector
+    return g + s.l2 * load(advance(row, column), width - column, vector) if s.l2 else g
+
+
+@jit
 def _move_row(
-    rule: int, s: Any, sums: Any, row: Any, state: Any, width: int, rounding: Any, zero: Any
+    rule: int, s: Any, summed: Any, row: Any, state: Any, width: int, rounding: Any, zero: Any
 ) -> None:
-    (first, second), lr, lanes = state, s.lr, lanes_of(zero)
+    (first, second), sums, lr, lanes = state, summed[1], s.lr, lanes_of(zero)
     if rule in (_ROW_WISE_ADAGRAD, _ROW_WISE_ADAM):
         squares = zero
         for c in range(0, width, lanes):
-            g = load(advance(sums, c), lanes, zero) + s.l2 * load(advance(row, c), width - c, zero)
+            g = _gradient(s, summed, row, width, c)
             squares += g * g
         square = total(squares) / np.float32(width)
         if rule == _ROW_WISE_ADAGRAD:
@@ -111,7 +128,7 @@ def _move_row(
     for c in range(0, width, lanes):
         left = width - c
         w = load(advance(row, c), left, zero)
-        step = g = load(advance(sums, c), lanes, zero) + s.l2 * w
+        step = g = _gradient(s, summed, row, width, c)
         if rule == _ADAGRAD:
             v = load(advance(first, c), left, zero) + g * g
             store(advance(first, c), left, v)
