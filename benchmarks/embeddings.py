@@ -50,7 +50,7 @@ def kernels() -> None:
 
 
 def bytes_to_move(w: Workload) -> float:
-    """The ids, the output and its gradient; and each distinct row, read, then read and written with its state."""
+    """The ids, the output and its gradient; each distinct row, read, then read and written with its state."""
     distinct = statistics.mean(sum(len(ids.unique()) for ids in batch) for batch in w.draw())
     return w.tables * w.batch * (8 * w.bag + 2 * 4 * w.width) + distinct * (3 * 4 * w.width + 2 * 4)
 

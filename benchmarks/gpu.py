@@ -1,7 +1,7 @@
 """The Triton back end on a GPU: its share of copy bandwidth, and its speed beside torch's sparse path.
 
 Every figure but a regroup's is of an ordinary `nn.EmbeddingBag` model after `fxembed.transform`, with id
-checks and host time included. docs/gpu.md explains the method. The largest workload needs 75 GB of GPU
+checks and host time included. docs/benchmarks.md explains the method. The largest workload needs 75 GB of GPU
 memory; those that do not fit are reported as such.
 """
 

@@ -1,6 +1,6 @@
 """What pruning costs in memory and time, and how it follows a drift. Prints Markdown tables.
 
-docs/pruning.md explains the method.
+docs/benchmarks.md explains the method.
 """
 
 from __future__ import annotations

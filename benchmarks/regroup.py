@@ -1,7 +1,7 @@
 """The regroup kernels on the CPU, beside KTRegroupAsDict, split and cat, and a plain copy of the same bytes.
 
 Two float32 tensors are regrouped into three groups of shuffled features. Results add up in a file, so the
-sweep can be run in parts. docs/regroup.md explains the method.
+sweep can be run in parts. docs/benchmarks.md explains the method.
 """
 
 from __future__ import annotations

@@ -82,7 +82,7 @@ def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
 
 @intrinsic
 def opaque(_: Any, number: Any) -> Any:
-    """The number, hidden from LLVM. A loop that counts through it is not unrolled, which short ones gain by."""
+    """The number, hidden from LLVM, which then does not unroll a short loop that counts through it."""
     signature = ir.FunctionType(_I64, [_I64])
     return types.int64(types.int64), lambda _c, b, _, args: b.asm(signature, "", "=r,0", args, False)
 

@@ -1,4 +1,4 @@
-"""The GPU back end: Triton kernels that read the user's tables where they lie. See docs/gpu.md."""
+"""The GPU back end: Triton kernels that read the user's tables where they lie. See docs/kernels.md."""
 
 from __future__ import annotations
 
