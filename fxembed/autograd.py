@@ -100,16 +100,19 @@ def _deliver(
     """Add to each `table.grad` directly where autograd would only do the same; else fill in `results`."""
     backend, dtype, device = binding.backend, binding.layout.dtype, binding.layout.device
     all_pieces: list[list[Piece]] = [[] for _ in tables]
+    all_sparse = [True] * len(tables)  # only the lookups that have a gradient count
     for index, feature in enumerate(binding.layout.features):
         if output_gradients[feature.output] is not None:
             all_pieces[feature.table].append((gradients, index))
+            if index in binding.dense:
+                all_sparse[feature.table] = False
     plain = torch_internals.backward_fills_every_grad()
     distributed = torch_internals.is_distributed()
     own = len(tables) - len(binding.fetched)
     if binding.fetched:
         results[own : len(tables)] = _of_fetched_rows(binding, tables[own:], all_pieces[own:], needed[own:])
     for at, table, record, shape, sparse, pieces, need in zip(
-        range(own), tables, binding.records, binding.shapes, binding.sparse, all_pieces, needed
+        range(own), tables, binding.records, binding.shapes, all_sparse, all_pieces, needed
     ):
         if not (pieces and need and table.requires_grad):
             continue

@@ -96,7 +96,7 @@ class Binding:
     backend: Backend
     layout: Layout
     records: list[Record]
-    sparse: list[bool]  # for each table: whether all its lookups ask for a sparse gradient
+    dense: set[int]  # the lookups that do not ask for a sparse gradient
     frozen_outputs: list[int]
     shapes: list[torch.Size]  # of the tables
     # The last "tables" may be rows fetched from other ranks. For each: whether row i is simply bag i.

@@ -61,7 +61,6 @@ class TableBatchedLookup(nn.Module):
         for record in records:
             record.call, record.kernel, record.kernel_reason = id(self), backend.name, why
         step.install_hooks()
-        dense = {lookup.table for lookup in self.lookups if not lookup.sparse}
         trained = [
             tables[lookup.table].requires_grad or (w is not None and w.requires_grad)
             for lookup, w in zip(self.lookups, inputs.weights)
@@ -72,7 +71,7 @@ class TableBatchedLookup(nn.Module):
             backend,
             lay_out(self.lookups, self.outputs, names, tables, inputs),
             records,
-            [table not in dense for table in range(len(tables))],
+            {at for at, lookup in enumerate(self.lookups) if not lookup.sparse},
             [at for at, output in enumerate(self.outputs) if not any(trained[i] for i in output.lookups)],
             [table.shape for table in tables],
         )

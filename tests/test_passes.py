@@ -73,6 +73,14 @@ def test_an_unused_result_gives_its_table_no_gradient():
     assert fused.b.weight.grad is None
 
 
+def test_a_dense_lookup_with_no_gradient_leaves_its_table_a_sparse_one():
+    def forward(self, x):
+        return self.a(x) * F.embedding(x // 2, self.a.weight).detach()
+
+    fused, _ = check(forward, ids(5), a=nn.Embedding(9, 4, sparse=True))
+    assert fused.a.weight.grad.is_sparse
+
+
 def test_tables_of_another_dtype_get_their_own_call():
     def forward(self, x):
         return self.a(x), self.half_(x), self.b(x)

@@ -217,7 +217,6 @@ class Request:
             call,
             layout=replace(call.layout, names=names, features=features, cache={}),
             records=[call.records[at] for at in sources],
-            sparse=[call.sparse[at] for at in own],
             shapes=[call.shapes[at] for at in own],
             fetched=[fetch.pooled for fetch in self._fetches],
         )
