@@ -108,7 +108,9 @@ def spans(recorded: profile) -> Iterator[Span]:
         elif event.name in TRANSFERS:
             lane, ahead = TRANSFERS[event.name]
             wait = event.name.replace("exchange", "wait")
-            last = next((later for later in events[at:] if later.name == wait), event)
+            waits = [later for later in events[at:] if later.name == wait]
+            sizes = ahead and any("alltoall" in child.name for child in event.cpu_children)
+            last = next(iter(waits[1:] if sizes else waits), event)  # this batch's ids are awaited first
         else:
             continue
         if turn in (0, 1):

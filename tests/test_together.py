@@ -28,9 +28,11 @@ class Run(NamedTuple):
     dtype: torch.dtype
     compile: bool
     counts: tuple  # of ranks, in each leg
-    optimizer: type = torch.optim.Adagrad
-    options: dict = {"lr": 0.3, "initial_accumulator_value": 0.01}  # noqa: RUF012
-    shift: int = 0
+    shift: int  # of the kinds of sharding among the tables
+
+
+def adagrad(model):
+    return torch.optim.Adagrad(model.parameters(), 0.3, initial_accumulator_value=0.01)
 
 
 def build():
@@ -51,7 +53,7 @@ def batches(step, rank, dtype):
 def oracle(run, dtype):
     model = build().to(dtype)
     pruned = {name: PrunedByHand(model.get_submodule(name), options) for name, options in PRUNE.items()}
-    optimizer = run.optimizer(model.parameters(), **run.options)
+    optimizer = adagrad(model)
     for step in range(STEPS * len(run.counts)):
         optimizer.zero_grad()
         for joined in zip(*(batches(step, rank, dtype) for rank in range(run.counts[step // STEPS]))):
@@ -77,7 +79,7 @@ def leg(rank, run, number, folder):
     plan = fxembed.plan(model, sharding=mixed(run.shift + number), prune=PRUNE)
     fxembed.transform(model, plan=plan, prune=PRUNE, init=init, compile=run.compile, strict=True)
     wrapped = DistributedDataParallel(model)
-    optimizer = run.optimizer(model.parameters(), **run.options)
+    optimizer = adagrad(model)
     first = fxembed.load(folder, wrapped, optimizer)["step"] if number else 0
     loader = [batch for step in range(first, first + STEPS) for batch in batches(step, rank, run.dtype)]
     for at, batch in enumerate(fxembed.pipeline(wrapped, loader)):
@@ -95,26 +97,23 @@ def leg(rank, run, number, folder):
     assert any("CompiledFxGraph" in name for name in operators(model, *batch)) == run.compile
 
 
-def check(run, folder):
+@pytest.mark.filterwarnings("ignore:fxembed. pruning saves no memory")
+@pytest.mark.parametrize(
+    "run",
+    [Run(torch.float32, False, (2, 3), shift=1), Run(torch.bfloat16, True, (2, 1), shift=3)],
+    ids=["float32", "bfloat16, compiled"],
+)
+def test_everything_at_once(run, tmp_path):
     for number, count in enumerate(run.counts):
-        on_ranks(count, leg, run, number, folder)
-    fxembed.load(folder, model := fxembed.transform(build().to(run.dtype), prune=PRUNE))
+        on_ranks(count, leg, run, number, tmp_path)
+    fxembed.load(tmp_path, model := fxembed.transform(build().to(run.dtype), prune=PRUNE))
     actual, exact = fxembed.full_state_dict(model), oracle(run, torch.float32)
     if run.dtype == torch.float32:
-        return assert_close(actual, exact)
+        assert_close(actual, exact)
+        return
     # In 16 bits the order of sums shows, so torch's own distance from the exact result is the measure.
     rounded, start = oracle(run, run.dtype), build().state_dict()
     for name, value in exact.items():
         ours, torchs, moved = ((state[name] - value).norm() for state in (actual, rounded, start))
         one_rounding = value.norm() * torch.finfo(run.dtype).eps / 2
         assert ours < 2 * max(torchs, one_rounding) < moved / 5, name
-
-
-@pytest.mark.filterwarnings("ignore:fxembed. pruning saves no memory")
-@pytest.mark.parametrize(
-    "run",
-    [Run(torch.float32, False, (3, 2), shift=2), Run(torch.bfloat16, True, (2, 3))],
-    ids=["float32", "bfloat16, compiled"],
-)
-def test_everything_at_once(run, tmp_path):
-    check(run, tmp_path)
