@@ -2,10 +2,11 @@
 
 import importlib
 import importlib.util
+import os
+import sys
 from typing import TYPE_CHECKING
 
-# Each public name and its module, which is imported on first use so that `fxembed --help` need not wait for
-# torch. List it for type checkers too.
+# Each public name, and the module that is imported for it on first use. List it for type checkers too.
 _HOMES = {
     "KeyedJagged": "jagged",
     "Plan": "planner",
@@ -55,3 +56,15 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
+
+
+def _is_command_line() -> bool:
+    script = sys.argv[0] if sys.argv else ""
+    if script == "-m":  # Python is still looking for the module
+        return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
+    return os.path.basename(script).removesuffix(".exe") == __name__
+
+
+# `torch.export.load` needs our operators after a bare `import fxembed`. Only `--help` cannot wait for torch.
+if not _is_command_line():
+    importlib.import_module(".convert", __name__)

@@ -20,6 +20,7 @@ TRAIN = """
 import copy, json, torch, fxembed
 from importlib.util import find_spec
 
+torch.ops.fxembed.td_to_kjt  # `torch.export.load` needs it after the bare import
 plain = torch.nn.Sequential(torch.nn.EmbeddingBag(10, 4), torch.nn.Linear(4, 1))
 before = plain[0].weight.detach().clone()
 fused = fxembed.transform(copy.deepcopy(plain), strict=True)
