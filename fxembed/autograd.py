@@ -58,6 +58,7 @@ class _PoolRows(torch.autograd.Function):
         bags, weights = _take_inputs(ctx, given)
         if torch.is_grad_enabled() or not torch_internals.has_memory(next(iter(given.values()))):
             return None, None, *_differentiable_backward(bags, rows, weights, needed, output_gradients)
+        output_gradients = tuple(g if g is None else torch_internals.in_memory(g) for g in output_gradients)
         gradients = binding.backend.gather(bags, output_gradients)
         results: list[Tensor | None] = [None] * len(needed)
         if weights:

@@ -25,7 +25,7 @@ from .sharding.lookup import sharded_forward, traced_forward
 from .sharding.ranks import Ranks
 from .sharding.tensor import Sharded, sharded_weights
 from .tables import TableModule, own_weight, record_of, register, table_modules
-from .torch_internals.dynamo import Captured, bypass
+from .torch_internals.dynamo import Captured, trace_tables_directly
 from .torchrec_modules import (
     collection_forward,
     is_collection,
@@ -191,7 +191,7 @@ class Entry:
 
     def _capture(self, compiling: bool) -> Captured:
         recognise_functions()
-        bypass(_is_plain_table)
+        trace_tables_directly(_passes_through)
         self._has_collections = any(map(is_collection, self.model.modules()))
         self._exchanges_with = next(
             (w.table.ranks for w in sharded_weights(self.model) if w.table.is_shared), None
@@ -235,12 +235,13 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(table).forward(table, *args, **kwargs)
 
 
-def _is_plain_table(module: Any) -> bool:
-    return (
-        getattr(vars(module).get("forward"), "func", None) is _table_forward
-        and type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
-        and not isinstance(own_weight(module), Sharded)
+def _passes_through(table: Any) -> bool:
+    forward = vars(table).get("forward")
+    is_own = isinstance(forward, functools.partial) and (forward.func, forward.args) == (
+        _table_forward,
+        (table,),
     )
+    return is_own and not isinstance(own_weight(table), Sharded)
 
 
 @torch_internals.outside_dynamo

@@ -12,7 +12,7 @@ from . import kernels, step, torch_internals
 from .autograd import pool_rows
 from .call import Binding, Lookup, Output, lay_out
 from .kernels.interface import Inputs, Pooling
-from .tables import register, why_not_weight
+from .tables import deaths, register, why_not_weight
 
 ID_DTYPES = (torch.int32, torch.int64)
 
@@ -79,7 +79,7 @@ class TableBatchedLookup(nn.Module):
 
 
 def _key(inputs: Inputs, guarded: bool) -> list[object]:
-    key: list[object] = []
+    key: list[object] = [deaths()]
     last = shape = None
     for ids, offsets, weights in zip(*inputs):
         if (bags := ids if offsets is None else offsets) is not last:  # neighbours often share their offsets

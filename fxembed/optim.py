@@ -148,6 +148,7 @@ class _RowOptimizer(UpdatesRowsItself):
                 )
         return loss
 
+    @torch_internals.outside_dynamo
     def _stepping(self) -> list[list[_Stepping]]:
         """Each group's parameters that have a gradient. Missing state is made, and the rest is checked."""
         groups: list[list[_Stepping]] = []
@@ -176,6 +177,8 @@ class _RowOptimizer(UpdatesRowsItself):
         for tensor, shape in zip(tensors, self._state_shapes(p, is_table)):
             if (tensor.shape, tensor.device) != (shape, p.device):
                 raise RuntimeError("A parameter has changed its shape or device since its first step.")
+            if is_table and not local_of(tensor).is_contiguous():
+                raise RuntimeError(f"The state of a table of shape {list(p.shape)} is not contiguous.")
 
     def _check_rounding(self) -> None:
         groups = self.param_groups

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -91,6 +90,11 @@ def _update_tables(optimizer: Optimizer) -> None:
     stock = STOCK[type(optimizer)]
     left: list[_Left] = []
     chosen = [(group, _choose(optimizer, stock, group, left)) for group in optimizer.param_groups]
+    if any(stock.refuses(p) for p, _ in left):  # torch is about to raise, so change nothing first
+        left += [
+            (table[0], "the optimizer refuses another gradient") for _, tables in chosen for table in tables
+        ]
+        chosen = []
     _leave_to_torch(left)
     hidden = [table[:2] for _, tables in chosen for table in tables]
     # `GradScaler` leaves unscaling and skipping to an optimizer made with `fused=True`.
@@ -141,12 +145,12 @@ def _why_not_table(optimizer: Optimizer, stock: Stock, weight: Tensor, held: Hel
 def _update(optimizer: Optimizer, stock: Stock, chosen: list[tuple[Group, list[_Table]]]) -> None:
     updates = []
     for group, tables in chosen:
-        weights = [table[0] for table in tables]
-        all_settings = stock.advance(optimizer, group, weights) if tables else []
-        columns = [[local_of(optimizer.state[p][key]) for p in weights] for key in stock.matrices]
-        states = zip(*columns) if columns else repeat(())
-        for (p, _, held, pieces), settings, state in zip(tables, all_settings, states):
-            updates.append((held, Target(local_of(p), pieces, settings, state)))
+        all_settings = stock.advance(optimizer, group, [table[0] for table in tables]) if tables else []
+        for (p, _, held, pieces), settings in zip(tables, all_settings):
+            state = tuple(map(optimizer.state[p].get, stock.matrices)) if stock.matrices else ()
+            if type(p) is Sharded:
+                p, state = p.local, tuple(map(local_of, state))
+            updates.append((held, Target(p, pieces, settings, state)))
     run_updates(stock.rule, updates, stock.all_rows)
 
 

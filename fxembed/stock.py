@@ -24,6 +24,7 @@ class Stock(NamedTuple):
     why_not_group: Callable[[Group], str | None]
     # Counts a step for each of a group's tables, makes state that is missing, and gives each its settings.
     advance: Callable[[Optimizer, Group, list[Tensor]], list[Settings]]
+    refuses: Callable[[Any], bool] = lambda p: False  # whether torch raises for a parameter's gradient
     all_rows: bool = False  # whether it also moves the rows that a batch lacks
 
 
@@ -70,11 +71,16 @@ def _advance_adagrad(optimizer: Optimizer, group: Group, tables: list[Tensor]) -
     return [settings._replace(lr=settings.lr / (1 + (float(step) - 1) * decay)) for step in steps]
 
 
+def _has_dense_gradient(p: Any) -> bool:
+    return p.grad is not None and not (p.grad.is_sparse or isinstance(p, Sharded))
+
+
+def _has_sparse_gradient(p: Any) -> bool:
+    return p.grad is not None and p.grad.is_sparse
+
+
 def _why_not_sparse_adam(group: Group) -> str | None:
-    dense = any(
-        p.grad is not None and not (p.grad.is_sparse or isinstance(p, Sharded)) for p in group["params"]
-    )
-    return "SparseAdam refuses dense gradients" if dense else None
+    return "SparseAdam refuses dense gradients" if any(map(_has_dense_gradient, group["params"])) else None
 
 
 def _advance_sparse_adam(optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
@@ -117,11 +123,11 @@ def _adam_settings(group: Group, states: list[State], eps_first: bool, **decay: 
 
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_ADAM = Stock(Rule.ADAM, _MOMENTS, _why_not_adam, _advance_adam, all_rows=True)
+_ADAM = Stock(Rule.ADAM, _MOMENTS, _why_not_adam, _advance_adam, _has_sparse_gradient, all_rows=True)
 STOCK: dict[type, Stock] = {
     SGD: Stock(Rule.SGD, (), _why_not_sgd, _advance_sgd),
     Adagrad: Stock(Rule.ADAGRAD, ("sum",), _why_not_adagrad, _advance_adagrad),
     Adam: _ADAM,
     AdamW: _ADAM,
-    SparseAdam: Stock(Rule.ADAM, _MOMENTS, _why_not_sparse_adam, _advance_sparse_adam),
+    SparseAdam: Stock(Rule.ADAM, _MOMENTS, _why_not_sparse_adam, _advance_sparse_adam, _has_dense_gradient),
 }

@@ -59,6 +59,7 @@ class _Counting(threading.local):
 
 counting = _Counting()
 _records: dict[int, Record] = {}
+_deaths = 0
 
 
 def record_of(weight: Tensor) -> Record | None:
@@ -69,8 +70,19 @@ def register(weight: Tensor, name: str) -> Record:
     """The weight's record, which is made if need be and lives as long as the weight."""
     if id(weight) not in _records:
         _records[id(weight)] = Record(name)
-        weakref.finalize(weight, _records.pop, id(weight))
+        weakref.finalize(weight, _forget, id(weight))
     return _records[id(weight)]
+
+
+def _forget(identity: int) -> None:
+    global _deaths
+    del _records[identity]
+    _deaths += 1
+
+
+def deaths() -> int:
+    """How many tables have died, each leaving an `id` that another may get."""
+    return _deaths
 
 
 def table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:

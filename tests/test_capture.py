@@ -11,6 +11,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -168,6 +169,29 @@ def test_a_global_hook_or_another_forward_set_after_the_first_call_takes_effect(
     for table in (plain.user, fused.user):
         table.forward = lambda ids, table=table: nn.Embedding.forward(table, ids) * 3
     assert_same(plain, fused, *batch())
+
+
+def test_another_tables_forward_or_a_patched_class_is_followed(monkeypatch):
+    def forward(self, ids):
+        return self.a(ids) + 2 * self.b(ids)
+
+    plain, fused = twins(Model(forward, a=nn.Embedding(9, 4), b=nn.Embedding(9, 4)))
+    fused(ids := torch.arange(5))
+    monkeypatch.setattr(nn.Embedding, "forward", lambda self, ids: F.embedding(ids + 1, self.weight))
+    assert_same(plain, fused, ids)
+    for model in (plain, fused):
+        model.a.forward = model.b.forward
+    assert_same(plain, fused, ids)
+
+
+def test_a_new_weight_that_gets_a_dead_ones_id_is_fused():
+    model, ids = fxembed.transform(nn.Sequential(nn.Embedding(9, 4))), torch.arange(5)
+    for _ in range(20):
+        model(ids).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        assert tables(model)["0"]["update_fused"]
+        for _ in range(2):
+            model[0].weight = nn.Parameter(torch.randn(9, 4))
 
 
 def test_many_instances_of_one_class_all_fuse():

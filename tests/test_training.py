@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxembed
 
-from .helpers import Recommender, assert_close, batch, loss_of, operators, tables, twins
+from .helpers import Model, Recommender, assert_close, assert_same, batch, loss_of, operators, tables, twins
 
 
 def loss(model, seed):
@@ -439,3 +439,24 @@ def test_bad_input_raises_by_name_and_changes_no_table(engine, argument, value, 
             optimizer.step()
     assert all(torch.equal(a, b) for a, b in zip(model.tables(), before))
     assert args[argument].view(-1)[-1] == value
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SparseAdam])
+def test_a_gradient_that_torch_refuses_changes_no_table(kind):
+    parts = {
+        "a": nn.Embedding(9, 4, sparse=kind is torch.optim.Adam),
+        "b": nn.Embedding(9, 4, sparse=kind is not torch.optim.Adam),
+    }
+    plain, fused = twins(Model(lambda self, ids: self.a(ids) * self.b(ids), **parts))
+    fused(torch.arange(5)).sum().backward()
+    with pytest.raises(RuntimeError, match="does not support"):
+        kind([{"params": [p]} for p in fused.parameters()]).step()
+    assert_close(fused.state_dict(), plain.state_dict())
+    assert all(p.grad is not None for p in fused.parameters())
+
+
+def test_a_gradient_of_zeros_that_has_no_memory():
+    plain, fused = twins(Model(lambda self, ids: self.a(ids).sgn(), a=nn.Embedding(9, 4)))
+    for _ in range(3):
+        torch.full((32,), 1e30)  # so that fresh memory is not zero by chance
+        assert_same(plain, fused, torch.arange(8))

@@ -7,12 +7,11 @@ the tensors that they describe must outlive the launch.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
-from ..torch_internals import address_for_reading
 from .interface import BagGradients, Bags, Feature, Inputs, Layout, Settings, Target
 
 
@@ -22,7 +21,7 @@ def _record(integers: Sequence[str], floats: Sequence[str] = ()) -> np.dtype:
 
 # A `Feature`, and: its number of ids; the addresses of its packed ids, offsets and weights (0: none), of
 # its table, of its first column in an output or an output's gradient (0: none) with the stride of that
-# matrix's rows, and of its `BagGradients.values` (0: the CPU update reads that matrix instead).
+# matrix's rows, and of its `BagGradients.values`.
 FEATURE = _record(
     [*Feature._fields, "count", "ids", "offsets", "weights", "weight", "matrix", "stride", "values"]
 )
@@ -37,6 +36,7 @@ TARGET = _record(
     Settings._fields,
 )
 
+_AT = {name: at for at, name in enumerate(FEATURE.names or ())}
 _pack_target = struct.Struct(
     "".join("d" if name in Settings._fields else "q" for name in TARGET.names or ())
 ).pack
@@ -65,25 +65,67 @@ def _source(tensor: Tensor, copies: list[Tensor]) -> bytes:
     return _pack_source(matrix.data_ptr(), count, matrix.itemsize, matrix.shape[1], *matrix.stride())
 
 
-def features(bags: Bags, tables: Sequence[Tensor] = ()) -> np.ndarray:
-    """FEATURE records that say where the packed inputs are, and the tables if they are given."""
+def features(
+    bags: Bags,
+    tables: Sequence[Tensor] = (),
+    matrices: Sequence[Tensor | None] = (),
+    values: Tensor | None = None,
+) -> np.ndarray:
+    """FEATURE records that say where the packed inputs are, and whatever else is given.
+
+    `matrices` are the outputs, or what `as_matrices` made of their gradients. `values` are `BagGradients`'.
+    """
+    layout = bags.layout
     if bags.described is None:
-        result, first = _template(bags.layout).copy().view(FEATURE), bags.id_starts[:-1]
-        result["count"] = bags.id_starts[1:] - first
-        result["ids"] = bags.ids.data_ptr() + 8 * first
-        result["offsets"] += bags.offsets.data_ptr()
-        if bags.weights is not None:
-            result["weights"] = np.where(bags.weighted, bags.weights.data_ptr() + 4 * first, 0)
-        bags.described = result.view(np.int64)
-    result = bags.described.copy().view(FEATURE)
-    if tables:
-        result["weight"] = np.fromiter(map(Tensor.data_ptr, tables), np.int64, len(tables))[result["table"]]
+        bags.described = _describe(bags)
+    if not (tables or matrices or values is not None):
+        return np.ndarray(len(layout.features), FEATURE, bags.described.copy())
+    # NumPy's time goes by the number of its calls, so all fields are picked from one list.
+    numbers = [0, 0 if values is None else values.data_ptr(), *map(Tensor.data_ptr, tables)]
+    for matrix, (_, columns) in zip(matrices, layout.matrices):
+        if matrix is None:
+            numbers += 0, 0
+        else:
+            numbers += matrix.data_ptr(), columns if matrix.is_contiguous() else matrix.stride(0)
+    picks, shifts = _picks(layout, len(tables), bool(matrices), values is not None)
+    result = np.ndarray(
+        len(layout.features), FEATURE, np.array(numbers).take(picks) + shifts + bags.described
+    )
+    if any(matrix is None for matrix in matrices):
+        result["matrix"] *= np.array([matrix is not None for matrix in matrices])[result["output"]]
     return result
 
 
-def add_outputs(records: np.ndarray, layout: Layout, outputs: Sequence[Tensor]) -> None:
-    addresses = np.array([output.data_ptr() for output in outputs])
-    records["matrix"] = addresses[records["output"]] + layout.dtype.itemsize * records["column"]
+def _describe(bags: Bags) -> np.ndarray:
+    """As plain integers, since NumPy is slow with records."""
+    layout, first = bags.layout, bags.id_starts[:-1]
+    if (template := layout.cache.get("features")) is None:
+        template = layout.cache["features"] = np.zeros((len(layout.features), len(_AT)), np.int64)
+        template[:, : len(Feature._fields)] = layout.features
+        template[:, _AT["offsets"]] = 8 * layout.offset_starts[:-1]
+    fields = template.copy()
+    fields[:, _AT["count"]] = bags.id_starts[1:] - first
+    fields[:, _AT["ids"]] = bags.ids.data_ptr() + 8 * first
+    fields[:, _AT["offsets"]] += bags.offsets.data_ptr()
+    if bags.weights is not None:
+        fields[:, _AT["weights"]] = np.where(bags.weighted, bags.weights.data_ptr() + 4 * first, 0)
+    return fields
+
+
+def _picks(layout: Layout, tables: int, matrices: bool, values: bool) -> tuple[np.ndarray, ...]:
+    """For each field: which of `features`' numbers it takes, and what is added to that."""
+    if (result := layout.cache.get(key := ("picks", tables, matrices, values))) is None:
+        given = layout.cache["features"]
+        picks, shifts = result = layout.cache[key] = tuple(np.zeros((2, *given.shape), np.int64))
+        if values:
+            picks[:, _AT["values"]], shifts[:, _AT["values"]] = 1, 4 * layout.value_starts[:-1]
+        if tables:
+            picks[:, _AT["weight"]] = 2 + given[:, _AT["table"]]
+        if matrices:
+            picks[:, _AT["matrix"]] = 2 + tables + 2 * given[:, _AT["output"]]
+            picks[:, _AT["stride"]] = picks[:, _AT["matrix"]] + 1
+            shifts[:, _AT["matrix"]] = layout.dtype.itemsize * given[:, _AT["column"]]
+    return result
 
 
 def as_matrices(layout: Layout, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -97,26 +139,7 @@ def as_matrices(layout: Layout, gradients: Sequence[Tensor | None]) -> list[Tens
     return results
 
 
-def add_gradients(records: np.ndarray, layout: Layout, matrices: Sequence[Tensor | None]) -> None:
-    """Point the records at what `as_matrices` returned."""
-    places = [
-        (0, 0) if m is None else (address_for_reading(m), columns if m.is_contiguous() else m.stride(0))
-        for m, (_, columns) in zip(matrices, layout.matrices)
-    ]
-    addresses, records["stride"] = np.array(places)[records["output"]].T
-    records["matrix"] = addresses + (addresses != 0) * layout.dtype.itemsize * records["column"]
-
-
-def pieces(gradients: BagGradients, tables: Sequence[Tensor] = ()) -> np.ndarray:
-    """FEATURE records that also say where the values are."""
-    result = features(gradients.bags, tables)
-    result["values"] = gradients.values.data_ptr() + 4 * gradients.bags.layout.value_starts[:-1]
-    return result
-
-
-def targets(
-    given: Sequence[Target], describe: Callable[[BagGradients], np.ndarray] = pieces
-) -> tuple[np.ndarray, np.ndarray]:
+def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
     """TARGET records, and the FEATURE records of all their pieces."""
     seen: dict[BagGradients, int] = {}
     chosen: list[int] = []
@@ -127,7 +150,7 @@ def targets(
         for gradients, index in its_pieces:
             if (start := seen.get(gradients)) is None:
                 start = seen[gradients] = len(counts)
-                parts.append(describe(gradients))
+                parts.append(features(gradients.bags, values=gradients.values))
                 counts += parts[-1]["count"].tolist()
             chosen.append(start + index)
             count += counts[start + index]
@@ -149,17 +172,5 @@ def targets(
     records = np.ndarray(len(packed), TARGET, bytearray().join(packed))
     if len(parts) == 1 and chosen == list(range(len(counts))):
         return records, parts[0]
-    # As plain integers, since NumPy is slow to join and pick records.
     fields = np.concatenate([np.empty(0, np.int64), *(part.view(np.int64) for part in parts)])
-    return records, fields.reshape(-1, FEATURE.itemsize // 8)[chosen].reshape(-1).view(FEATURE)
-
-
-def _template(layout: Layout) -> np.ndarray:
-    if "features" not in layout.cache:
-        result = np.zeros(len(layout.features), FEATURE)
-        for name, column in zip(Feature._fields, zip(*layout.features)):
-            result[name] = column
-        result["offsets"] = 8 * layout.offset_starts[:-1]
-        result["stride"] = [layout.matrices[f.output][1] for f in layout.features]
-        layout.cache["features"] = result.view(np.int64)  # NumPy is slow to copy records
-    return layout.cache["features"]
+    return records, fields.reshape(-1, len(_AT))[chosen].reshape(-1).view(FEATURE)

@@ -4,7 +4,7 @@ A training step calls a back end four times, however many tables there are:
 
     pack     the caller's ids  -> Bags          a checked, private copy
     lookup   Bags, tables      -> outputs       pooled, and laid out as the model wants them
-    gather   output gradients  -> BagGradients  one row per bag, safe from later writes to the gradients
+    gather   output gradients  -> BagGradients  a private copy, one row per bag
     update   BagGradients      -> tables        at `optimizer.step()`, each row once
 
 An unpooled lookup is a lookup of bags that hold one id each.
@@ -76,10 +76,6 @@ class Layout:
     def value_starts(self) -> np.ndarray:
         """Where each feature starts in `BagGradients.values`, on a cache line, then the total."""
         return starts([-(-f.bags * f.width // 16) * 16 for f in self.features])
-
-    @cached_property
-    def has_means(self) -> bool:
-        return any(f.pooling == Pooling.MEAN for f in self.features)
 
     def empty_outputs(self) -> list[Tensor]:
         return [buffers.empty(shape, self.dtype, self.device) for shape in self.shapes]

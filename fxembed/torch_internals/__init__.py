@@ -72,21 +72,9 @@ def storage_at(address: int, size: int, device: torch.device) -> Any:
     return torch._C._construct_storage_from_data_pointer(address, device, size)
 
 
-def snapshot(tensor: Tensor) -> Tensor | None:
-    """A copy that is made only if either tensor is written to. None where torch would not see the write."""
-    storage = tensor.untyped_storage()
-    # NumPy's view of a storage stops it being resizable. A write would copy all of it.
-    if not storage.resizable() or storage.nbytes() > 4 * tensor.nbytes:
-        return None
-    try:
-        return torch._lazy_clone(tensor)
-    except RuntimeError:  # shared memory, or another allocator's
-        return None
-
-
-def address_for_reading(tensor: Tensor) -> int:
-    """As `data_ptr`, which would count as a write to a snapshot."""
-    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+def in_memory(tensor: Tensor) -> Tensor:
+    """With its values where a kernel looks for them. Autograd's zeros may have no memory at all."""
+    return torch.zeros_like(tensor) if tensor._is_zerotensor() else tensor.resolve_neg()
 
 
 def unchanged(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:

@@ -148,8 +148,8 @@ def substitute(original: Any, replacement: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def bypass(passes_through: Callable[[nn.Module], bool]) -> None:
-    """In our calls, trace the class's `forward` for a module whose own would only pass the call to that.
+def trace_tables_directly(passes_through: Callable[[nn.Module], bool]) -> None:
+    """In our calls, trace torch's `forward` for a table whose own would only pass the call on to that.
 
     The way round, through `_call_impl` and that `forward`, is a third of a table's tracing and of its guards.
     """
@@ -163,34 +163,31 @@ def bypass(passes_through: Callable[[nn.Module], bool]) -> None:
     call_function = UnspecializedNNModuleVariable.call_function
 
     def call_directly(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        module, kind = self.value, type(self.value)
+        module = self.value
         if not (
             _calls.running
             and self.source
             and not any(global_hooks())
+            and type(module) in (nn.Embedding, nn.EmbeddingBag)
             and passes_through(module)
-            and (kind.__call__, kind._call_impl) == (nn.Module.__call__, nn.Module._call_impl)
+            and type(module).__call__ is nn.Module._wrapped_call_impl
             and vars(module).get("_compiled_call_impl") is None
             and not tx.output.side_effects.has_pending_mutation(self)
         ):
             return call_function(self, tx, args, kwargs)
         guard_to_detect_forward_monkeypatching(self.source, module)
         with record_nn_module_stack(str(id(module)), self.get_nn_module_stack_source(), tx, module):
-            call, forward = map(UserFunctionVariable, (_call_module, kind.forward))  # type: ignore[arg-type]
-            return call.call_function(tx, [forward, self, *args], kwargs)
+            function = UserFunctionVariable(_call_table)  # type: ignore[arg-type]
+            return function.call_function(tx, [self, *args], kwargs)
 
     UnspecializedNNModuleVariable.call_function = call_directly  # type: ignore[method-assign]
 
 
-def _call_module(forward: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    ):
-        return nn.Module._call_impl(module, *args, **kwargs)
-    return forward(module, *args, **kwargs)
+def _call_table(table: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Traced for each table, so it calls no helper. It names the classes, whose guards all share."""
+    if table._forward_hooks or table._forward_pre_hooks or table._backward_hooks or table._backward_pre_hooks:
+        return nn.Module._call_impl(table, *args, **kwargs)
+    return (nn.Embedding if type(table) is nn.Embedding else nn.EmbeddingBag).forward(table, *args, **kwargs)
 
 
 @functools.cache

@@ -8,13 +8,11 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count, pairwise
-from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.kernels import cpu
 
 from ..sharded import KINDS
 from .batches import draw_batch
@@ -93,8 +91,7 @@ def _draw_sharding(draws, model, sparse):
 
 def check(seed, ranks=1):
     """What differs, as a report or None, and a tally of what was rewritten. All ranks must call it."""
-    as_if_large = mock.patch.object(cpu, "_WORTH_NO_COPY", 0) if seed % 2 else contextlib.nullcontext()
-    with as_if_large, warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         case, plain = draw_case(seed, ranks)
         torch.compiler.reset()

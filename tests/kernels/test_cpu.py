@@ -10,11 +10,9 @@ import pytest
 import torch
 
 import fxembed
-from fxembed.kernels import cpu
 from fxembed.kernels.cpu import BACKEND, runtime
 from fxembed.kernels.interface import Pooling, Rule, Settings, Target
 
-from ..helpers import Model, assert_close, twins
 from .cases import Case, Spec
 from .test_conformance import check
 
@@ -113,27 +111,3 @@ def test_compiled_kernels_are_cached_on_disk(tmp_path):
         subprocess.check_output([sys.executable, "-c", code], env=environment, timeout=200) for _ in range(2)
     ]
     assert list(map(int, hits)) == [0, 1]
-
-
-@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.Adam])
-@pytest.mark.parametrize("meanwhile", ["nothing", "refill", "refill through NumPy", "clip"])
-def test_a_large_gradient_is_not_copied_unless_it_must_be(kind, meanwhile, monkeypatch):
-    def forward(self, ids):
-        return torch.cat([self.a(ids[:, :3]).flatten(1), self.b(ids[:, 3:])], 1)
-
-    gathers, gather = [], cpu._gather
-    monkeypatch.setattr(cpu, "_gather", lambda *args: gathers.append(1) or gather(*args))
-    parts = {"a": torch.nn.Embedding(900, 128, padding_idx=1), "b": torch.nn.EmbeddingBag(90, 17, mode="sum")}
-    ids, wider = torch.randint(90, (2700, 5)), torch.rand(2700, 410)
-    models = twins(Model(forward, **parts))
-    for model in models:
-        optimizer, gradient = kind(model.parameters(), lr=0.1), wider.clone()[:, 9:]
-        alias = gradient.numpy() if "NumPy" in meanwhile else gradient
-        model(ids).backward(gradient)
-        if "refill" in meanwhile:
-            alias[:] = 0
-        if meanwhile == "clip":
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-    assert_close(models[1].state_dict(), models[0].state_dict())
-    assert len(gathers) == (meanwhile in ("refill through NumPy", "clip"))

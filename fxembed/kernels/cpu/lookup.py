@@ -121,7 +121,7 @@ def _pool(
     skipped, ahead = f.padding if f.pooling in (_SUM, _MEAN) else NO_PADDING, rows_ahead(lanes_of(zero))
     position, at, coming = (
         offsets[first],
-        place(first, run, stride, width),
+        _place(first, run, stride, width),
         4 * (stride if run == 1 else width),
     )
     for early in range(position, min(position + ahead, last + 1)):
@@ -139,7 +139,7 @@ def _pool(
         if mean and size > 1:
             pooled = pooled / np.float32(size)
         store(advance(matrix, at[0]), columns, pooled)
-        at = next_place(at, run, stride, width)
+        at = _next_place(at, run, stride, width)
 
 
 @kernel
@@ -152,8 +152,8 @@ def gather(lanes: int, table_type: type) -> Callable[[Any], None]:
             width, run, stride, mean = f.width, f.run, f.stride, f.pooling == _MEAN
             first, end = share(f.bags if f.matrix else 0, part, parts)
             at, coming = (
-                place(first, run, stride, width),
-                place(first + rows_ahead(lanes), run, stride, width),
+                _place(first, run, stride, width),
+                _place(first + rows_ahead(lanes), run, stride, width),
             )
             for bag in range(first, end):
                 row, out = advance(matrix, at[0]), advance(values, bag * width)
@@ -161,7 +161,7 @@ def gather(lanes: int, table_type: type) -> Callable[[Any], None]:
                 for c in range(0, width, lanes):
                     prefetch(advance(matrix, coming[0] + c), width - c, like)
                     store(advance(out, c), width - c, load(advance(row, c), width - c, like) * scale)
-                at, coming = next_place(at, run, stride, width), next_place(coming, run, stride, width)
+                at, coming = _next_place(at, run, stride, width), _next_place(coming, run, stride, width)
 
     return run
 
@@ -209,11 +209,11 @@ def rows_ahead(lanes: int) -> int:
 
 
 @jit
-def place(bag: int, run: int, stride: int, width: int) -> tuple[int, int]:
+def _place(bag: int, run: int, stride: int, width: int) -> tuple[int, int]:
     """Where a bag is in its output, from its feature's first column; and how many more its run has."""
     return bag // run * stride + bag % run * width, run - 1 - bag % run
 
 
 @jit
-def next_place(at: tuple[int, int], run: int, stride: int, width: int) -> tuple[int, int]:
+def _next_place(at: tuple[int, int], run: int, stride: int, width: int) -> tuple[int, int]:
     return (at[0] + width, at[1] - 1) if at[1] else (at[0] + stride - (run - 1) * width, run - 1)

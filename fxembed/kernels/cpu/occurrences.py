@@ -8,7 +8,6 @@ import numpy as np
 
 from ..descriptors import FEATURE
 from ..interface import Settings
-from .lookup import next_place, place
 from .runtime import jit
 from .simd import advance, first_of, opaque, pointer, record
 
@@ -41,10 +40,9 @@ def occurrences(t: Any, pieces: int, part: int, parts: int, scratch: Any) -> Occ
         f = record(pieces, index, FEATURE)
         ids, offsets = pointer(f.ids, np.int64), pointer(f.offsets, np.int64)
         padding, weighted, given, width = f.padding, f.weights != 0, pointer(f.weights, np.float32), f.width
-        start, run, stride = (f.values, 1, width) if f.values else (f.matrix, f.run, f.stride)
-        position, at = 0, place(0, run, stride, width)
+        position, values = 0, f.values
         for bag in range(f.bags):
-            source, first, stop = start + 4 * at[0], position, offsets[bag + 1]
+            source, first, stop = values + 4 * bag * width, position, offsets[bag + 1]
             while position < stop:
                 row, slot = ids[position], slot + (weighted | (position == first))
                 keys[count], sources[slot] = row << shift | slot, source
@@ -53,7 +51,6 @@ def occurrences(t: Any, pieces: int, part: int, parts: int, scratch: Any) -> Occ
                 owner = ((row >> 4) * 0x9E3779B1 & 0xFFFFFFFF) * parts >> 32
                 count += (row != padding) & (owner == part)
                 position = opaque(position + 1)
-            at = next_place(at, run, stride, width)
     keys = _sort(keys, spare, counts, count, shift, _bits(t.rows - 1))
     return Occurrences(count, shift, keys, sources, weights)
 

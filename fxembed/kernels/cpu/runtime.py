@@ -117,7 +117,8 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 def address(values: np.ndarray) -> int:
-    return values.ctypes.data
+    """As `values.ctypes.data`, at a tenth of the cost: in NumPy's C API it is an array's first field."""
+    return ctypes.c_size_t.from_address(id(values) + object.__basicsize__).value
 
 
 def _after_fork() -> None:

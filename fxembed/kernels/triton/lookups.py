@@ -24,8 +24,7 @@ UNPOOLED, MEAN = tl.constexpr(Pooling.NONE.value), tl.constexpr(Pooling.MEAN.val
 def lookup(bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
     layout = bags.layout
     outputs = layout.empty_outputs()
-    features = descriptors.features(bags, tables)
-    descriptors.add_outputs(features, layout, outputs)
+    features = descriptors.features(bags, tables, outputs)
     launches = []
     for c in width_classes(words(features), FEATURE.width, layout.dtype):
         arguments = LOOKUP.arguments(c.block, layout.dtype, c.aligned(FEATURE.weight))
@@ -38,8 +37,8 @@ def lookup(bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
 
 def gather(bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
     layout, result = bags.layout, BagGradients.empty(bags)
-    features, matrices = descriptors.pieces(result), descriptors.as_matrices(layout, gradients)
-    descriptors.add_gradients(features, layout, matrices)
+    matrices = descriptors.as_matrices(layout, gradients)
+    features = descriptors.features(bags, matrices=matrices, values=result.values)
     launches = []
     for c in width_classes(words(features), FEATURE.width, layout.dtype):
         arguments = GATHER.arguments(c.block, layout.dtype, c.aligned(FEATURE.matrix, stride=FEATURE.stride))
@@ -52,7 +51,7 @@ def gather(bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
 def weight_gradients(gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
     layout = gradients.bags.layout
     result = torch.empty_like(gradients.bags.ids, dtype=torch.float32)
-    features = descriptors.pieces(gradients, tables)
+    features = descriptors.features(gradients.bags, tables, values=gradients.values)
     features["matrix"] = result.data_ptr() + 4 * gradients.bags.id_starts[:-1]
     features["count"] *= (features["weights"] != 0) & (features["bags"] > 0)
     launches = []
