@@ -71,8 +71,8 @@ def fixed_cost() -> None:
     w = WORKLOADS["narrow"]._replace(batch=1)
     models = {"sparse=True": Bags(w, sparse=True), "fxembed": fxembed.transform(Bags(w), strict=True)}
     contenders = {name: steps(w, model, torch.optim.Adagrad)[0] for name, model in models.items()}
-    print_header("A step with Adagrad, 26 tables and a batch of 1, ms", "threads", *models, "share")
-    for threads in THREADS:
-        torch.set_num_threads(threads)
-        peer, own = race(contenders, rounds=100).values()
-        print_row(threads, peer, own, f"{own.median / peer.median:.0%}")
+    print_header("A step with Adagrad, 26 tables and a batch of 1, ms", "steps a turn", *models, "share")
+    torch.set_num_threads(2)
+    for burst in (3, 100):  # Python takes some ten steps to win the processor's caches back
+        peer, own = race(contenders, 1000 // burst, burst).values()
+        print_row(burst, peer, own, f"{own.median / peer.median:.0%}")

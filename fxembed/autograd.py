@@ -12,9 +12,11 @@ from torch import Tensor
 
 from . import torch_internals
 from .call import Binding
-from .gradient import Held, RowGradient, add_to_wrapper, form_all, require_plain_backward
+from .gradient import RowGradient
+from .held import Held, form_all
 from .kernels import reference
 from .kernels.interface import BagGradients, Bags, Piece
+from .sharding.gradients import add_to_wrapper, require_plain_backward
 from .sharding.tensor import Sharded
 
 

@@ -17,7 +17,8 @@ from torch.optim import Adagrad, Optimizer, SparseAdam
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import torch_internals
-from .gradient import Held, RowGradient, form_all
+from .gradient import RowGradient
+from .held import Held, form_all
 from .history import caller
 from .kernels.interface import Piece, Target
 from .sharding.tensor import Sharded, local_of

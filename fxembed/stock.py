@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from . import torch_internals
-from .gradient import Held
+from .held import Held
 from .kernels.interface import Rule, Settings
 from .sharding.tensor import Sharded
 from .updates import Group, adam_settings

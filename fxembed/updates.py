@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from . import torch_internals
-from .gradient import Held
+from .held import Held
 from .kernels.interface import Rule, Settings, Target
 
 Group = dict[str, Any]

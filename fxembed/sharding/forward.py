@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..gradient import require_plain_backward
 from ..torch_internals import profiled
 from ..walk import tensors_in
+from .gradients import require_plain_backward
 from .ranks import Ranks
 from .rounds import Round, Status
 from .routing import Request

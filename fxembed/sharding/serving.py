@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels, step
-from ..gradient import Held, add_to_wrapper
+from ..held import Held
 from ..kernels.interface import Backend, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling
 from ..pruning.pruner import Ids
 from ..tables import register
+from .gradients import add_to_wrapper
 from .ranks import Ranks
 from .routing import Part
 from .tensor import Sharded
