@@ -7,7 +7,7 @@ alias of the gradient forwards to it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import torch_internals
 from .held import Held
-from .torch_internals import tree_map_only
+from .torch_internals import operators, tree_map_only
 
 aten = torch.ops.aten
 _ADDING = "adding another to it, as when a regulariser or a tied layer reads the weight directly"
@@ -63,14 +63,14 @@ class RowGradient(Tensor):
         first, kwargs = args[0], kwargs or {}
         if func is aten.detach.default:
             return RowGradient.of(first.held)
-        if func is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if func is operators.unscale_each:
             tensors = [part for tensor in first for part in _parts(tensor)]
             for dtype in {tensor.dtype for tensor in tensors}:
                 func([tensor for tensor in tensors if tensor.dtype == dtype], *args[1:])
             return None
-        if single := _ONE_BY_ONE.get(func):
+        if single := operators.ONE_BY_ONE.get(func):
             results = [single(tensor, *args[1:], **kwargs) for tensor in first]
-            return results if func is aten._foreach_norm.Scalar else None
+            return results if func is operators.norm_of_each else None
         if func is aten.zero_.default:
             first.held.pieces = []
         if is_lazy(first) and (result := _without_forming(func, first, *args[1:], **kwargs)) is not None:
@@ -86,19 +86,12 @@ class RowGradient(Tensor):
         return first if isinstance(first, RowGradient) and result is first.held.formed else result
 
 
-_ONE_BY_ONE: dict[Any, Callable[..., Any]] = {
-    aten._foreach_zero_.default: aten.zero_,
-    aten._foreach_mul_.Tensor: aten.mul_,
-    aten._foreach_mul_.Scalar: aten.mul_,
-    aten._foreach_div_.Scalar: aten.div_,
-    aten._foreach_norm.Scalar: aten.linalg_vector_norm,
-}
 _LEFT_TO_DISPATCH = {
     *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "element_size"),
-    *("is_floating_point", "is_complex", "_has_compatible_shallow_copy_type", "requires_grad_"),
+    *("is_floating_point", "is_complex", "requires_grad_"),
     *("detach", "zero_", "mul_", "div_", "__imul__", "__idiv__", "norm", "linalg_vector_norm"),
-    *("_foreach_zero_", "_foreach_mul_", "_foreach_div_", "_foreach_norm"),
-    "_amp_foreach_non_finite_check_and_unscale_",
+    *(operator.overloadpacket.__name__ for operator in (*operators.ONE_BY_ONE, operators.unscale_each)),
+    operators.may_share_a_type.__name__,
 }
 
 

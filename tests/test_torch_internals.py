@@ -21,7 +21,7 @@ PRIVATE = re.compile(r"\._[^_]")
 
 
 def dotted_names(file):
-    """Each name that it imports or reaches from `torch` or `Tensor`, in full, with its line."""
+    """Each name that it imports or reaches from `torch`, `Tensor` or `aten`, in full, with its line."""
     for node in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom) and not node.level:
             names = [f"{node.module}.{alias.name}" for alias in node.names]
@@ -30,8 +30,8 @@ def dotted_names(file):
         else:
             names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
         for name in names:
-            if re.fullmatch(r"(torch|Tensor)(\.\w+)+", name):
-                yield re.sub("^Tensor", "torch.Tensor", name), node.lineno
+            if re.fullmatch(r"(torch|Tensor|aten)(\.\w+)+", name):
+                yield re.sub("^aten", "torch.ops.aten", re.sub("^Tensor", "torch.Tensor", name)), node.lineno
 
 
 def exists(name):

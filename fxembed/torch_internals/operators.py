@@ -11,6 +11,15 @@ convert = aten._to_copy
 bag_lookups = (aten._embedding_bag, aten._embedding_bag_forward_only)
 norm_of_each = aten._foreach_norm.Scalar
 unscale_each = aten._amp_foreach_non_finite_check_and_unscale_.default  # `GradScaler`'s check
+may_share_a_type = torch._has_compatible_shallow_copy_type  # asked before `.data` is set
+# Operators on lists, with what each does to one tensor.
+ONE_BY_ONE: dict[Any, Any] = {
+    aten._foreach_zero_.default: aten.zero_,
+    aten._foreach_mul_.Tensor: aten.mul_,
+    aten._foreach_mul_.Scalar: aten.mul_,
+    aten._foreach_div_.Scalar: aten.div_,
+    norm_of_each: aten.linalg_vector_norm,
+}
 
 
 def works_on_lists_by_element(operator: Any) -> bool:
