@@ -57,8 +57,14 @@ def draw_case(seed, ranks=1):
             sharding = _draw_sharding(draws, model, sparse) if ranks > 1 else {}
             case = Case(seed, ranks, model, loop, sparse, sharding, ranks > 1 and draws.random() < 0.5)
             plain = case.train(Run(build(model.source, seed), case))
-            if _is_well_conditioned(case, plain):
+            if not _is_a_known_limit(case) and _is_well_conditioned(case, plain):
                 return case, plain
+
+
+def _is_a_known_limit(case):
+    """A sharded table's `.grad` that is replaced with a new tensor is dense, which `SparseAdam` refuses."""
+    replaces = any((step.edit or "").startswith("p.grad = p") for step in case.loop.steps)
+    return case.ranks > 1 and replaces and any("SparseAdam" in source for source in case.loop.optimizers)
 
 
 def _is_well_conditioned(case, plain):
