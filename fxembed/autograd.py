@@ -24,7 +24,7 @@ def pool_rows(
     binding: Binding, bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """A call's outputs from its packed inputs, through autograd if that is on."""
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         return _PoolRows.apply(binding, bags, *tables, *[w for w in weights if w is not None])
     return binding.backend.lookup(bags, binding.rows_of(tables))
 

@@ -76,7 +76,7 @@ class Regroup(nn.Module):
             binding = self._bindings.get(key) or self._bind(key, inputs)
             if binding.mixed:
                 inputs = tuple(x.to(self.dtype) for x in inputs)
-            if binding.trained and torch.is_grad_enabled():
+            if binding.trained and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
                 return _Regroup.apply(binding, *inputs)
             return binding.run(inputs)
 

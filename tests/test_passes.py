@@ -176,6 +176,16 @@ def test_a_lookup_under_no_grad_is_kept_apart():
     assert [len(call.lookups) for call in check(forward, ids(5))[1]] == [1, 2]
 
 
+def test_enable_grad_does_not_undo_inference_mode():
+    def forward(self, x):
+        with torch.enable_grad():
+            return self.a(x)
+
+    plain, fused = twins(Model(forward, a=nn.Embedding(9, 4)))
+    with torch.inference_mode():
+        assert fused(x := ids(5)).requires_grad == plain(x).requires_grad
+
+
 def test_a_repeated_lookup_is_done_once():
     def forward(self, x):
         return self.a(x[:, 0].long()).sin() + self.a(x[:, 0].long()).cos() + self.a(x[:, 1].long())
