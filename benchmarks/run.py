@@ -1,6 +1,6 @@
 """Every CPU figure of docs/benchmarks.md beside its peer, as Markdown tables.
 
-Each benchmark has a process of its own. Names choose some; all take about 40 minutes.
+Each benchmark has a process of its own. Names choose some; all take about half an hour.
 """
 
 from __future__ import annotations
@@ -26,9 +26,12 @@ BENCHMARKS = {
     "endurance": "growth:endurance",
     "conversion": "models:conversion",
     "zoo": "models:zoo",
+    "towers": "../examples/multi_tower.py",
+    "shared-towers": "../examples/multi_tower.py --tables 20",
     "regroup": "regroup.py",
     "pruning": "pruning.py",
     "planner": "planner.py",
+    "large-plans": "planner.py 1000x128 1000x1024 --planners fxembed",
     "memory": "memory.py",
 }
 
