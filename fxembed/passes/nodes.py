@@ -14,6 +14,9 @@ from ..torch_internals import tree_leaves
 JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
 CASTS = {"to", "_to_copy", "type", "float", "half", "bfloat16"}
+_COMPARISONS = {
+    f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}  # torch 2.11 records `==` so
 SHAPE_QUERIES = {"size", "dim", "numel", "sym_size"}
 _RESHAPES_IN_PLACE = {
     "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_", "resize_as_",
@@ -34,7 +37,7 @@ def name_of(node: fx.Node) -> str:
     """The called function's or method's bare name, such as "cat" for `torch.cat` and `aten.cat.default`."""
     if node.op == "call_function":
         return getattr(node.target, "__name__", "").split(".")[0]
-    return str(node.target) if node.op == "call_method" else ""
+    return _COMPARISONS.get(name := str(node.target), name) if node.op == "call_method" else ""
 
 
 def real_users(node: fx.Node) -> list[fx.Node]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import inspect
 
-import torch
 from torch import fx
 
-from ..torch_internals import is_random, tree_leaves
+from ..torch_internals import is_operator, is_random, tree_leaves
 from .nodes import example, name_of, tensors_of
 
 _ASSIGNMENTS = {
@@ -48,7 +47,7 @@ def is_check(node: fx.Node) -> bool:
 
 
 def draws_random_numbers(node: fx.Node) -> bool:
-    return hasattr(torch.ops.aten, name := name_of(node)) and is_random(name)
+    return is_operator(name := name_of(node)) and is_random(name)
 
 
 def only_writes(node: fx.Node) -> bool:
@@ -87,4 +86,4 @@ def _is_in_place(name: str) -> bool:
 
 
 def _is_deterministic(name: str) -> bool:
-    return hasattr(torch.ops.aten, name) and not is_random(name)
+    return is_operator(name) and not is_random(name)

@@ -297,6 +297,11 @@ def was_written(fake: Tensor) -> bool:
     return not fake.is_inference() and fake._version > 0
 
 
+def is_operator(name: str) -> bool:
+    """Whether ATen has one of that name. Its namespace has Python's own attributes, too."""
+    return isinstance(getattr(torch.ops.aten, name, None), torch._ops.OpOverloadPacket)
+
+
 @functools.cache
 def is_random(operator_name: str) -> bool:
     packet = getattr(torch.ops.aten, operator_name)
