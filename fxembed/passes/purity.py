@@ -16,7 +16,7 @@ _ASSIGNMENTS = {
 # Harmless methods that have no operator of their name.
 _PURE = {
     "getattr", "long", "int", "float", "double", "half", "bfloat16", "bool", "type", "cpu", "cuda", "tensor",
-    "array", "offsets", "lengths", "weights",
+    "new_tensor", "array", "offsets", "lengths", "weights",
 }  # fmt: skip
 _CHECKS = ("_check", "_assert", "sym_constrain", "_log_api_usage")
 

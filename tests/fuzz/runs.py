@@ -63,9 +63,10 @@ class Run:
 
     def overwrite(self, outputs):
         """As a caller may. It shows which of them share memory."""
-        for output in (mine := outputs[self.rank if len(outputs) > 1 else 0]):
-            output.data.add_(1)
-        self.see("outputs that were written to", mine)
+        if self.case.ranks == 1:  # DDP copies each of them
+            for output in outputs[0]:
+                output.data.add_(1)
+            self.see("outputs that were written to", outputs[0])
 
     def no_sync(self):
         return nullcontext()
