@@ -23,8 +23,8 @@ import triton
 from torch import Tensor, nn
 
 import fxembed
-from fxembed.kernels.regroup import Plan
-from fxembed.regrouping import Regroup
+from fxembed.kernels.regroup import RegroupPlan
+from fxembed.ops.regroup import Regroup
 
 Batch = list[tuple[Tensor, Tensor | None]]  # each table's ids and offsets
 BATCHES = 4  # taken in turn, so that no step finds its rows in the cache
@@ -221,7 +221,7 @@ def regroup_times(batch: int, features: int, width: int) -> list[str]:
     columns = [(order[first::3, None] * width + np.arange(width)).ravel() for first in range(3)]
     inputs = [torch.rand(batch, features // 2 * width, device="cuda", requires_grad=True) for _ in range(2)]
     gradients = [torch.rand(batch, len(chosen), device="cuda") for chosen in columns]
-    plan, cells = Plan.of([x.shape[1] for x in inputs], columns), []
+    plan, cells = RegroupPlan.of([x.shape[1] for x in inputs], columns), []
     for kernel in ("triton", "index_select", "split_cat"):
         node = Regroup(plan, [chosen.shape for chosen in columns], torch.float32, [(0, 1)] * 3, kernel=kernel)
         forward = seconds(torch.no_grad()(lambda node=node: node(*inputs)))

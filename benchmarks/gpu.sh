@@ -17,7 +17,7 @@ python3 -c 'import xdist' 2>/dev/null && parallel=(--numprocesses auto --maxproc
 
 status=0
 # The examples have no GPU tests, and need more packages even to be imported.
-OMP_NUM_THREADS=1 python3 -m pytest -m gpu --ignore tests/test_examples.py -q --tb=short "${parallel[@]}" 2>&1 |
+OMP_NUM_THREADS=1 python3 -m pytest -m gpu --ignore tests/project/test_examples.py -q --tb=short "${parallel[@]}" 2>&1 |
     tee "$folder/gpu-tests.log" || status=1
 python3 benchmarks/gpu.py --output "$folder/gpu.md" || status=1
 exit $status

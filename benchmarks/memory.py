@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--folder", help="where to write the checkpoints; it should not be in memory")
     args = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "fxembed.checkpoint.slabs", "numba"])
+    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "fxembed.checkpoint.chunks", "numba"])
     title = f"{args.tables} tables of {args.rows:,} x {WIDTH} on {args.ranks} ranks"
     print_header(title, "Optimizer", "A rank's share", *PHASES)
     for name in args.optimizers:

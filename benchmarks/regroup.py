@@ -20,8 +20,8 @@ import torch
 from timing import Step, print_header, print_row, race
 from torch import Tensor
 
-from fxembed.kernels.regroup import Plan
-from fxembed.regrouping import Regroup
+from fxembed.kernels.regroup import RegroupPlan
+from fxembed.ops.regroup import Regroup
 
 BATCHES, FEATURES, WIDTHS = (1, 32, 512, 8192), (10, 100, 1000), (4, 16, 64, 256)
 KERNELS = ("cpu", "index_select", "split_cat")
@@ -38,7 +38,7 @@ def ways(inputs: list[Tensor], features: int, width: int) -> dict[str, Callable[
     order = random.Random(0).sample(range(features), features)
     groups, keys = [order[first::3] for first in range(3)], [f"f{at}" for at in range(features)]
     columns = [(np.array(group)[:, None] * width + np.arange(width)).ravel() for group in groups]
-    plan, shapes = Plan.of([x.shape[1] for x in inputs], columns), [c.shape for c in columns]
+    plan, shapes = RegroupPlan.of([x.shape[1] for x in inputs], columns), [c.shape for c in columns]
     nodes = {
         name: Regroup(plan, shapes, torch.float32, [(0, 1)] * 3, kernel=name) for name in ("auto", *KERNELS)
     }

@@ -6,43 +6,43 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from .utils.compat import install_aliases
+
 # Each public name, and the module that is imported for it on first use. List it for type checkers too.
 _HOMES = {
     "KeyedJagged": "jagged",
     "Plan": "planner",
-    "Prune": "pruning.options",
+    "Prune": "stores.pruned.options",
     "Report": "inspection.report",
     "explain": "inspection.explaining",
     "pipeline": "pipelining.loop",
     "full_state_dict": "checkpoint",
     "load": "checkpoint",
     "plan": "planner",
-    "restore": "transformation",
+    "restore": "api.transform",
     "save": "checkpoint",
-    "td_to_kjt": "convert",
-    "transform": "transformation",
+    "td_to_kjt": "jagged",
+    "transform": "api.transform",
     "verify": "inspection.verification",
     "MismatchError": "inspection.verification",
 }
 
 if TYPE_CHECKING:
-    from . import optim as optim
-    from . import passes as passes
+    from .api.transform import restore as restore
+    from .api.transform import transform as transform
     from .checkpoint import full_state_dict as full_state_dict
     from .checkpoint import load as load
     from .checkpoint import save as save
-    from .convert import td_to_kjt as td_to_kjt
     from .inspection.explaining import explain as explain
     from .inspection.report import Report as Report
     from .inspection.verification import MismatchError as MismatchError
     from .inspection.verification import verify as verify
-    from .jagged import KeyedJagged as KeyedJagged
+    from .jagged.convert import td_to_kjt as td_to_kjt
+    from .jagged.tensor import KeyedJagged as KeyedJagged
     from .pipelining.loop import pipeline as pipeline
     from .planner import Plan as Plan
     from .planner import plan as plan
-    from .pruning.options import Prune as Prune
-    from .transformation import restore as restore
-    from .transformation import transform as transform
+    from .stores.pruned.options import Prune as Prune
 else:
     __all__ = sorted([*_HOMES, "optim", "passes"])
 
@@ -66,5 +66,6 @@ def _is_command_line() -> bool:
 
 
 # `torch.export.load` needs our operators after a bare `import fxembed`. Only `--help` cannot wait for torch.
+install_aliases()
 if not _is_command_line():
-    importlib.import_module(".convert", __name__)
+    importlib.import_module(".jagged", __name__)

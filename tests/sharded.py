@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.sharding.tensor import Sharded, joined, sharded_weights
+from fxembed.tables.weight import TableWeight, joined, sharded_weights
 
 from .helpers import assert_close
 
@@ -96,7 +96,7 @@ def train(model, optimizer, steps=3, first=0, **options):
 
 def whole(model):
     model = getattr(model, "module", model)
-    return {k: joined(v) if isinstance(v, Sharded) else v.clone() for k, v in model.state_dict().items()}
+    return {k: joined(v) if isinstance(v, TableWeight) else v.clone() for k, v in model.state_dict().items()}
 
 
 def assert_trains_alike(

@@ -5,7 +5,7 @@ import os
 import torch
 
 import fxembed
-import fxembed.checkpoint.slabs
+import fxembed.checkpoint.chunks
 
 from .helpers import Recommender, batch
 

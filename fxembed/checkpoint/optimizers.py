@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..sharding.agreement import differences
-from ..sharding.tensor import Sharded, local_of
-from ..sharding.updates import fit_state
-from ..updates import UpdatesRowsItself
-from .weights import in_slabs, original_name, stored_shape
+from ..optim.apply import UpdatesRowsItself
+from ..optim.state import fit_state
+from ..tables.weight import TableWeight, local_of
+from ..utils.format import differences
+from .weights import is_chunked, original_name, stored_shape
 
-Record = dict[str, Any]  # all of an optimizer but its state's tensors, which it names
+SavedOptimizer = dict[str, Any]  # all of an optimizer but its state's tensors, which it names
 
 
 class NamedOptimizer:
@@ -31,12 +31,12 @@ class NamedOptimizer:
         self._parameters = {names[id(p)]: p for p in parameters}
         self._groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
 
-    def take_apart(self) -> tuple[Record, dict[str, Tensor]]:
+    def take_apart(self) -> tuple[SavedOptimizer, dict[str, Tensor]]:
         fit_state(self._optimizer)
         whole, tensors = self._optimizer.state_dict(), {}
         groups = list(zip(whole["param_groups"], self._groups))
         names = {key: name for group, its_names in groups for key, name in zip(group["params"], its_names)}
-        record: Record = {
+        record: SavedOptimizer = {
             "kind": self._kind,
             "groups": [{**group, "params": its_names} for group, its_names in groups],
             "state": {names[key]: dict(state) for key, state in whole["state"].items() if key in names},
@@ -48,11 +48,11 @@ class NamedOptimizer:
             for key, value in state.items():
                 if type(value) is Tensor and value.is_sparse:  # as momentum, which another plan may shard
                     value = value.to_dense()
-                if in_slabs(stored := f"optimizer{self._number}/{name}/{key}", value):
+                if is_chunked(stored := f"optimizer{self._number}/{name}/{key}", value):
                     tensors[stored], record["tensors"][stored], state[key] = value, (name, key), None
         return record, tensors
 
-    def why_unfit(self, record: Record) -> str:
+    def why_unfit(self, record: SavedOptimizer) -> str:
         if record["kind"] != self._kind:
             return f"it holds the state of {record['kind']}, but the optimizer is {self._kind}"
         if len(record["groups"]) != len(self._groups):
@@ -65,22 +65,22 @@ class NamedOptimizer:
         )
         return differences(ours, f"in {self._kind}", theirs, "in the checkpoint")
 
-    def room_for(self, record: Record, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def room_for(self, record: SavedOptimizer, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Tensors to read the state into: the optimizer's own where it has them, so none is held twice."""
         room = {}
         for stored, (name, key) in record["tensors"].items():
             p, wanted = self._parameters[name], outlines[stored]
             device = p.device if wanted.dim() else torch.device("cpu")
-            cut = isinstance(p, Sharded) and wanted.shape in (stored_shape(p), stored_shape(p)[:1])
+            cut = isinstance(p, TableWeight) and wanted.shape in (stored_shape(p), stored_shape(p)[:1])
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
             local = local_of(self._optimizer.state.get(p, {}).get(key))
             facts = (shape, wanted.dtype, device, torch.strided)
             if type(local) is not Tensor or (local.shape, local.dtype, local.device, local.layout) != facts:
                 local = _empty(shape, wanted.dtype, device, local_of(p), self._optimizer)
-            room[stored] = Sharded(local, p.table) if cut else local
+            room[stored] = TableWeight(local, p.table) if cut else local
         return room
 
-    def load(self, record: Record, tensors: Mapping[str, Tensor]) -> None:
+    def load(self, record: SavedOptimizer, tensors: Mapping[str, Tensor]) -> None:
         optimizer, state = self._optimizer, record["state"]
         for stored, (name, key) in record["tensors"].items():
             state[name][key] = tensors[stored]

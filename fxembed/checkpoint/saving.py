@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..sharding.agreement import differences
+from ..utils.format import differences
 from . import folder
+from .group import CheckpointGroup
 from .optimizers import NamedOptimizer, named_optimizers
-from .team import Team
-from .weights import in_slabs, original_name, outline
+from .weights import is_chunked, original_name, outline
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -40,30 +40,30 @@ def save(
     optimizer: one, or a list.
     extra: small values for `load` to return, such as a step count or a scheduler's state. Rank 0's are kept.
     """
-    from . import slabs
+    from . import chunks
 
-    team, fresh = Team(model), None
+    group, fresh = CheckpointGroup(model), None
     with ExitStack() as stack:
-        with team.together():
+        with group.together():
             path = _local(path)
             tensors, values = _contents(model, named_optimizers(model, optimizer), extra)
-            if team.rank == 0:
+            if group.rank == 0:
                 fresh = stack.enter_context(folder.fresh_save(path))
         outlines = {name: outline(tensor) for name, tensor in tensors.items()}
-        name, first = team.from_first((fresh and fresh.name, outlines))
+        name, first = group.from_first((fresh and fresh.name, outlines))
         fresh = path / name
-        with team.together():
-            if differing := differences(outlines, f"on rank {team.rank}", first, "on rank 0"):
+        with group.together():
+            if differing := differences(outlines, f"on rank {group.rank}", first, "on rank 0"):
                 raise ValueError(f"The ranks must save the same model and optimizers: {differing}.")
             if not fresh.is_dir():
                 raise folder.unshared(fresh)
-        with team.together():
-            written = slabs.write(fresh, tensors, team.rank, team.size)
-            files = folder.seal(fresh, slabs.files_of(written))
-        shares = team.to_first((written, files))
-        with team.together():
-            if team.rank == 0:
-                slabs.finish(fresh, [written for written, _ in shares])
+        with group.together():
+            written = chunks.write(fresh, tensors, group.rank, group.size)
+            files = folder.seal(fresh, chunks.files_of(written))
+        shares = group.to_first((written, files))
+        with group.together():
+            if group.rank == 0:
+                chunks.finish(fresh, [written for written, _ in shares])
                 (fresh / folder.VALUES).write_bytes(values)
                 files = {name: facts for _, files in shares for name, facts in files.items()}
                 folder.switch_to(fresh, files | folder.seal(fresh, [folder.METADATA, folder.VALUES]))
@@ -79,33 +79,33 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
     optimizer: as given to `save`, with or without state of its own. With none, only the model is loaded.
     """
-    from . import slabs
+    from . import chunks
 
-    team = Team(model)
+    group = CheckpointGroup(model)
     with ExitStack() as stack:
-        with team.together():
+        with group.together():
             path, optimizers = _local(path), named_optimizers(model, optimizer)
-            if team.rank == 0:
+            if group.rank == 0:
                 stack.enter_context(folder.locked(path, writing=False))
-        with team.together():
+        with group.together():
             manifest = folder.read_manifest(path)
-        first = team.from_first(manifest)
-        with team.together():
+        first = group.from_first(manifest)
+        with group.together():
             if manifest != first:
                 raise ValueError(f"{str(path)!r} is not the checkpoint that rank 0 is loading.")
-            folder.verify(path, manifest, team.rank, team.size)
-        with team.together():
-            reader = slabs.Reader(path / manifest.save)
+            folder.verify(path, manifest, group.rank, group.size)
+        with group.together():
+            reader = chunks.Reader(path / manifest.save)
             values = torch.load(path / manifest.save / folder.VALUES, "cpu", weights_only=False)
             state = model.state_dict()
             names = {key: original_name(model, key) for key in state}
-            tensors = {names[key]: value for key, value in state.items() if in_slabs(names[key], value)}
+            tensors = {names[key]: value for key, value in state.items() if is_chunked(names[key], value)}
             ours = {name: outline(tensors[name]) if name in tensors else "present" for name in names.values()}
             if why := _why_unfit(ours, optimizers, values, reader.outlines):
                 raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.")
             for each, record in zip(optimizers, values["optimizers"]):
                 tensors |= each.room_for(record, reader.outlines)
-        with team.together():
+        with group.together():
             reader.read_into(tensors)
             state.update({key: values["model"][name] for key, name in names.items() if name not in tensors})
             model.load_state_dict(state)  # for its hooks; it skips the copy of a tensor onto itself
@@ -127,7 +127,7 @@ def _contents(
     if not isinstance(extra, Mapping | None):
         raise TypeError(f"extra= takes a dict, but got {type(extra).__name__}.")
     state = {original_name(model, key): value for key, value in model.state_dict().items()}
-    tensors = {name: value for name, value in state.items() if in_slabs(name, value)}
+    tensors = {name: value for name, value in state.items() if is_chunked(name, value)}
     values: dict[str, Any] = {
         "weights": list(tensors),
         "model": {name: value for name, value in state.items() if name not in tensors},

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..pruning.pruner import Pruner
-from ..sharding.tensor import Sharded, local_of, logical
-from .team import Team
+from ..stores.pruned.pruner import Pruner
+from ..tables.weight import TableWeight, local_of, logical
+from .group import CheckpointGroup
 
 
 def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, Any]:
@@ -21,9 +21,9 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
 
     rank: the one rank, among those that share the model, to get it. The others get an empty dict.
     """
-    if rank is not None and rank not in range((team := Team(model)).size):
-        raise ValueError(f"rank={rank!r} is not one of the {team.size} that share the model.")
-    device = torch.device("cpu" if rank is None or rank == team.rank else "meta")
+    if rank is not None and rank not in range((group := CheckpointGroup(model)).size):
+        raise ValueError(f"rank={rank!r} is not one of the {group.size} that share the model.")
+    device = torch.device("cpu" if rank is None or rank == group.rank else "meta")
     state, full = model.state_dict(), OrderedDict()
     pruners = {
         path for path, module in model.named_modules(remove_duplicate=False) if isinstance(module, Pruner)
@@ -31,7 +31,7 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
     for key, value in state.items():
         if key.rpartition(".")[0] in pruners:
             continue
-        if isinstance(value, Sharded):
+        if isinstance(value, TableWeight):
             value = logical(value, device)
         elif isinstance(value, Tensor):
             value = value.to(device, copy=True)
@@ -51,11 +51,11 @@ def original_name(model: nn.Module, key: str) -> str:
 
 def stored_shape(tensor: Tensor) -> torch.Size:
     return torch.Size(
-        tensor.table.placement.shape[: tensor.dim()] if isinstance(tensor, Sharded) else tensor.shape
+        tensor.table.placement.shape[: tensor.dim()] if isinstance(tensor, TableWeight) else tensor.shape
     )
 
 
-def in_slabs(name: str, value: Any) -> bool:
+def is_chunked(name: str, value: Any) -> bool:
     """Whether it is stored as a tensor, and read in place. Anything else is pickled from rank 0."""
     if not isinstance(value, Tensor) or torch_internals.is_extra_state(name):
         return False
@@ -65,7 +65,7 @@ def in_slabs(name: str, value: Any) -> bool:
         raise ValueError(
             f"{name!r} is on the meta device. Call `fxembed.transform` first, to give it memory."
         )
-    return isinstance(value, Sharded) or (value.layout == torch.strided and not value.is_quantized)
+    return isinstance(value, TableWeight) or (value.layout == torch.strided and not value.is_quantized)
 
 
 def outline(tensor: Tensor) -> str:

@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _one_line(error: Exception) -> str:
-    from ..history import source_of_error
+    from ..utils.source import source_of_error
 
     text = "".join(c for c in " ".join(str(error).split()) if c.isprintable())
     if (source := source_of_error(error)) is None:

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from .. import optim
+from ..api.transform import restore, transform
 from ..inspection.comparison import flatten
 from ..inspection.explaining import explain
 from ..inspection.summary import headline
-from ..materialise import on_meta
-from ..sharding.tensor import sharded_weights
-from ..tables import own_weight, table_modules
+from ..tables.init import on_meta
+from ..tables.table import own_weight, table_modules
+from ..tables.weight import sharded_weights
 from ..torch_internals import unwrap
-from ..transformation import restore, transform
-from ..words import counted, near
+from ..utils.format import counted, near
 from . import Result
 from .factory import load
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 from .. import kernels
+from ..api.transform import transform
 from ..inspection.explaining import explain
 from ..inspection.verification import verify
-from ..transformation import transform
 from . import Result
 
 _PACKAGES = (

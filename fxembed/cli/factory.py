@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..torch_internals import unwrap
-from ..words import near
+from ..utils.format import near
 
 
 class Example(NamedTuple):

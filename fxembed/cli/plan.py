@@ -3,7 +3,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from ..inspection.explaining import explain
-from ..inspection.rehearsal import plan_for_call
+from ..inspection.simulate import plan_for_call
 from . import Result
 from .factory import load
 

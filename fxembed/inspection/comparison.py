@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..sharding.tensor import local_of
-from ..tables import record_of
+from ..compiler.dry_run import preserve_state
+from ..tables.table import record_of
+from ..tables.weight import local_of
 from ..torch_internals import tree_leaves, tree_map_only
-from ..undo import unchanged
 
 GRADIENT = "the gradient of "
 _DEPTH = 6  # of containers and objects in a result
@@ -27,7 +27,7 @@ class Difference(NamedTuple):
 
 def observe(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The outputs, the buffers, and the gradients of a fixed random weighting of the outputs."""
-    with unchanged(model, args, kwargs), _gradients_set_aside(model), torch.enable_grad():
+    with preserve_state(model, args, kwargs), _gradients_set_aside(model), torch.enable_grad():
         if any(_is_learned(leaf) for leaf in tree_leaves((args, kwargs))):
             args, kwargs = tree_map_only(Tensor, _apart_from_its_graph, (args, kwargs))
         learned = {name: t for name, t in flatten((args, kwargs), "", 2 * _DEPTH) if _is_learned(t)}

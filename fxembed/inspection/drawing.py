@@ -14,8 +14,8 @@ from typing import Any
 import networkx as nx
 from torch import Tensor
 
-from ..history import source_in
-from ..words import named, place, printable
+from ..utils.format import named, place, printable
+from ..utils.source import source_in
 from . import findings, flow
 from .flow import Op
 

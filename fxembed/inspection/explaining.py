@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from ..capture import entries
-from ..materialise import on_meta
+from ..compiler.capture import captured_methods
+from ..compiler.dry_run import captured_afresh, preserve_state
 from ..planner import Plan
+from ..tables.init import on_meta
 from ..torch_internals import unwrap
-from ..undo import captured_afresh, unchanged
-from .facts import journals_of, options_of, report_on, require_forward
-from .rehearsal import rehearse
+from .facts import compile_logs, options_of, report_on, require_forward
 from .report import Report
+from .simulate import simulate
 
 
 def explain(
@@ -36,12 +36,12 @@ def explain(
     if args or kwargs:
         require_forward(model, "explain")
     if world_size is not None or plan is not None or (on_meta(model) and (args or kwargs)):
-        return rehearse(model, args, kwargs, world_size, plan)
+        return simulate(model, args, kwargs, world_size, plan)
     if not (args or kwargs):
-        if not journals_of(model):
+        if not compile_logs(model):
             raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
         return report_on(model)
-    with nullcontext() if entries(model) else captured_afresh(model, options_of(model)):
-        with unchanged(model, args, kwargs):
+    with nullcontext() if captured_methods(model) else captured_afresh(model, options_of(model)):
+        with preserve_state(model, args, kwargs):
             model(*args, **kwargs)
         return report_on(model)

@@ -1,4 +1,4 @@
-"""Reading a model's records and journals into a `Report`."""
+"""Reading a model's table statuses and compile logs into a `Report`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import kernels
-from ..capture import entries
-from ..compiler import Options
-from ..history import Journal, source_in
+from ..compiler.backend import Options
+from ..compiler.capture import captured_methods
+from ..compiler.history import CompileLog
 from ..planner import Plan
-from ..planner.inventory import like_computed
-from ..sharding.tensor import local_of
-from ..tables import Record, own_weight, record_of, table_modules, why_not_module
+from ..tables.discovery import like_computed
+from ..tables.table import TableStatus, own_weight, record_of, table_modules, why_not_module
+from ..tables.weight import local_of
+from ..utils.source import source_in
 from . import findings, flow
 from .findings import Subject
 from .graphs import Graph
@@ -23,21 +24,21 @@ from .report import Report
 from .step import count_step
 
 
-def journals_of(model: nn.Module) -> list[Journal]:
-    """Its entries'; or, if the "fxembed" backend serves it, those of its tables' last graphs."""
+def compile_logs(model: nn.Module) -> list[CompileLog]:
+    """Its captured methods'; or, if the "fxembed" backend serves it, those of its tables' last graphs."""
     records = filter(None, map(record_of, model.parameters()))
-    served = {id(record.journal): record.journal for record in records if record.journal}
-    return [entry.journal for entry in entries(model)] or list(served.values())
+    served = {id(record.log): record.log for record in records if record.log}
+    return [method.log for method in captured_methods(model)] or list(served.values())
 
 
 def options_of(model: nn.Module) -> Options:
     """Those that it was transformed or compiled with, if any."""
-    given = [entry.options for entry in entries(model)]
-    return next(iter(given or [h.options for j in journals_of(model) for h in j.histories]), Options())
+    given = [method.options for method in captured_methods(model)]
+    return next(iter(given or [h.options for j in compile_logs(model) for h in j.histories]), Options())
 
 
 def require_forward(model: nn.Module, caller: str) -> None:
-    if (captured := entries(model)) and all(entry.name != "forward" for entry in captured):
+    if (captured := captured_methods(model)) and all(method.name != "forward" for method in captured):
         raise ValueError(
             f"Given a batch, {caller} calls the model, but its forward is not among transform's methods=. "
             "To see what became of another method, call it, and then `fxembed.explain(model)`."
@@ -48,9 +49,9 @@ def report_on(
     model: nn.Module, what_if: bool = False, plan: Plan | None = None, caveat: str | None = None
 ) -> Report:
     """Without a `plan`, that which placed its tables."""
-    journals = journals_of(model)
-    ran = [history for j in journals for history in (j.histories if j.ran is None else j.ran)]
-    histories = dict.fromkeys([*ran, *(history for journal in journals for history in journal.histories)])
+    logs = compile_logs(model)
+    ran = [history for j in logs for history in (j.histories if j.ran is None else j.ran)]
+    histories = dict.fromkeys([*ran, *(history for log in logs for history in log.histories)])
     graphs = {history: Graph(history, history in ran) for history in histories}
     flows = {
         history: tuple(flow.operations(history.stages[s]) for s in ("captured", graphs[history].last_pass))
@@ -66,8 +67,8 @@ def report_on(
     plan = plan or next((subject.record.plan for subject in subjects.values() if subject.record.plan), None)
     planned = plan and plan.to_dict()
     ranks = _ranks(plan, planned, subjects)
-    notes = {note: trace for journal in journals for note, trace in journal.notes.items()}
-    regroups = [regroup for journal in journals for regroup in journal.regroups.values()]
+    notes = {note: trace for log in logs for note, trace in log.notes.items()}
+    regroups = [regroup for log in logs for regroup in log.regroups.values()]
     data = {
         "model": type(model).__name__,
         "world_size": len(ranks),
@@ -75,7 +76,7 @@ def report_on(
         "caveat": caveat,
         "tables": tables,
         "calls": len(calls),
-        "step": count_step(model, [flows[h] for h in ran], journals, plan, ranks) if histories else None,  # type: ignore[misc]
+        "step": count_step(model, [flows[h] for h in ran], logs, plan, ranks) if histories else None,  # type: ignore[misc]
         "findings": findings.find(model, tables, subjects, notes),
         "regroups": [{**vars(regroup), "widths": list(regroup.widths)} for regroup in regroups],
         "notes": list(notes),
@@ -103,7 +104,7 @@ def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[fl
     }
     subjects = {}
     for path, (weight, owner) in weights.items():
-        record = record_of(weight) or Record(path)
+        record = record_of(weight) or TableStatus(path)
         # A graph knows a computed weight only by the end of its module's path.
         trace = lookups.get(record.name) or (None if record_of(weight) else _by_ending(lookups, path))
         at = source_in(trace or record.eager_at)

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..history import Source, source_in
 from ..planner import hardware
-from ..sharding.tensor import local_of
-from ..tables import Record
+from ..tables.table import TableStatus
+from ..tables.weight import local_of
+from ..utils.source import Source, source_in
 from .advice import advice_on
 
 _TITLES = {"lookup": "Lookup not fused: ", "update": "Update not fused: ", "overlap": "Not overlapped: "}
@@ -31,7 +31,7 @@ class Subject:
 
     weight: Tensor
     module: nn.Module | None
-    record: Record
+    record: TableStatus
     looked_up_at: Source | None
     read_at: Source | None = None  # where a graph also reads the weight as a whole
 
@@ -57,7 +57,7 @@ def find(
     for path, table in tables.items():
         subject = subjects[path]
         for topic, reason, source in _troubles(table, subject):
-            if reason == Record.overlap_reason:  # no lookup is to blame
+            if reason == TableStatus.overlap_reason:  # no lookup is to blame
                 source = _definition(model, "")
             source = source or subject.looked_up_at or _definition(model, path)
             add(topic, reason, source, _cost(topic, reason, subject), [path])

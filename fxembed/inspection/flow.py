@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..history import Ref, Row, Snapshot
-from ..lookup import TableBatchedLookup
+from ..compiler.history import NodeRecord, Ref, Snapshot
+from ..ops.lookup import TableBatchedLookup
 from ..torch_internals import tree_leaves
-from ..words import counted
+from ..utils.format import counted
 
 STAGES = ("input", "sparse", "dense")
 _PREPARING = {"route_ids", "check_ids"}  # each stands for a batched call
@@ -25,7 +25,7 @@ class Op:
     kind: str  # "input", "parameter", "table", "call" or "output"
     name: str
     sources: list[Op]
-    row: Row
+    row: NodeRecord
     module: nn.Module | None = None
     stage: str = "dense"
     users: list[Op] = field(default_factory=list)
@@ -107,7 +107,7 @@ def _is_tuple(value: Any) -> bool:
     return not isinstance(value.value, Tensor) if isinstance(value, Op) else isinstance(value, list)
 
 
-def _kind(row: Row) -> str:
+def _kind(row: NodeRecord) -> str:
     if row.op not in ("placeholder", "get_attr"):
         return "output" if row.op == "output" else "call"
     if row.meta.get("is_table"):
@@ -115,7 +115,7 @@ def _kind(row: Row) -> str:
     return "parameter" if isinstance(row.meta.get("example_value"), nn.Parameter) else "input"
 
 
-def _name(row: Row, module: nn.Module | None) -> str:
+def _name(row: NodeRecord, module: nn.Module | None) -> str:
     if row.op == "call_module":
         return str(row.target).rstrip("0123456789").rstrip("_")
     if row.op == "call_function":

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import fx
 
-from ..history import History
-from ..words import near
+from ..compiler.history import History
+from ..utils.format import near
 from . import flow
 
 _NOISE: list[tuple[re.Pattern[str], Any]] = [
@@ -21,7 +21,7 @@ _NOISE: list[tuple[re.Pattern[str], Any]] = [
         (r"slice\(([-\w]+), ([-\w]+), None\)(?=[^=]*\]$)", lambda m: f"{m[1]}:{m[2]}".replace("None", "")),
         (r"(?<=\w)\[\(([^()]*:[^()]*)\)\]$", r"[\1]"),
         (r"\btorch\.nn\.functional\.|\btorch\._C\._nn\.", "F."),
-        (r"\bfxembed_(?:sharding_lookup|passes_lookups|passes_read_features|jagged|convert)_(?=\w+\()", ""),
+        (r"\bfxembed_(?:\w+_lookups?|passes_read_features|jagged_(?:tensor|convert))_(?=\w+\()", ""),
     ]
 ]
 

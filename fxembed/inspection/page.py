@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
-from .. import words
+from ..utils import format
 from . import findings, flow, summary
 from .drawing import Drawing, draw
 from .graphs import Graph
@@ -107,6 +107,6 @@ def _template() -> Any:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: round(value, 1) if isinstance(value, float) else value,
     )
-    environment.globals.update(summary=summary, words=words, title=findings.title, in_bytes=words.in_bytes)
+    environment.globals.update(summary=summary, text=format, title=findings.title, in_bytes=format.in_bytes)
     environment.globals.update(LONGEST_LINE=_LONGEST_LINE)
     return environment.from_string(_asset("page.html"))

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from .. import torch_internals
-from ..history import Journal
+from ..compiler.history import CompileLog
 from ..planner import Plan
-from ..tables import Record, own_weight, record_of, table_modules
+from ..tables.table import TableStatus, own_weight, record_of, table_modules
 from .flow import Op
 
 _FORWARD, _BACKWARD = 3, 2  # the collectives of one exchange
@@ -19,15 +19,15 @@ _FORWARD, _BACKWARD = 3, 2  # the collectives of one exchange
 def count_step(
     model: nn.Module,
     graphs: Sequence[tuple[list[Op], list[Op]]],
-    journals: Sequence[Journal],
+    logs: Sequence[CompileLog],
     plan: Plan | None,
     ranks: Sequence[dict[str, Any]],
 ) -> dict[str, Any]:
     """`graphs`: those of the last call, as captured and after the passes."""
-    eager = sum(journal.eager_lookups for journal in journals)
+    eager = sum(log.eager_lookups for log in logs)
     sides = [[op for pair in graphs for op in pair[side] if op.kind == "call"] for side in (0, 1)]
     size = plan.world_size if plan else 1
-    measured = [journal.exchanged for journal in journals if journal.exchanged]
+    measured = [log.exchanged for log in logs if log.exchanged]
     trained = [p for p in model.parameters() if p.requires_grad]
     whole = [p for p in trained if (r := record_of(p)) is None or _is_all_reduced(r)]
     if size == 1:
@@ -53,14 +53,14 @@ def count_step(
     return {**step, "measured": bool(measured) or size == 1}
 
 
-def _is_all_reduced(record: Record) -> bool:
+def _is_all_reduced(record: TableStatus) -> bool:
     return record.sharding in (None, "replicated") and record.pruning is None
 
 
 def _exchanges(calls: Sequence[Op], alone: int, trained: bool) -> int:
     """`alone`: the sharded tables that are looked up outside the graphs."""
     starts = [op for op in calls if op.name in ("send_ids", "look_up_alone")]
-    # Unless the last one is known to be so, the ranks need one more notice to agree that they are done.
+    # Unless the last one is known to be so, the ranks need one more all-to-all to agree on that.
     closing = bool(alone or (starts and starts[-1].row.arguments[0][-1] is not True))
     return (len(starts) + alone) * (_FORWARD + _BACKWARD * trained) + closing
 

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..regrouping import Outcome
-from ..tables import Record
-from ..terminal import Key, grouped
-from ..words import counted, in_bytes, in_ms, in_shape, named
+from ..ops.regroup import RegroupOutcome
+from ..tables.table import TableStatus
+from ..utils.format import counted, in_bytes, in_ms, in_shape, named
+from ..utils.terminal import GroupKey, grouped
 
 Data = dict[str, Any]
 COLUMNS = ("table", "shape", "lookup", "kernel", "update", "sharding", "overlap", "pruning")
@@ -40,7 +40,7 @@ def headline(data: Data) -> str:
 def table_lines(tables: dict[str, Data], most: float) -> list[Line]:
     """As finely as fits in `most` lines: singly, by shape, by order of magnitude, or whatever their call."""
     cells = {path: _cells(table) for path, table in tables.items()}
-    keys: list[Key] = [
+    keys: list[GroupKey] = [
         lambda path: (tuple(tables[path]["shape"]), cells[path][0], cells[path][-1]),
         lambda path: (len(str(math.prod(tables[path]["shape"]))), cells[path][0]),
         lambda path: cells[path][0],
@@ -102,10 +102,10 @@ def remarks(data: Data) -> Iterator[str]:
         if table["fused"] and table["sharding"] in (None, "replicated"):
             late[table["overlap_reason"]].append(path)
     for why, paths in late.items():
-        if why not in (None, Record.overlap_reason):
+        if why not in (None, TableStatus.overlap_reason):
             yield f"{named(paths)}: not overlapped, since {why}."
     pruned = [_pruning(path, table["pruning"]) for path, table in tables.items() if table["pruning"]]
-    regroups = [f"{Outcome(**regroup)}." for regroup in data["regroups"]]
+    regroups = [f"{RegroupOutcome(**regroup)}." for regroup in data["regroups"]]
     for sentences, noun in ((pruned, "pruned table"), (regroups, "regroup")):
         yield from sentences[:_MOST_REMARKS]
         if rest := len(sentences[_MOST_REMARKS:]):

@@ -6,8 +6,8 @@ import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ..terminal import grid
-from ..words import counted, in_ms, named, place, printable
+from ..utils.format import counted, in_ms, named, place, printable
+from ..utils.terminal import grid
 from . import findings, summary
 from .summary import Data
 

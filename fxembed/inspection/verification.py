@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..capture import entries
-from ..materialise import on_meta
+from ..compiler.capture import captured_methods
+from ..compiler.dry_run import captured_afresh, preserve_state
+from ..tables.init import on_meta
 from ..torch_internals import compiled_wrapper, unwrap
-from ..undo import captured_afresh, unchanged
-from ..words import counted
-from .blame import blame
+from ..utils.format import counted
+from .bisect import find_culprit
 from .comparison import GRADIENT
 from .facts import options_of, require_forward
-from .trial import Trial
+from .reference_run import ReferenceRun
 
 _MOST_LISTED = 5
 
@@ -69,23 +69,23 @@ def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kw
     if on_meta(model):
         raise ValueError("A model on `meta` has no values to compare. Call `fxembed.transform` on it first.")
     require_forward(model, "verify")
-    if compiled is not None and not entries(model):  # only a call tells the options of its backend
-        with unchanged(model, args, kwargs):
+    if compiled is not None and not captured_methods(model):  # only a call tells the options of its backend
+        with preserve_state(model, args, kwargs):
             compiled(*args, **kwargs)
     options = options_of(model)
     if options.inductor is not None or compiled is not None:  # or its dropout would draw other numbers
         options = replace(options, inductor={**(options.inductor or {}), "fallback_random": True})
 
-    trial = Trial(model, args, kwargs, tolerance)
-    as_it_is = bool(entries(model)) and options.inductor is None
+    reference = ReferenceRun(model, args, kwargs, tolerance)
+    as_it_is = bool(captured_methods(model)) and options.inductor is None
     with nullcontext() if as_it_is else captured_afresh(model, options):
-        problems = trial.run()
+        problems = reference.run()
     if not problems:
-        names = [name for name, value in trial.expected.items() if isinstance(value, Tensor)]
+        names = [name for name, value in reference.expected.items() if isinstance(value, Tensor)]
         outputs, gradients = (sum(name.startswith(s) for name in names) for s in ("the output", GRADIENT))
-        worst = trial.worst * trial.tolerance if not trial.slack else None
-        return Verification(outputs, gradients, trial.tolerance, worst)
-    culprit, verdict = blame(trial, options)
+        worst = reference.worst * reference.tolerance if not reference.slack else None
+        return Verification(outputs, gradients, reference.tolerance, worst)
+    culprit, verdict = find_culprit(reference, options)
     more = [f"and {len(problems) - _MOST_LISTED:,} more"] if problems[_MOST_LISTED:] else []
     message = "\n  ".join([f"{verdict}:", *problems[:_MOST_LISTED], *more])
-    raise MismatchError(message, culprit) from trial.error
+    raise MismatchError(message, culprit) from reference.error

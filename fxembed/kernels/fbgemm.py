@@ -22,18 +22,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..torch_internals import argument_names, storage_at
 from . import UnsupportedError
-from .interface import (
-    TABLE_DTYPES,
-    BagGradients,
-    Bags,
-    Inputs,
-    Layout,
-    Piece,
-    Pooling,
-    Rule,
-    Target,
-    starts,
-)
+from .interface import TABLE_DTYPES, BagGradients, Bags, Inputs, Layout, Piece, Pooling, Rule, Target, starts
 from .reference import Reference, apply_rule, columns
 
 

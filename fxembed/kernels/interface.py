@@ -26,6 +26,7 @@ from torch import Tensor
 from . import buffers
 
 TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+ID_DTYPES = (torch.int32, torch.int64)
 NO_PADDING = -1
 
 

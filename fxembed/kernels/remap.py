@@ -39,8 +39,8 @@ def remap(
         each, places = ids.unique(return_inverse=True)
         added, old = torch.zeros_like(each).index_add_(0, places, times * unit), entries[each]
         has_row = old < 0
-        held = ~old[has_row]
-        row_counts[held] = (row_counts[held] + added[has_row]).clamp(max=MOST).int()
+        own_rows = ~old[has_row]
+        row_counts[own_rows] = (row_counts[own_rows] + added[has_row]).clamp(max=MOST).int()
         entries[each] = torch.where(has_row, old, (old + added).clamp(max=MOST).int())
     seen, missed = torch.stack([times.sum(), (times * (found >= 0)).sum()]).tolist()
     rows.copy_(torch.where(found < 0, ~found, len(row_counts) - 1))

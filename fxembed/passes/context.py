@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from ..regrouping import Outcome
-from ..sharding.tensor import Sharded
-from ..tables import Record, own_weight, register, table_modules, why_not_module
+from ..ops.regroup import RegroupOutcome
+from ..tables.table import TableStatus, own_weight, register, table_modules, why_not_module
+from ..tables.weight import TableWeight
 
-_log = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 class Refusal(NamedTuple):
@@ -21,8 +21,8 @@ class Refusal(NamedTuple):
 
     name: str  # of its table
     reason: str
-    record: Record | None = None  # that is to be told, once the graph has run
-    key: Any = None  # in `Record.left_alone`
+    record: TableStatus | None = None  # that is to be told, once the graph has run
+    key: Any = None  # in `TableStatus.left_alone`
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Context:
     notes: dict[str, str | None] = field(default_factory=dict)  # for the report, each with a stack trace
     # By a table's name: its weight, and the stack trace of its first lookup.
     lookups: dict[str, tuple[Tensor | None, str | None]] = field(default_factory=dict)
-    regroups: dict[Any, Outcome] = field(default_factory=dict)  # for the report
+    regroups: dict[Any, RegroupOutcome] = field(default_factory=dict)  # for the report
     inductor: bool = False  # whether it will compile the dense stage
     # Graphs, since the passes also run on the bodies of checkpoints within them.
     to_stage: fx.Graph | None = None  # the one whose input stage is to be split off
@@ -58,7 +58,9 @@ class Context:
         """A copy of a graph has other nodes and tensors, so it starts afresh."""
 
     def has_sharded_tables(self) -> bool:
-        return any(isinstance(tensor, Sharded) and tensor.table.is_shared for tensor in self.tensors.values())
+        return any(
+            isinstance(tensor, TableWeight) and tensor.table.is_shared for tensor in self.tensors.values()
+        )
 
     def name(self, weight: Tensor, default: str) -> str:
         return self._names.get(id(weight), default)
@@ -83,10 +85,10 @@ class Context:
 
     def note(self, text: str, node: fx.Node | None = None) -> None:
         if text not in self.notes:
-            _log.info("%s", text)
+            _logger.info("%s", text)
         self.notes[text] = None if node is None else node.stack_trace
 
-    def note_regroup(self, outcome: Outcome) -> Outcome:
+    def note_regroup(self, outcome: RegroupOutcome) -> RegroupOutcome:
         """Graphs of one model, such as for training and inference, share the entry of a regroup."""
         return self.regroups.setdefault(astuple(outcome), outcome)
 

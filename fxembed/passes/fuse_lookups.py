@@ -6,11 +6,11 @@ from typing import Any
 import networkx as nx
 from torch import fx
 
-from ..call import Output
-from ..lookup import TableBatchedLookup
+from ..ops.lookup import TableBatchedLookup
+from ..ops.spec import Output
 from .context import context_of
+from .dependencies import why_late
 from .effects import Effects
-from .lateness import why_late
 from .lookups import Found, arguments, find_lookups
 from .nodes import add_module, hand_over, results_of
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..call import Axis, Output
-from ..lookup import TableBatchedLookup
+from ..ops.lookup import TableBatchedLookup
+from ..ops.spec import Axis, Output
 from .nodes import (
     JOINS,
     RESHAPES,
@@ -30,7 +30,7 @@ from .outputs import add_output, drop_unread_outputs, lookup_behind
 ON_THE_WAY = RESHAPES | {"getitem", "float", "to"}  # what may lie between a lookup and its join
 
 
-class _Part(NamedTuple):
+class _JoinedLookup(NamedTuple):
     """A batched call's output, which reaches a join through reshapes that nothing else uses."""
 
     call: fx.Node
@@ -93,7 +93,7 @@ def _fold(gm: fx.GraphModule, join: fx.Node) -> None:
     erase([join, *stale])
 
 
-def _trace_back(join: fx.Node, item: fx.Node, dim: int) -> _Part | None:
+def _trace_back(join: fx.Node, item: fx.Node, dim: int) -> _JoinedLookup | None:
     result, value, chain = example(join), example(item), [item]
     # Under `no_grad`, or with a promotion, the join does more than copy.
     if value.dtype != result.dtype or (value.requires_grad and not result.requires_grad):
@@ -105,7 +105,7 @@ def _trace_back(join: fx.Node, item: fx.Node, dim: int) -> _Part | None:
             line = math.prod(value.shape[dim:])  # what the item adds to each line of the joined matrix
             whole_rows = statically_known_true(line % rows.shape[-1] == 0)
             return (
-                _Part(source, lookup, chain)
+                _JoinedLookup(source, lookup, chain)
                 if whole_rows and rows.requires_grad == value.requires_grad
                 else None
             )
@@ -122,7 +122,7 @@ def _keeps_elements(node: fx.Node, source: Any) -> bool:
     return only_adds_axes(node) if name_of(node) == "getitem" else value.is_contiguous()
 
 
-def _join(parts: Sequence[_Part], shape: list[Any], dim: int) -> fx.Node | None:
+def _join(parts: Sequence[_JoinedLookup], shape: list[Any], dim: int) -> fx.Node | None:
     """Make the parts one output of their call, if its shape can be told from the first part's."""
     first = example(parts[0].chain[-1]).shape
     sizes: list[int | Axis] = []

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from .. import kernels
-from ..call import Lookup
 from ..kernels.interface import Pooling
-from ..lookup import why_not_inputs
-from ..tables import why_not_options, why_not_weight
+from ..ops.lookup import why_not_inputs
+from ..ops.spec import Lookup
+from ..tables.table import why_not_options, why_not_weight
 from ..torch_internals import is_fake
 from .context import Context
 from .nodes import example
-from .spell_out import spell_out
+from .normalize import normalize_lookups
 
 
 def summed_embedding(
@@ -49,7 +49,7 @@ class Found:
 
 def find_lookups(gm: fx.GraphModule, context: Context) -> list[Found]:
     """The graph's lookups. Those in another tracer's spelling are first rewritten as calls of `F`."""
-    spell_out(gm, context)
+    normalize_lookups(gm, context)
     calls = (node for node in gm.graph.nodes if node.op == "call_function")
     return [_describe(gm, context, node) for node in calls if node.target in _SIGNATURES]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from ..call import Output
-from ..lookup import TableBatchedLookup
+from ..ops.lookup import TableBatchedLookup
+from ..ops.spec import Output
 
 
 def module_of(call: Any) -> TableBatchedLookup:

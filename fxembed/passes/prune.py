@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from torch import fx
 
-from ..pruning import lookup as steps
-from ..sharding.checking import CheckIds
+from ..ops.lookup import CheckIds
+from ..stores.pruned import lookup as steps
 from .context import context_of
 from .shard import expand, sharded_calls
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..convert import read_entries, td_to_kjt, unpack_entries
-from ..jagged import Jagged, split_keys
+from ..jagged.convert import read_entries, td_to_kjt, unpack_entries
+from ..jagged.tensor import Jagged, split_keys
 from .effects import Effects
 from .nodes import name_of
 from .purity import is_check

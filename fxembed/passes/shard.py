@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..lookup import TableBatchedLookup
+from ..ops.lookup import TableBatchedLookup
 from ..sharding import lookup as steps
-from ..sharding.tensor import Sharded
+from ..tables.weight import TableWeight
 from .context import Context, context_of
 from .lookups import arguments, find_lookups
 from .nodes import calls_of
@@ -24,7 +24,7 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     A sharded lookup that no call covers gets an exchange of its own. This pass always runs, after the rest.
     """
     context = context_of(gm)
-    if not any(isinstance(tensor, Sharded) for tensor in context.tensors.values()):
+    if not any(isinstance(tensor, TableWeight) for tensor in context.tensors.values()):
         return gm
     for node, weights in sharded_calls(gm, context):
         mapping = [(steps.map_ids,)] if any(weight.table.pruned for weight in weights) else []
@@ -32,7 +32,7 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
         rest = [(steps.look_up_shards,), (steps.send_rows,), (steps.wait_rows, node.args[0])]
         expand(gm, node, "route_ids", steps.RouteIds, [*start, *rest])
     for found in find_lookups(gm, context):
-        if isinstance(found.weight, Sharded):
+        if isinstance(found.weight, TableWeight):
             node, given, lookup = found.node, arguments(found.node), found.lookup
             inputs = (given.get(key) for key in ("weight", "input", "offsets", "per_sample_weights"))
             node.args, node.kwargs = ((0, int(lookup.pooling), *lookup[2:]), *inputs), {}
@@ -41,11 +41,11 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     return gm
 
 
-def sharded_calls(gm: fx.GraphModule, context: Context) -> Iterator[tuple[Any, list[Sharded]]]:
+def sharded_calls(gm: fx.GraphModule, context: Context) -> Iterator[tuple[Any, list[TableWeight]]]:
     """The batched calls that have sharded or pruned weights, each with those."""
     for node in calls_of(gm, TableBatchedLookup):
         weights = map(context.tensors.get, node.args[0])
-        if sharded := [weight for weight in weights if isinstance(weight, Sharded)]:
+        if sharded := [weight for weight in weights if isinstance(weight, TableWeight)]:
             yield node, sharded
 
 

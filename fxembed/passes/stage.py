@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..lookup import TableBatchedLookup
-from ..pipelining.stage import InputStage
-from ..sharding.checking import CheckIds
+from ..ops.input_stage import InputStage
+from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..sharding.lookup import RouteIds
-from ..tables import Record, register
+from ..tables.table import TableStatus, register
 from .context import context_of
+from .dependencies import why_late
 from .effects import Effects
-from .lateness import why_late
 from .nodes import calls_of, example
 from .schedule import exchanges
 
@@ -43,7 +42,7 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     )
 
     wanted = {first[0]}
-    reasons: dict[int, tuple[Record, str | None]] = {}
+    reasons: dict[int, tuple[TableStatus, str | None]] = {}
     for node, module in calls.items():
         call = module if isinstance(module, TableBatchedLookup) else module.call
         for lookup, *inputs in zip(call.lookups, *node.args[1:]):

@@ -15,15 +15,15 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
-from ..capture import entries
-from ..sharding.forward import ahead_of
-from ..sharding.messages import Topic
-from ..sharding.rounds import Round, Status
-from ..tables import own_weight, register, table_modules
-from ..torchrec_modules import note_key_orders
-from ..walk import tensors_in
-from .recipe import Prepared, Seen
-from .stage import Feeder
+from ..compiler.capture import captured_methods
+from ..compiler.torchrec import note_key_orders
+from ..ops.input_stage import Prefetcher
+from ..ops.prefetch import Observed, Prefetched
+from ..sharding.collectives import Phase
+from ..sharding.exchange import ExchangeRound, RankStatus
+from ..sharding.schedule import prefetched_rounds
+from ..tables.table import own_weight, register, table_modules
+from ..utils.traverse import tensors_in
 from .streams import Copier
 
 Batch = TypeVar("Batch")
@@ -51,7 +51,7 @@ def pipeline(
     inputs: from a batch to the tuple of the model's arguments. By default they are looked for in the batch.
     device: where to copy the batches. On CUDA that happens on a side stream.
     """
-    if not isinstance(model, nn.Module) or not entries(model):
+    if not isinstance(model, nn.Module) or not captured_methods(model):
         raise ValueError("pipeline needs a transformed model: call `fxembed.transform(model)` first.")
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise TypeError(f"pipeline takes an iterable of batches, but got {type(batches).__name__}.")
@@ -59,15 +59,15 @@ def pipeline(
 
 
 @dataclass
-class _Coming:
+class _Upcoming:
     """One turn of the loop."""
 
     batch: Any = None
     arguments: Sequence[Any] | None = None  # None: there is no batch
     error: Exception | None = None  # of the loader. It is raised in its turn
-    prepared: Prepared | Future[Prepared | None] | None = None
+    prefetched: Prefetched | Future[Prefetched | None] | None = None
     why_not: str | None = None
-    round: Round | None = None
+    round: ExchangeRound | None = None
     copied: Any = None  # an event
 
 
@@ -80,14 +80,14 @@ class Pipeline(Generic[Batch]):
         device: torch.device | str | None,
     ) -> None:
         self._model, self._batches, self._inputs, self._copier = model, batches, inputs, Copier(device)
-        found = entries(model)
-        self._entry, self._ranks = found[0], next((e.ranks for e in found if e.ranks), None)
-        self._feeder = next((entry.feeder for entry in found if entry.feeder), Feeder())
-        for entry in found:
-            entry.feed_from(self._feeder)
-        for path, module in table_modules(self._entry.model):
+        found = captured_methods(model)
+        self._method, self._group = found[0], next((e.group for e in found if e.group), None)
+        self._prefetcher = next((method.prefetcher for method in found if method.prefetcher), Prefetcher())
+        for method in found:
+            method.prefetch_with(self._prefetcher)
+        for path, module in table_modules(self._method.model):
             weight = own_weight(module)
-            if weight is not None and not self._feeder.recipes:
+            if weight is not None and not self._prefetcher.plans:
                 register(
                     weight, path or type(module).__name__
                 ).overlap_reason = "no batched call has looked it up"
@@ -99,13 +99,15 @@ class Pipeline(Generic[Batch]):
         source = itertools.chain(self._batches)  # which puts off an error in `iter` to the first batch
         with ExitStack() as stack:
             worker = stack.enter_context(ThreadPoolExecutor(1, "fxembed"))  # its thread starts on first use
-            current = coming = self._fetch(source, worker)
+            current = upcoming = self._fetch(source, worker)
             try:
                 for count in itertools.count():
-                    if not self._all_have(coming, source, count):
+                    if not self._all_have(upcoming, source, count):
                         break
-                    first = [] if count else [Seen(tensor, True) for _, tensor in tensors_in(coming.batch)]
-                    current, coming = coming, self._fetch(source, worker)
+                    first = (
+                        [] if count else [Observed(tensor, True) for _, tensor in tensors_in(upcoming.batch)]
+                    )
+                    current, upcoming = upcoming, self._fetch(source, worker)
                     if not all(seen.equals(seen.value) for seen in first):
                         raise ValueError(
                             "The loader wrote the next batch over the one before. A pipeline holds two at a "
@@ -114,31 +116,31 @@ class Pipeline(Generic[Batch]):
                     self._hand_over(current)
                     yield current.batch
             finally:
-                self._leave(current, coming)
+                self._leave(current, upcoming)
 
-    def _fetch(self, source: Iterator[Batch], worker: ThreadPoolExecutor) -> _Coming:
-        coming, request = _Coming(), None
+    def _fetch(self, source: Iterator[Batch], worker: ThreadPoolExecutor) -> _Upcoming:
+        upcoming, request = _Upcoming(), None
         try:
             self._copier.follow(batch := next(source))
             with self._copier.aside():
-                coming.batch = self._copier.copy(batch)
-                coming.arguments = self._arguments(coming.batch)
+                upcoming.batch = self._copier.copy(batch)
+                upcoming.arguments = self._arguments(upcoming.batch)
         except StopIteration:
             pass
         except Exception as error:
-            coming.error = error
+            upcoming.error = error
         with self._copier.aside():
-            if coming.arguments is not None:
-                self._prepare(coming, coming.arguments, worker)
-            if isinstance(prepared := coming.prepared, Prepared) and prepared.recipe.stage.routes:
-                request = prepared.outputs[0]
-            coming.copied = self._copier.mark()
-        if self._ranks is not None:
-            status = Status(more=coming.arguments is not None, failed=coming.error is not None)
-            coming.round = Round(self._ranks, request, status, Topic.EARLY)
-            coming.round.before_sending = functools.partial(self._copier.take, coming.copied, request)
-            ahead_of(self._ranks).coming.append(coming.round)
-        return coming
+            if upcoming.arguments is not None:
+                self._prefetch(upcoming, upcoming.arguments, worker)
+            if isinstance(prefetched := upcoming.prefetched, Prefetched) and prefetched.plan.stage.routes:
+                request = prefetched.outputs[0]
+            upcoming.copied = self._copier.mark()
+        if self._group is not None:
+            status = RankStatus(more=upcoming.arguments is not None, failed=upcoming.error is not None)
+            upcoming.round = ExchangeRound(self._group, request, status, Phase.EARLY)
+            upcoming.round.before_sending = functools.partial(self._copier.take, upcoming.copied, request)
+            prefetched_rounds(self._group).upcoming.append(upcoming.round)
+        return upcoming
 
     def _arguments(self, batch: Batch) -> Sequence[Any]:
         if self._inputs is None:
@@ -150,35 +152,35 @@ class Pipeline(Generic[Batch]):
             )
         return arguments
 
-    def _prepare(self, coming: _Coming, arguments: Sequence[Any], worker: ThreadPoolExecutor) -> None:
-        inline = self._ranks is not None or self._copier.stream is not None
+    def _prefetch(self, upcoming: _Upcoming, arguments: Sequence[Any], worker: ThreadPoolExecutor) -> None:
+        inline = self._group is not None or self._copier.stream is not None
         cores_to_spare = 2 * torch.get_num_threads() <= (os.cpu_count() or 1)
-        if not (inline or (cores_to_spare and self._feeder.work >= _WORTH_A_THREAD)):
-            coming.why_not = _NO_GAIN
-        elif recipe := self._feeder.recipes.get(self._entry.model.training):
+        if not (inline or (cores_to_spare and self._prefetcher.work >= _WORTH_A_THREAD)):
+            upcoming.why_not = _NO_GAIN
+        elif plan := self._prefetcher.plans.get(self._method.model.training):
             note_key_orders(arguments)
-            coming.prepared = (
-                recipe.prepare(arguments) if inline else worker.submit(recipe.prepare, arguments)
+            upcoming.prefetched = (
+                plan.prefetch(arguments) if inline else worker.submit(plan.prefetch, arguments)
             )
 
-    def _all_have(self, coming: _Coming, source: Iterator[Batch], count: int) -> bool:
+    def _all_have(self, upcoming: _Upcoming, source: Iterator[Batch], count: int) -> bool:
         """Whether every rank has this batch. If none of them is to go on, this says why."""
-        ranks, agreed = self._ranks, coming.round
-        if ranks is None or agreed is None:
-            if coming.error is not None:
-                raise coming.error
-            return coming.arguments is not None
-        ahead = ahead_of(ranks)
-        ahead.coming = [other for other in ahead.coming if other is not agreed]
+        group, agreed = self._group, upcoming.round
+        if group is None or agreed is None:
+            if upcoming.error is not None:
+                raise upcoming.error
+            return upcoming.arguments is not None
+        ahead = prefetched_rounds(group)
+        ahead.upcoming = [other for other in ahead.upcoming if other is not agreed]
         agreed.send_ids()
         if ahead.ready is not None:  # its batch was skipped
             ahead.ready.join()
             ahead.ready = None
         if any(status.failed for status in agreed.statuses):
-            ranks.raise_together(coming.error)
+            group.raise_together(upcoming.error)
         having = [status.more for status in agreed.statuses]
         if any(having) and not all(having):
-            counts = ranks.gather(self._count_left(source, count) if having[ranks.rank] else None)
+            counts = group.gather(self._count_left(source, count) if having[group.rank] else None)
             left = ", ".join(f"{count} on rank {rank}" for rank, count in enumerate(counts) if count)
             warnings.warn(
                 f"fxembed: all ranks stop after {count} batches, since rank {having.index(False)} has no "
@@ -197,19 +199,23 @@ class Pipeline(Generic[Batch]):
                 left += 1
         return f"{left} or more" if left == _MOST_COUNTED else str(left)
 
-    def _hand_over(self, current: _Coming) -> None:
-        prepared = current.prepared.result() if isinstance(current.prepared, Future) else current.prepared
-        self._copier.take(current.copied, (current.batch, current.arguments, prepared and prepared.outputs))
-        self._feeder.expect(current.arguments or (), prepared, current.why_not)
-        if self._ranks is not None and current.round is not None and current.round.goes_ahead:
-            ahead_of(self._ranks).ready = current.round
+    def _hand_over(self, current: _Upcoming) -> None:
+        prefetched = (
+            current.prefetched.result() if isinstance(current.prefetched, Future) else current.prefetched
+        )
+        self._copier.take(
+            current.copied, (current.batch, current.arguments, prefetched and prefetched.outputs)
+        )
+        self._prefetcher.expect(current.arguments or (), prefetched, current.why_not)
+        if self._group is not None and current.round is not None and current.round.goes_ahead:
+            prefetched_rounds(self._group).ready = current.round
 
-    def _leave(self, *turns: _Coming) -> None:
+    def _leave(self, *turns: _Upcoming) -> None:
         """Ranks may get here at different times, so this only waits. The next forward pass tidies up."""
-        self._feeder.forget()
+        self._prefetcher.forget()
         for turn in turns:
-            if self._ranks is not None and turn.round is not None:
-                ahead = ahead_of(self._ranks)
-                ahead.abandoned |= turn.round in ahead.coming
+            if self._group is not None and turn.round is not None:
+                ahead = prefetched_rounds(self._group)
+                ahead.abandoned |= turn.round in ahead.upcoming
                 with suppress(RuntimeError):  # a rank has died, which was raised already or will be
                     turn.round.join()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..torch_internals import is_plain, tree_map
-from ..walk import tensors_in
+from ..utils.traverse import tensors_in
 
 
 class Copier:

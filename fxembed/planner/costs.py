@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..sharding.placement import Kind, Placement
+from ..tables.placement import Kind, Placement
 
 HOST_SECONDS = 30e-6  # on every rank, for each pair of a lookup and a holder
 COLLECTIVES = 4  # sizes, ids, rows and gradients

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from ..terminal import grid, grouped
-from ..words import in_bytes, in_shape, named, printable
+from ..utils.format import in_bytes, in_shape, named, printable
+from ..utils.terminal import grid, grouped
 
 _TABLE_ROWS, _RANK_ROWS, _WIDTH = 30, 8, 120
 _LONG_STEM = 20  # characters that all paths start with; more are printed only once
@@ -23,7 +23,7 @@ _TABLE_TITLES = (
     "why",
 )  # the last three are predicted
 _RANK_TITLES = ("rank", "memory", "load, ms", "sends", "all-reduces")
-Entry = dict[str, Any]
+Fields = dict[str, Any]
 
 
 def render(data: dict[str, Any]) -> str:
@@ -53,7 +53,7 @@ def render(data: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _group_tables(tables: dict[str, Entry]) -> list[list[str]]:
+def _group_tables(tables: dict[str, Fields]) -> list[list[str]]:
     """By shape, or by the order of magnitude of their size."""
     groups = grouped(
         tables,
@@ -66,7 +66,7 @@ def _group_tables(tables: dict[str, Entry]) -> list[list[str]]:
     return sorted(groups, key=lambda paths: -max(math.prod(tables[path]["shape"]) for path in paths))
 
 
-def _table_row(paths: list[str], tables: dict[str, Entry]) -> list[str]:
+def _table_row(paths: list[str], tables: dict[str, Fields]) -> list[str]:
     group = [tables[path] for path in paths]
     shapes = {tuple(table["shape"]) for table in group}
     shape = in_shape(*shapes) if len(shapes) == 1 else "up to " + in_shape(max(shapes, key=math.prod))
@@ -78,12 +78,12 @@ def _table_row(paths: list[str], tables: dict[str, Entry]) -> list[str]:
     return row
 
 
-def _group_ranks(ranks: list[Entry]) -> list[range]:
+def _group_ranks(ranks: list[Fields]) -> list[range]:
     size = math.ceil(len(ranks) / _RANK_ROWS)
     return [range(len(ranks))[start : start + size] for start in range(0, len(ranks), size)]
 
 
-def _rank_row(members: range, ranks: list[Entry]) -> list[str]:
+def _rank_row(members: range, ranks: list[Fields]) -> list[str]:
     row = [_ranks(members)]
     for key, show in (
         ("memory", in_bytes),

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_internals
-from ..tables import TableModule
+from ..compiler.dry_run import captured_afresh, preserve_state
+from ..tables.discovery import TableSpec
+from ..tables.table import TableModule
 from ..torch_internals import is_plain, tree_leaves, tree_map_only
-from ..undo import captured_afresh, unchanged
-from .inventory import Table
 
 _LARGEST_STAND_IN = 2**24  # values; a larger tensor without data stays on `meta`
 _ATTRIBUTES = (
@@ -52,7 +52,7 @@ def expected_distinct(draws: int, rows: int) -> int:
 
 
 def measure(
-    model: nn.Module, tables: Mapping[str, Table], example: tuple[Any, ...]
+    model: nn.Module, tables: Mapping[str, TableSpec], example: tuple[Any, ...]
 ) -> tuple[dict[str, Counter[str]], set[str]]:
     """The traffic of each table that is looked up, and the names of those whose weight is read."""
     if not isinstance(example, tuple):
@@ -61,7 +61,7 @@ def measure(
             "For one argument, write example=(batch,)."
         )
     watcher = _Watcher(model, tables, [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)])
-    with unchanged(model, example, {}), captured_afresh(model, None), _eagerly(), torch.no_grad():
+    with preserve_state(model, example, {}), captured_afresh(model, None), _eagerly(), torch.no_grad():
         for name, table in tables.items():
             for module in () if table.refusal else table.modules.values():
                 vars(module)["forward"] = functools.partial(watcher.look_up, name, module)
@@ -78,7 +78,7 @@ def measure(
 class _Watcher(TorchFunctionMode):
     """Notes who reads a table, and gives operators zeros in place of tables and `meta` tensors."""
 
-    def __init__(self, model: nn.Module, tables: Mapping[str, Table], inputs: list[Tensor]) -> None:
+    def __init__(self, model: nn.Module, tables: Mapping[str, TableSpec], inputs: list[Tensor]) -> None:
         super().__init__()
         self.traffic: dict[str, Counter[str]] = {}
         self.read: set[str] = set()

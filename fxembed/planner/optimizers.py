@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from ..words import near
+from ..utils.format import near
 
 
 class State(NamedTuple):

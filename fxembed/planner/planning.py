@@ -12,16 +12,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..sharding.placement import Kind
+from ..tables.discovery import Pruning, TableSpec, find_tables, require_shardable, resolve_overrides
+from ..tables.placement import Kind
 from ..torch_internals import is_distributed, unwrap
-from ..words import in_bytes
+from ..utils.format import in_bytes
 from . import hardware
 from .costs import Cluster, Costs, Demand, id_bytes
-from .inventory import Pruning, Table, find_tables, require_shardable, resolve_overrides
 from .measure import expected_distinct, measure, traffic
 from .optimizers import State, state_of
 from .plans import Plan
-from .search import Outcome, search
+from .search import Candidate, search
 from .storage import Basis, check_exchange_dtype, check_world_size
 
 
@@ -119,7 +119,7 @@ def _require_positive(kind: Any, **options: Any) -> None:
             raise ValueError(f"{name}= takes a positive {noun}, but got {value!r}.")
 
 
-def _assumed(table: Table, batch_size: int) -> Counter[str]:
+def _assumed(table: TableSpec, batch_size: int) -> Counter[str]:
     """One id a sample, for each module."""
     counts: Counter[str] = Counter()
     for module in table.modules.values():
@@ -129,7 +129,7 @@ def _assumed(table: Table, batch_size: int) -> Counter[str]:
     return counts
 
 
-def _demand(table: Table, state: State, device: torch.device, counts: Counter[str]) -> Demand:
+def _demand(table: TableSpec, state: State, device: torch.device, counts: Counter[str]) -> Demand:
     size, trained = table.weight.element_size(), table.weight.requires_grad
     state_size = trained * (max(size, 4) if state.float32 else size)
     per_value, per_row = state.per_value * state_size, state.per_row * state_size
@@ -141,7 +141,7 @@ def _demand(table: Table, state: State, device: torch.device, counts: Counter[st
     return Demand(size, trained, fused, per_value, per_row, map_bytes, swept=swept, **counts)
 
 
-def _dense_memory(model: nn.Module, tables: Mapping[str, Table], state: State) -> int:
+def _dense_memory(model: nn.Module, tables: Mapping[str, TableSpec], state: State) -> int:
     """The other parameters, each with its gradient, DDP's bucket and its state; and the buffers."""
     weights = {id(table.weight) for table in tables.values()}
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
@@ -152,7 +152,7 @@ def _dense_memory(model: nn.Module, tables: Mapping[str, Table], state: State) -
 
 
 def _shortfall(
-    outcome: Outcome,
+    outcome: Candidate,
     costs: Mapping[str, Costs],
     fixed: Mapping[str, tuple[Kind, str]],
     cluster: Cluster,

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..sharding.placement import Placement
+from ..tables.discovery import Pruning, find_tables, names_by_path, require_shardable
+from ..tables.placement import Placement
 from ..torch_internals import unwrap
-from ..words import in_shape, near, some
+from ..utils.format import in_shape, near, some
 from . import storage
 from .costs import Costs, Ledger, id_bytes
 from .display import render
-from .inventory import Pruning, find_tables, names_by_path, require_shardable
 
 
 @dataclass(frozen=True, repr=False)

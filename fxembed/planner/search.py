@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sharding.placement import Kind, Placement
+from ..tables.placement import Kind, Placement
 from .costs import Cluster, Costs, Ledger
 
 SMALL = 2**18  # bytes of weights, up to which a predicted saving is within the model's error
@@ -18,34 +18,36 @@ FINEST = 16  # or one part in so many of the largest table
 _SPLITS: tuple[Kind, ...] = ("row_wise", "column_wise")
 
 
-class Choice(NamedTuple):
+class Sharding(NamedTuple):
     kind: Kind
     parts: int
     reason: str
     fixed: bool = False
 
 
-class Outcome(NamedTuple):
+class Candidate(NamedTuple):
     placements: dict[str, Placement]
     reasons: dict[str, str]
     memory: int  # of the fullest rank
     seconds: float  # of the slowest
 
 
-def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], cluster: Cluster) -> Outcome:
+def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], cluster: Cluster) -> Candidate:
     """The fastest balanced outcome found. If none fits, the one that needs least memory."""
     world_size = cluster.world_size
     given = {
-        name: Choice(kind, min(world_size, tables[name].length(kind)) if kind in _SPLITS else 1, reason, True)
+        name: Sharding(
+            kind, min(world_size, tables[name].length(kind)) if kind in _SPLITS else 1, reason, True
+        )
         for name, (kind, reason) in fixed.items()
     }
     free = {name: costs for name, costs in tables.items() if name not in fixed}
     if world_size == 1:
-        alone = dict.fromkeys(free, Choice("replicated", 1, "there is one rank"))
+        alone = dict.fromkeys(free, Sharding("replicated", 1, "there is one rank"))
         return _pack(tables, given | alone, cluster, cluster.memory)
 
     choices = given | _choose(free, cluster)
-    short = Choice("table_wise", 1, "no room to replicate")
+    short = Sharding("table_wise", 1, "no room to replicate")
     needed = sum(_mean_memory(tables[name], choice, BALANCE) for name, choice in choices.items())
     needed += sum(costs.demand.map_bytes for costs in tables.values())
     for name in sorted(free, key=lambda name: -free[name].replicated_memory):
@@ -55,7 +57,7 @@ def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], c
     outcomes = [_pack(tables, choices, cluster, min(cluster.memory, _balanced_limit(tables, choices)))]
 
     if any(choices[name].kind != "replicated" for name in free):
-        spare = Choice("replicated", 1, "no gain after latency")
+        spare = Sharding("replicated", 1, "no gain after latency")
         spared = {name: spare for name in free if choices[name].kind != "replicated"}
         outcomes.append(_pack(tables, choices | spared, cluster, cluster.memory))
     if fitting := [outcome for outcome in outcomes if outcome.memory <= cluster.memory]:
@@ -68,7 +70,7 @@ def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], c
     return min(tight, key=lambda outcome: (max(outcome.memory, cluster.memory), outcome.seconds))
 
 
-def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
+def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Sharding]:
     """By time alone. A part costs its share of the mean load, and all that it stands out above that mean."""
     world_size = cluster.world_size
     whole = {name: costs.load(*costs.shape) / world_size for name, costs in tables.items()}
@@ -79,9 +81,9 @@ def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
     choices = {}
     for name, costs in tables.items():
         if math.prod(costs.shape) * costs.demand.value_bytes <= SMALL:
-            choices[name] = Choice("replicated", 1, "too small to gain")
+            choices[name] = Sharding("replicated", 1, "too small to gain")
             continue
-        best, choices[name] = costs.replicated_seconds, Choice("replicated", 1, "cheaper than sharding")
+        best, choices[name] = costs.replicated_seconds, Sharding("replicated", 1, "cheaper than sharding")
         for kind in _SPLITS:
             parts = counts[counts <= costs.length(kind)]
             load = costs.load(*costs.part(kind, np.ceil(costs.length(kind) / parts)))
@@ -89,21 +91,21 @@ def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Choice]:
             if seconds.min() < best:
                 best, count = seconds.min(), int(parts[seconds.argmin()])
                 choices[name] = (
-                    Choice(kind, count, "split to spread its load")
+                    Sharding(kind, count, "split to spread its load")
                     if count > 1
-                    else Choice("table_wise", 1, "cheaper than replicating")
+                    else Sharding("table_wise", 1, "cheaper than replicating")
                 )
     return choices
 
 
-def _mean_memory(costs: Costs, choice: Choice, factor: float = 1) -> float:
+def _mean_memory(costs: Costs, choice: Sharding, factor: float = 1) -> float:
     if choice.kind == "replicated":
         return costs.replicated_memory
     part = costs.part(choice.kind, costs.length(choice.kind) / choice.parts)
     return factor * choice.parts * costs.memory(*part) / costs.cluster.world_size
 
 
-def _balanced_limit(tables: Mapping[str, Costs], choices: Mapping[str, Choice]) -> float:
+def _balanced_limit(tables: Mapping[str, Costs], choices: Mapping[str, Sharding]) -> float:
     replicated = mean = finest = 0.0
     for name, choice in choices.items():
         costs = tables[name]
@@ -117,8 +119,8 @@ def _balanced_limit(tables: Mapping[str, Costs], choices: Mapping[str, Choice]) 
 
 
 def _pack(
-    tables: Mapping[str, Costs], choices: Mapping[str, Choice], cluster: Cluster, limit: float
-) -> Outcome:
+    tables: Mapping[str, Costs], choices: Mapping[str, Sharding], cluster: Cluster, limit: float
+) -> Candidate:
     """Largest first, give each table to the least loaded ranks that stay under the limit, or split it."""
     ledger = Ledger(cluster, (costs.demand for costs in tables.values()))
     placements, reasons = {}, {name: choice.reason for name, choice in choices.items()}
@@ -143,14 +145,14 @@ def _pack(
         placements[name] = placement
         ledger.add(costs, placement)
     in_order = {name: placements[name] for name in tables}
-    return Outcome(in_order, reasons, int(ledger.memory.max()), ledger.seconds.max())
+    return Candidate(in_order, reasons, int(ledger.memory.max()), ledger.seconds.max())
 
 
 def even_cuts(length: int, parts: int) -> tuple[int, ...]:
     return tuple(length * i // parts for i in range(parts + 1))
 
 
-def _evenly(costs: Costs, choice: Choice, ledger: Ledger, limit: float) -> Placement | None:
+def _evenly(costs: Costs, choice: Sharding, ledger: Ledger, limit: float) -> Placement | None:
     kind, parts, length = choice.kind, choice.parts, costs.length(choice.kind)
     over = np.maximum(ledger.memory + costs.memory(*costs.part(kind, -(-length // parts))) - limit, 0)
     ranks = np.lexsort((ledger.memory, ledger.seconds, over))[:parts]

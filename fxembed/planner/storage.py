@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from ..sharding.placement import KINDS, Placement
-from ..words import near
+from ..tables.placement import KINDS, Placement
+from ..utils.format import near
 from .costs import Cluster, Demand
 from .search import even_cuts
 

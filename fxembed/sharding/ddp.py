@@ -13,11 +13,11 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_internals
-from ..pruning.pruner import Pruner
-from .table import Table
-from .tensor import Sharded
+from ..stores.pruned.pruner import Pruner
+from ..tables.store import Store
+from ..tables.weight import TableWeight
 
-_wrappers: weakref.WeakKeyDictionary[nn.Module, set[Table]] = weakref.WeakKeyDictionary()
+_wrappers: weakref.WeakKeyDictionary[nn.Module, set[Store]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -26,10 +26,10 @@ def watch_for_ddp() -> None:
     register_module_module_registration_hook(_on_submodule)
 
 
-def retire_wrappers(table: Table) -> None:
+def retire_wrappers(table: Store) -> None:
     """The table is to be whole again, so a wrapper that ignores it would let its copies drift apart."""
     for wrapper, tables in list(_wrappers.items()):
-        if table in tables and table.ranks.size > 1:
+        if table in tables and table.group.size > 1:
             del _wrappers[wrapper]
             wrapper.register_forward_pre_hook(_refuse_training)
 
@@ -45,12 +45,12 @@ def _refuse_training(wrapper: nn.Module, args: Any) -> None:
 def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or module is None:
         return
-    found = {n: p for n, p in module.named_parameters(remove_duplicate=False) if isinstance(p, Sharded)}
+    found = {n: p for n, p in module.named_parameters(remove_duplicate=False) if isinstance(p, TableWeight)}
     members = dist.get_process_group_ranks(parent.process_group)
     for table in (weight.table for weight in found.values()):
-        if members != table.ranks.members and len(members) + table.ranks.size > 2:
+        if members != table.group.members and len(members) + table.group.size > 2:
             raise ValueError(
-                f"Table {table.name!r} was transformed for ranks {table.ranks.members}, but "
+                f"Table {table.name!r} was transformed for ranks {table.group.members}, but "
                 f"DistributedDataParallel spans {members}. Call `transform` after `init_process_group`, and "
                 "give both the same `process_group`."
             )

@@ -10,34 +10,33 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..call import Lookup, Output
 from ..kernels.interface import Pooling
-from ..lookup import TableBatchedLookup
-from ..pruning import lookup as pruned
-from .checking import CheckIds
-from .forward import Forward, forward_pass, open_forward
-from .rounds import Round
-from .routing import Request
-from .tensor import Sharded, ShardedReadError
+from ..ops.lookup import CheckIds, TableBatchedLookup
+from ..ops.spec import Lookup, Output
+from ..stores.pruned import lookup as pruned
+from ..tables.weight import ShardedReadError, TableWeight
+from .exchange import ExchangeRound
+from .input_dist import InputDist
+from .schedule import ForwardPass, forward_pass, open_forward
 
 
 class RouteIds(CheckIds):
     """Also splits the ids by rank."""
 
-    def forward(self, tables: Sequence[Tensor], *given: Any) -> Request:
+    def forward(self, tables: Sequence[Tensor], *given: Any) -> InputDist:
         with torch_internals.profiled("fxembed::route_ids"):
-            return Request(super().forward(tables, *given), self.call.lookups)
+            return InputDist(super().forward(tables, *given), self.call.lookups)
 
 
 class Exchange(NamedTuple):
-    forward: Forward
-    round: Round
+    forward: ForwardPass
+    round: ExchangeRound
 
 
-def send_ids(request: Request, last: bool) -> Exchange:
+def send_ids(request: InputDist, last: bool) -> Exchange:
     """`last`: no later lookup follows in this forward pass."""
-    forward = open_forward(request.ranks)
-    alone, forward = forward is None, forward or Forward(request.ranks)  # as when a checkpoint recomputes
+    forward = open_forward(request.group)
+    alone, forward = forward is None, forward or ForwardPass(request.group)  # as when a checkpoint recomputes
     return Exchange(forward, forward.start(request, last or alone))
 
 
@@ -67,7 +66,7 @@ def wait_rows(exchange: Exchange, tables: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def look_up_alone(
-    lookup: Sequence[Any], weight: Sharded, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    lookup: Sequence[Any], weight: TableWeight, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
 ) -> Tensor:
     """All the steps for one `Lookup`."""
     table, lookup = weight.table, Lookup(0, Pooling(lookup[1]), *lookup[2:])
@@ -86,8 +85,8 @@ def look_up_alone(
         return pruned.look_up_rows(
             pruned.map_ids(table.calls[lookup]([weight], [ids], [offsets], [weights]))
         )[0]
-    alone = open_forward(table.ranks) is None
-    with forward_pass(table.ranks) if alone else nullcontext():
+    alone = open_forward(table.group) is None
+    with forward_pass(table.group) if alone else nullcontext():
         request = table.calls[lookup]([weight], [ids], [offsets], [weights])
         return wait_rows(send_ids(request, alone), [weight])[0]
 

@@ -12,8 +12,8 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fxembed.kernels import UnsupportedError
-from fxembed.kernels.regroup import Job, Plan, choose
-from fxembed.regrouping import Regroup
+from fxembed.kernels.regroup import RegroupJob, RegroupPlan, choose
+from fxembed.ops.regroup import Regroup
 
 F32, BF16 = torch.float32, torch.bfloat16
 GPU = torch.cuda.is_available()
@@ -44,7 +44,7 @@ def case(kernel, rows, source=F32, dtype=F32, spans=SPANS):
     """A node, its inputs, and a function that does the same by indexing."""
     device = "cuda" if kernel == "triton" and GPU else "cpu"
     columns = [np.concatenate([np.arange(*span) for span in group]) for group in spans]
-    plan, reach = Plan.of(WIDTHS, columns), [range(len(WIDTHS))] * len(spans)
+    plan, reach = RegroupPlan.of(WIDTHS, columns), [range(len(WIDTHS))] * len(spans)
     node = Regroup(plan, [(1, len(c)) for c in columns], dtype, reach, kernel=kernel)
     inputs = [torch.randn(rows, width, device=device).to(source).requires_grad_() for width in WIDTHS]
 
@@ -119,7 +119,9 @@ def test_a_tensor_subclass_is_not_read_by_address():
 
 def test_the_choice():
     def job(rows, dtype):
-        return Job(Plan.of([32], [np.r_[16:32, 0:16]]), [(rows, 32)], torch.device("cpu"), dtype, dtype)
+        return RegroupJob(
+            RegroupPlan.of([32], [np.r_[16:32, 0:16]]), [(rows, 32)], torch.device("cpu"), dtype, dtype
+        )
 
     assert choose("auto", job(1, F32))[0] == "cpu"
     small, large = (choose("auto", job(rows, torch.float64)) for rows in (1, 4096))
@@ -127,7 +129,7 @@ def test_the_choice():
     with pytest.raises(UnsupportedError, match="'cpu' regroup kernel needs float32"):
         choose("cpu", job(1, torch.float64))
     with pytest.raises(ValueError, match="from 0 to 31"):
-        Plan.of([32], [np.arange(33)])
+        RegroupPlan.of([32], [np.arange(33)])
 
 
 def test_the_triton_kernel_compiles_to_wide_accesses():
@@ -164,8 +166,10 @@ def compile_for_sm_90():
 
     triton.JITFunction.run = compile_only
     for width, dtype in ((128, F32), (10, BF16)):
-        plan = Plan.of([2 * width], [np.roll(np.arange(2 * width), width)])
-        prepare(Job(plan, [(4, 2 * width)], torch.device("cpu"), F32, dtype))([torch.zeros(4, 2 * width)])
+        plan = RegroupPlan.of([2 * width], [np.roll(np.arange(2 * width), width)])
+        prepare(RegroupJob(plan, [(4, 2 * width)], torch.device("cpu"), F32, dtype))(
+            [torch.zeros(4, 2 * width)]
+        )
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ import importlib
 from typing import Any
 
 from .. import UnsupportedError
-from .plan import Job, Plan, Run
+from .plan import RegroupJob, RegroupPlan, Run
 
-__all__ = ["NAMES", "Job", "Plan", "Run", "choose", "load"]
+__all__ = ["NAMES", "RegroupJob", "RegroupPlan", "Run", "choose", "load"]
 
 NAMES = ("auto", "index_select", "split_cat", "cpu", "triton")
 _SEGMENT_COPY = {"cpu": "cpu", "cuda": "triton"}
@@ -24,7 +24,7 @@ def load(name: str) -> Any:
     return importlib.import_module(f".{name}", __name__)
 
 
-def choose(kernel: str, job: Job) -> tuple[str, str]:
+def choose(kernel: str, job: RegroupJob) -> tuple[str, str]:
     """A kernel's name, and why. One asked for by name is returned or raises."""
     if kernel != "auto":
         if refusal := _why_unsupported(kernel, job):
@@ -41,7 +41,7 @@ def choose(kernel: str, job: Job) -> tuple[str, str]:
     return "split_cat", f"the pieces are large, and {why}"
 
 
-def _why_unsupported(name: str, job: Job) -> str | None:
+def _why_unsupported(name: str, job: RegroupJob) -> str | None:
     try:
         return load(name).why_unsupported(job)
     except Exception as error:  # a library built for another torch fails in all sorts of ways

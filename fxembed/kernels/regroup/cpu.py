@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import buffers
 from ..cpu.runtime import EXTRA, ITEMS, address, jit, kernel, launch, share, tasks
 from ..cpu.simd import ELEMENT, advance, lanes_of, load, pointer, prefetch, store, zeros
-from .plan import Job, Run, addressable
+from .plan import RegroupJob, Run, addressable
 
 _BLOCK = 4  # rows, at most
 _SERIAL = 1 << 17  # elements; below this, `launch` costs more than a second thread saves
@@ -28,13 +28,13 @@ _FIELDS = len(_ONE_TASK)
 _SIZE = np.dtype([("rows", np.int64), ("width", np.int64)])
 
 
-def why_unsupported(job: Job) -> str | None:
+def why_unsupported(job: RegroupJob) -> str | None:
     if job.device.type != "cpu":
         return f"needs tensors on the CPU, but these are on {job.device}"
     return None if {job.source_dtype, job.dtype} <= ELEMENT.keys() else "needs float32, bfloat16 or float16"
 
 
-def prepare(job: Job) -> Run:
+def prepare(job: RegroupJob) -> Run:
     plan, rows, dtype, device = job.plan, job.rows, job.dtype, job.device
     compiled = regroup(ELEMENT[job.source_dtype], ELEMENT[dtype])
     call, serial = compiled.call, job.elements < _SERIAL or torch.get_num_threads() == 1

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ..interface import starts
-from .plan import Job, Plan, Run
+from .plan import RegroupJob, RegroupPlan, Run
 from .split_cat import shaped
 
 
-def why_unsupported(job: Job) -> str | None:
+def why_unsupported(job: RegroupJob) -> str | None:
     return None
 
 
-def prepare(job: Job) -> Run:
+def prepare(job: RegroupJob) -> Run:
     plan, rows, wide = job.plan, job.rows, torch.promote_types(job.source_dtype, job.dtype)
     if (key := ("index_select", job.device)) not in plan.cache:
         with torch.inference_mode(False):
@@ -41,7 +41,7 @@ def prepare(job: Job) -> Run:
     return run
 
 
-def _columns(plan: Plan) -> list[np.ndarray]:
+def _columns(plan: RegroupPlan) -> list[np.ndarray]:
     """For each target, `[terms, columns]`. A missing term reads a column of zeros after the sources."""
     count = len(plan.sources)
     firsts = starts(plan.widths[:count])

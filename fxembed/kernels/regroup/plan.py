@@ -1,4 +1,4 @@
-"""Which columns go where. The backward of a regroup is another `Plan`, so one kernel serves both ways."""
+"""Which columns go where. The backward of a regroup is another plan, so one kernel serves both ways."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class RegroupPlan:
     """Sources and targets are matrices with the same rows, cut into pieces that are numbered throughout."""
 
     sources: Sequence[Sequence[int]]  # the widths of each one's pieces
@@ -28,7 +28,7 @@ class Plan:
     cache: dict[Any, Any] = field(default_factory=dict)  # for what kernels derive from the above
 
     @classmethod
-    def of(cls, widths: Sequence[int], columns: Sequence[np.ndarray]) -> Plan:
+    def of(cls, widths: Sequence[int], columns: Sequence[np.ndarray]) -> RegroupPlan:
         """From each target's columns, which are counted through sources of these widths, side by side."""
         edges = starts(widths)
         if not all(widths) or not all(len(c) and c.min() >= 0 and c.max() < edges[-1] for c in columns):
@@ -43,13 +43,13 @@ class Plan:
             [(piece,) for chosen in pieces for piece in chosen.tolist()],
         )
 
-    def backward(self, given: Sequence[int], wanted: Sequence[int]) -> Plan:
+    def backward(self, given: Sequence[int], wanted: Sequence[int]) -> RegroupPlan:
         """From the gradients of the `given` targets to those of the `wanted` sources."""
         uses: list[list[int]] = [[] for source in self.sources for _ in source]
         for number, piece in enumerate(_pieces(self.targets, given)):
             for term in self.terms[piece]:
                 uses[term].append(number)
-        return Plan(
+        return RegroupPlan(
             [self.targets[at] for at in given],
             [self.sources[at] for at in wanted],
             [uses[piece] for piece in _pieces(self.sources, wanted)],
@@ -75,10 +75,10 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Job:
+class RegroupJob:
     """A plan at one batch size. A kernel's `prepare` turns it into a function from sources to targets."""
 
-    plan: Plan
+    plan: RegroupPlan
     shapes: Sequence[Sequence[int]]  # of the targets, which are fresh and contiguous
     device: torch.device
     source_dtype: torch.dtype
@@ -104,3 +104,6 @@ def addressable(source: Tensor, rows: int, width: int) -> Tensor:
 def _pieces(matrices: Sequence[Sequence[int]], chosen: Sequence[int]) -> list[int]:
     firsts = starts([len(pieces) for pieces in matrices]).tolist()
     return [piece for at in chosen for piece in range(firsts[at], firsts[at + 1])]
+
+
+Plan = RegroupPlan  # as the pickles of earlier releases name it

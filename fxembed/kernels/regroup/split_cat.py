@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ...torch_internals import unsafe_view
-from .plan import Job, Run
+from .plan import RegroupJob, Run
 
 
-def why_unsupported(job: Job) -> str | None:
+def why_unsupported(job: RegroupJob) -> str | None:
     return None
 
 
-def prepare(job: Job) -> Run:
+def prepare(job: RegroupJob) -> Run:
     plan, rows, wide = job.plan, job.rows, torch.promote_types(job.source_dtype, job.dtype)
     terms = iter(plan.terms)
     recipes = [list(zip(widths, itertools.islice(terms, len(widths)))) for widths in plan.targets]
@@ -42,7 +42,7 @@ def prepare(job: Job) -> Run:
     return run
 
 
-def shaped(matrix: Tensor, shape: Sequence[int], job: Job) -> Tensor:
+def shaped(matrix: Tensor, shape: Sequence[int], job: RegroupJob) -> Tensor:
     """A target from its matrix. It must be no view, or autograd would refuse writes to it."""
     if matrix.dtype != job.dtype:
         matrix = matrix.to(job.dtype)

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from ..triton import BACKEND, launch
 from ..triton.primitives import load_float, locate, row_pointers, store_float, within
-from .plan import Job, Plan, Run, addressable
+from .plan import RegroupJob, RegroupPlan, Run, addressable
 
 _WIDEST = 256  # columns to a program
 _TILING = launch.Tiling(warps=4, elements=16)
 
 
-def why_unsupported(job: Job) -> str | None:
+def why_unsupported(job: RegroupJob) -> str | None:
     reason = BACKEND.why_unsupported(job.device, job.source_dtype) or BACKEND.why_unsupported(
         job.device, job.dtype
     )
     return reason and reason.replace("tables", "tensors")
 
 
-def prepare(job: Job) -> Run:
+def prepare(job: RegroupJob) -> Run:
     plan, rows, segments = job.plan, job.rows, _narrow_segments(job.plan)
     narrowest = min(job.source_dtype, job.dtype, key=lambda dtype: dtype.itemsize)
     itemsizes = np.array([job.dtype.itemsize] + [job.source_dtype.itemsize] * (segments.shape[1] // 2 - 2))
@@ -50,7 +50,7 @@ def prepare(job: Job) -> Run:
     return run
 
 
-def _narrow_segments(plan: Plan) -> np.ndarray:
+def _narrow_segments(plan: RegroupPlan) -> np.ndarray:
     """The plan's segments, with the wide ones cut up."""
     if "triton" not in plan.cache:
         counts = -(-plan.segments[:, 0] // _WIDEST)

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from ...kernels import regroup as kernels
-from ...regrouping import Outcome
+from ...ops.regroup import RegroupOutcome
 from ...torch_internals import size_hint
 from ..context import context_of
 from ..nodes import example, hand_over, name_of
@@ -105,8 +105,8 @@ class _Rewriter:
         pieces = len(as_node.plan(chains, group, [[source] for source in sources]).terms)
         widths = tuple(len(chain.columns) for chain in group)
         layout = in_lookup.lay_out(chains, group, set(spent))
-        if isinstance(layout, in_lookup.Layout):
-            note(Outcome(widths, pieces, "lookup"))
+        if isinstance(layout, in_lookup.OutputLayout):
+            note(RegroupOutcome(widths, pieces, "lookup"))
             return in_lookup.write_layout(self.gm, group, layout)
 
         others = dict.fromkeys(sources).keys() - spent
@@ -118,9 +118,9 @@ class _Rewriter:
             if saved < (_FEWEST_SAVED_IF_LARGE if large else _FEWEST_SAVED):
                 return None
             if self.context.inductor and not _feeds_on_lookups(chains, sources, group[0].root):
-                note(Outcome(widths, pieces, None, "it is left to Inductor"))
+                note(RegroupOutcome(widths, pieces, None, "it is left to Inductor"))
                 return None
-        outcome = note(Outcome(widths, pieces, "node", layout))
+        outcome = note(RegroupOutcome(widths, pieces, "node", layout))
         return as_node.insert(self.gm, chains, group, inputs, set(spent), self.kernel, outcome)
 
 

@@ -19,8 +19,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from ...kernels.interface import TABLE_DTYPES
-from ...lookup import TableBatchedLookup
-from ...regrouping import permuted_columns
+from ...ops.lookup import TableBatchedLookup
+from ...ops.regroup import permuted_columns
 from ...torch_internals import is_fake, tree_leaves
 from ..effects import Effects
 from ..nodes import (

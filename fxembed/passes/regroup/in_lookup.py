@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import fx
 
-from ...call import Axis, Output
-from ...regrouping import tie
+from ...ops.regroup import tie
+from ...ops.spec import Axis, Output
 from ...torch_internals import size_hint
 from ..nodes import example, results_of
 from ..outputs import add_output, lookup_behind, repeat_lookups
@@ -22,7 +22,7 @@ _COPIES_PER_ID = 4
 _UNKNOWN_BAG = 4  # ids, where only the data tells
 
 
-class Layout(NamedTuple):
+class OutputLayout(NamedTuple):
     """What a call must write for a regroup to disappear."""
 
     outputs: list[list[fx.Node]]  # the lookups in each root, then in outputs that nothing reads
@@ -36,7 +36,7 @@ def call_of(chains: Chains, source: fx.Node, lead: int) -> Any:
     return None if chains.is_watched(source) or chains.is_written(source, source) else source.args[0]
 
 
-def lay_out(chains: Chains, group: Sequence[Chain], spent: Collection[fx.Node]) -> Layout | str:
+def lay_out(chains: Chains, group: Sequence[Chain], spent: Collection[fx.Node]) -> OutputLayout | str:
     """The layout, or why there is none. `spent` are the sources that only these chains use."""
     lead, root = group[0].lead, group[0].root
     sources = sources_of(group)
@@ -49,14 +49,16 @@ def lay_out(chains: Chains, group: Sequence[Chain], spent: Collection[fx.Node]) 
         return "it casts"
     outputs, starting = [], {chains.span(source, lead).start: source for source in sources}
     for chain in group:
-        held = [starting[column] for column in chain.columns[np.isin(chain.columns, list(starting))].tolist()]
-        if not np.array_equal(chain.columns, [c for source in held for c in chains.span(source, lead)]):
+        members = [
+            starting[column] for column in chain.columns[np.isin(chain.columns, list(starting))].tolist()
+        ]
+        if not np.array_equal(chain.columns, [c for source in members for c in chains.span(source, lead)]):
             return "it cuts through a lookup's rows"
-        if example(chain.root).requires_grad != any(example(source).requires_grad for source in held):
+        if example(chain.root).requires_grad != any(example(source).requires_grad for source in members):
             return "a group has frozen tables alone"
-        outputs.append(held)
+        outputs.append(members)
 
-    uses = Counter(source for held in outputs for source in held)
+    uses = Counter(source for members in outputs for source in members)
     again = sum((count - (s in spent)) * _work(chains, s, lead) for s, count in uses.items())
     if again * _COPIES_PER_ID > sum(len(chain.columns) for chain in group):
         return "copying the features that are used more than once is cheaper than looking them up again"
@@ -64,24 +66,29 @@ def lay_out(chains: Chains, group: Sequence[Chain], spent: Collection[fx.Node]) 
     reach = [set(chain.sources) for chain in group]
     unused = [source for source in sources if source not in uses]
     outputs += by_reach(group, unused)
-    reach += [set(held) for held in outputs[len(reach) :]]
+    reach += [set(members) for members in outputs[len(reach) :]]
     # Only Dynamo has a graph of its own for inference.
     if "example_value" in root.meta and not any(example(chain.root).requires_grad for chain in group):
-        return Layout(outputs, [set(held) for held in outputs])
-    if any(reached != {s for held in outputs if reached.issuperset(held) for s in held} for reached in reach):
+        return OutputLayout(outputs, [set(members) for members in outputs])
+    if any(
+        reached != {s for members in outputs if reached.issuperset(members) for s in members}
+        for reached in reach
+    ):
         return "its groups draw on different joins, whose tables get their gradients together"
-    return Layout(outputs, reach)
+    return OutputLayout(outputs, reach)
 
 
-def write_layout(gm: fx.GraphModule, group: Sequence[Chain], layout: Layout) -> list[fx.Node]:
+def write_layout(gm: fx.GraphModule, group: Sequence[Chain], layout: OutputLayout) -> list[fx.Node]:
     """Add the layout to its call, and return what stands for each root."""
     lead, (outputs, reach) = group[0].lead, layout
     shapes = [row_shape(chain.root, lead) for chain in group]
-    results = [side_by_side(held, lead, shape) for held, shape in zip(outputs, shapes)]
-    results += [side_by_side(held, lead) for held in outputs[len(group) :]]
-    if all(reached == set(held) for held, reached in zip(outputs, reach)):
+    results = [side_by_side(members, lead, shape) for members, shape in zip(outputs, shapes)]
+    results += [side_by_side(members, lead) for members in outputs[len(group) :]]
+    if all(reached == set(members) for members, reached in zip(outputs, reach)):
         return results[: len(group)]
-    bit = {source: 1 << at for at, source in enumerate(dict.fromkeys(s for held in outputs for s in held))}
+    bit = {
+        source: 1 << at for at, source in enumerate(dict.fromkeys(s for members in outputs for s in members))
+    }
     holds, reached = ([sum(bit[s] for s in set(sources)) for sources in sets] for sets in layout)
     with gm.graph.inserting_before(results[0].next):  # each later one went in before it
         return results_of(gm.graph.call_function(tie, (results, holds, reached)), len(group))

@@ -1,0 +1,1 @@
+"""`transform` and `restore`, which put the other packages to work on a model."""

@@ -1,0 +1,127 @@
+"""Giving values to a model that was built on the `meta` device, without ever holding a whole large table.
+
+A table is filled in chunks of rows. Each has a seed of its own, so the values do not depend on the plan.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compiler.torchrec import is_collection
+from ..tables.init import Init, seeded
+from ..tables.placement import Block
+from ..tables.table import TableModule, own_weight, table_modules
+from ..torch_internals import attributes_of, become, reset_method, version
+
+_CHUNK = 1 << 18  # values. Changing it changes what a seed gives
+
+
+def replace(tensor: Tensor, value: Tensor) -> None:
+    """Give a parameter or buffer other contents, so that optimizers and lists that hold it stay right."""
+    new = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+    for name, attribute in attributes_of(tensor).items():
+        if name not in ("local", "table", "is_gradient"):
+            setattr(new, name, attribute)
+    become(tensor, new)
+
+
+class MetaInitializer:
+    def __init__(self, model: nn.Module, init: Init | None, seed: int, device: torch.device) -> None:
+        self._model, self._init, self._seed, self._device = model, init, seed, device
+        self._defaults: dict[nn.Module, Any] = {}  # a TorchRec collection has its own rule for each table
+        for module in filter(is_collection, model.modules()):
+            parts: Any = module
+            bags = hasattr(module, "embedding_bags")
+            for config in parts.embedding_bag_configs() if bags else parts.embedding_configs():
+                self._defaults[(parts.embedding_bags if bags else parts.embeddings)[config.name]] = (
+                    config.init_fn
+                )
+
+    def table(self, path: str, module: TableModule, block: Block) -> Tensor:
+        """The values of one block of a table."""
+        (count, width), (rows, columns) = module.weight.shape, block
+        result = torch.empty(len(rows), len(columns), dtype=module.weight.dtype, device=self._device)
+        height = max(_CHUNK // max(width, 1), 1)
+        for start in range(rows.start - rows.start % height, rows.stop, height):
+            chunk = torch.zeros(min(height, count - start), width, device="cpu")
+            with seeded(f"{path} {start}", self._seed):
+                if self._init:
+                    self._init(path, chunk)
+                else:
+                    self._defaults.get(module, nn.init.normal_)(chunk)
+            if module.padding_idx is not None and 0 <= module.padding_idx - start < height:
+                chunk[module.padding_idx - start] = 0
+            first, end = max(start, rows.start), min(start + height, rows.stop)
+            result[first - rows.start : end - rows.start] = chunk[
+                first - start : end - start, columns.start : columns.stop
+            ]
+        return result
+
+    def fill_dense(self) -> None:
+        """All but the tables, by each module's `reset_parameters`. If that fails, all stay on `meta`."""
+        tables = {id(own_weight(module)) for _, module in table_modules(self._model)}
+        named = dict([*self._model.named_parameters(), *self._model.named_buffers()])
+        blank = {name: t for name, t in named.items() if t.is_meta and id(t) not in tables}
+        # What is real already must survive a `reset_parameters` that also covers it.
+        real = [(t, t.detach()) for t in named.values() if not t.is_meta]
+        for tensor, value in real:
+            tensor.data = torch.empty_like(value)
+        for tensor in blank.values():
+            replace(tensor, torch.full(tensor.shape, _unset(tensor), dtype=tensor.dtype, device="cpu"))
+        try:
+            self._reset(blank)
+        except BaseException:
+            for tensor in blank.values():
+                replace(tensor, torch.empty_like(tensor, device="meta"))
+            raise
+        finally:
+            for tensor, value in real:
+                tensor.data = value
+        for tensor in blank.values():
+            replace(tensor, tensor.detach().to(self._device))
+
+    def _reset(self, blank: dict[str, Tensor]) -> None:
+        tables = {path: module.weight for path, module in table_modules(self._model) if module.weight.is_meta}
+        versions = {path: version(weight) for path, weight in tables.items()}
+        for path, module in reversed(list(self._model.named_modules())):  # as in `__init__`, the parts first
+            if (
+                not (reset := reset_method(module))
+                or isinstance(module, TableModule)
+                or is_collection(module)
+            ):
+                continue
+            if not path or any(name.startswith(f"{path}.") for name in (*blank, *tables)):
+                with seeded(path, self._seed):
+                    reset()
+        lost = [path for path, weight in tables.items() if version(weight) != versions[path]]
+        if lost and not self._init:
+            warnings.warn(
+                f"fxembed: a `reset_parameters` sets table {lost[0]!r}, but tables on meta are filled chunk "
+                "by chunk. Give `transform` the same rule as `init=`.",
+                stacklevel=5,
+            )
+        for name, tensor in blank.items():
+            if self._init and _is_unset(tensor):
+                with seeded(name, self._seed):
+                    self._init(name, tensor)
+            if _is_unset(tensor):
+                raise ValueError(
+                    f"{name!r} is on the meta device, and no `reset_parameters` sets it. Build it on a real "
+                    "device, or fill it in the `init=` function given to `transform`."
+                )
+
+
+def _unset(tensor: Tensor) -> float:
+    if tensor.dtype == torch.bool:
+        return True
+    return math.nan if tensor.is_floating_point() or tensor.is_complex() else torch.iinfo(tensor.dtype).max
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    exact = not (tensor.is_floating_point() or tensor.is_complex())
+    return bool(tensor.numel() and (tensor == _unset(tensor)).all() if exact else tensor.isnan().any())

@@ -1,0 +1,89 @@
+"""`transform` and `restore`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from ..compiler.backend import Options
+from ..compiler.capture import Model, capture, release
+from ..passes import Pass
+from ..planner import Plan
+from ..stores.pruned.install import checked
+from ..stores.pruned.options import Prune
+from ..tables.init import Init
+from ..tables.table import record_of
+from ..tables.weight import sharded_weights
+from .install import gather_tables, group_for, place_tables
+
+
+def transform(
+    model: Model,
+    *,
+    methods: Sequence[str] = ("forward",),
+    kernel: str = "auto",
+    compile: bool = False,
+    plan: Plan | None = None,
+    process_group: torch.distributed.ProcessGroup | None = None,
+    prune: Mapping[str, Prune] | None = None,
+    init: Init | None = None,
+    device: torch.device | str | None = None,
+    passes: Sequence[Pass] | None = None,
+    strict: bool = False,
+) -> Model:
+    """Fuse the model's embedding lookups and their updates, in place, and return it.
+
+        model = fxembed.transform(model)
+
+    The model keeps its class, parameters and `state_dict` keys, and computes what it did before.
+    Graphs are captured on the first calls. Transforming again replaces the options. Once a process group
+    is initialised, every rank must call it, before the model is wrapped in `DistributedDataParallel`.
+
+    methods: the entry points to capture.
+    kernel: "auto", "cpu", "triton", "fbgemm" or "reference". One asked for by name runs or raises.
+    compile: hand the dense layers to Inductor, as `torch.compile` would.
+    plan: how to shard the tables, in place of `fxembed.plan(model)`.
+    process_group: the ranks to shard over, in place of all.
+    prune: a `Prune` for each table, by path, that is to have fewer rows than ids.
+    init: for a model on `meta`: `init(name, tensor)` fills a chunk of a table's rows, in place.
+    device: where to put a model that is on `meta`.
+    passes: the graph passes to run, in place of `fxembed.passes.DEFAULT`.
+    strict: raise when a lookup is left alone, where `explain` would give the reason.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"transform takes an nn.Module, but got {type(model).__name__}.")
+    methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
+    for name in methods:
+        if not callable(method := getattr(model, name, None)) or isinstance(method, nn.Module):
+            raise ValueError(f"{type(model).__name__} has no method {name!r} to capture.")
+    options = Options(kernel, None if passes is None else tuple(passes), strict, {} if compile else None)
+    options.check()
+
+    weights = sharded_weights(model)
+    if weights and plan is None and process_group is None and prune is None:
+        group = next((weight.table.group for weight in weights if weight.table.is_shared), None)
+        for weight in weights:
+            weight.table.kernel = kernel
+            weight.table.calls.clear()
+    elif pruned := [weight.table.name for weight in weights if weight.table.pruned]:
+        raise ValueError(
+            f"Table {pruned[0]!r} is pruned already. For another plan, `fxembed.save` this model and load "
+            "that into a new one."
+        )
+    else:
+        group, chosen = group_for(plan, process_group), checked(model, prune)
+        place_tables(model, group, plan, chosen, kernel, init, device)
+    return capture(model, methods, options, group)
+
+
+def restore(model: Model) -> Model:
+    """Undo `transform`, in place, and return the plain PyTorch model with its trained weights.
+
+    With sharded tables every rank must call it, and gets the whole of each. A pruned table's module is
+    replaced with one that maps ids to the rows that are left.
+    """
+    for record in filter(None, map(record_of, model.parameters())):
+        record.sharding = record.plan = record.pruning = None
+    return gather_tables(release(model))  # type: ignore[return-value]

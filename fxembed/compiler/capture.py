@@ -1,0 +1,259 @@
+"""Putting capture in front of a model's methods, and taking it away."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import fx, nn
+
+from .. import torch_internals
+from ..ops.input_stage import Prefetcher
+from ..sharding.group import ShardGroup
+from ..sharding.lookup import sharded_forward, traced_forward
+from ..sharding.schedule import forward_pass
+from ..tables.table import TableModule, own_weight, record_of, register, table_modules
+from ..tables.weight import TableWeight, sharded_weights
+from ..torch_internals.dynamo import Captured, trace_tables_directly
+from ..utils.source import caller
+from .backend import NotFusedError, Options, compile_graph
+from .history import CompileLog
+from .torchrec import (
+    collection_forward,
+    is_collection,
+    is_regroup,
+    note_key_orders,
+    recognise_functions,
+    regroup_forward,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
+PICKLE_FORMAT = (
+    1  # pickles also name `CapturedMethod`, the `forward`s that `release` lists, and `Options`' fields
+)
+_FALLBACK = "Some code runs eagerly"
+_logger = logging.getLogger(__name__)
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:  # given defaults on the class, Dynamo in torch 2.11 would read those
+        self.active = False  # whether a captured method is running
+        self.uncaptured: list[TableModule] = []  # the tables that it has looked up eagerly
+
+
+_running = _Running()
+
+
+def capture(model: Model, methods: Sequence[str], options: Options, group: ShardGroup | None = None) -> Model:
+    """The part of `transform` that leaves the tables where they are. `release` undoes it."""
+    release(model)
+    for name in methods:
+        vars(model)[name] = method = CapturedMethod(model, name, options, vars(model).get(name))
+        method.group = group
+    for module in model.modules():
+        if "forward" not in vars(module) and isinstance(module, TableModule):
+            vars(module)["forward"] = functools.partial(_table_forward, module)
+        elif "forward" not in vars(module) and is_collection(module):
+            vars(module)["forward"] = functools.partial(collection_forward, module)
+        elif "forward" not in vars(module) and is_regroup(module):
+            vars(module)["forward"] = functools.partial(regroup_forward, module)
+    return model
+
+
+def release(model: Model) -> Model:
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, CapturedMethod) and value.previous is not None:
+                vars(module)[name] = value.previous
+            elif isinstance(value, CapturedMethod) or (
+                isinstance(value, functools.partial)
+                and value.func in (_table_forward, collection_forward, regroup_forward)
+            ):
+                del vars(module)[name]
+    for record in filter(None, map(record_of, model.parameters())):
+        record.call = record.eager_at = record.log = None
+        record.left_alone.clear()
+    return model
+
+
+def captured_methods(model: nn.Module) -> list[CapturedMethod]:
+    return [
+        value
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, CapturedMethod)
+    ]
+
+
+class CapturedMethod:
+    """Stands in for one method, as an attribute of the model. Copies and pickles stay fused."""
+
+    def __init__(
+        self, model: nn.Module, name: str, options: Options, previous: Callable[..., Any] | None
+    ) -> None:
+        self.model, self.name, self.options = model, name, options
+        self.previous = previous  # the instance's own attribute of that name, if it had one
+        self.log = CompileLog(f"{type(model).__name__}.{name}")  # for the report
+        self._captured: dict[
+            Any, Captured
+        ] = {}  # by whether the caller is under `torch.compile`, and by hooks
+        self.group: ShardGroup | None = None  # that share the model
+        self.prefetcher: Prefetcher | None = None  # once a pipeline has been made for it
+        self._has_collections = False
+        self._exchanges_with: ShardGroup | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"model": self.model, "name": self.name, "previous": self.previous}
+        return {**state, "options": vars(self.options), "format": PICKLE_FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > PICKLE_FORMAT:
+            raise ValueError("This model was pickled with a later fxembed. Upgrade fxembed to load it.")
+        CapturedMethod.__init__(
+            self, state["model"], state["name"], Options(**state["options"]), state["previous"]
+        )
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The method as it was. `inspect.signature` looks here, too."""
+        return self.previous or getattr(type(self.model), self.name).__get__(self.model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__code__", "__name__", "__qualname__"):  # `torch.export` and others expect a function
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        compiling = torch.compiler.is_dynamo_compiling()  # `is_compiling` also speaks of other threads
+        if (
+            _running.active
+            or torch_internals.is_exporting()
+            or (not compiling and torch_internals.under_another_tracer())
+        ):
+            return self._original(*args, **kwargs)
+        return self._run_outside_dynamo(args, kwargs) if compiling else self._run(False, args, kwargs)
+
+    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
+
+    @torch_internals.outside_dynamo
+    def _run_outside_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An outer `torch.compile` would hand the lookups to Inductor, so it has to stop here."""
+        return self._run(True, args, kwargs)
+
+    def _run(self, compiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (captured := self._captured.get(key := (compiling, torch_internals.global_hooks()))) is None:
+            captured = self._captured[key] = self._capture(compiling)
+        if self._has_collections:
+            note_key_orders([*args, *kwargs.values()])
+        uncaptured: list[TableModule] = []
+        _running.active, _running.uncaptured, self.log.ran = True, uncaptured, []
+        try:
+            if self._exchanges_with is None and self.prefetcher is None:
+                result = captured(*args, **kwargs)
+            else:
+                result = self._run_staged(captured, args, kwargs)
+        finally:
+            _running.active = False
+        self.log.eager_lookups = len(uncaptured)
+        if uncaptured:
+            self._note_uncaptured(uncaptured)
+        return result
+
+    def _run_staged(self, captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        feeding = self.prefetcher.running(args, self.model.training) if self.prefetcher else nullcontext()
+        with (
+            feeding,
+            forward_pass(self._exchanges_with) if self._exchanges_with else nullcontext() as forward,
+        ):
+            result = captured(*args, **kwargs)
+        if forward is not None:
+            forward.watch(result)
+            self.log.exchanged = forward.exchanged()
+        return result
+
+    def prefetch_with(self, prefetcher: Prefetcher) -> None:
+        if self.prefetcher is None and self._exchanges_with is None:
+            self._captured.clear()  # its graphs have no input stage
+        self.prefetcher = prefetcher
+
+    def _note_uncaptured(self, tables: list[TableModule]) -> None:
+        reasons = {}
+        for weight in map(own_weight, tables):
+            if weight is not None and (record := record_of(weight)):
+                reasons[record.name] = "it was looked up outside the captured graphs"
+                record.left_alone[weight.device, weight.dtype] = reasons[record.name]
+        if self.options.strict:
+            raise NotFusedError(reasons)
+
+    def _capture(self, compiling: bool) -> Captured:
+        recognise_functions()
+        trace_tables_directly(_passes_through)
+        self._has_collections = any(map(is_collection, self.model.modules()))
+        self._exchanges_with = next(
+            (w.table.group for w in sharded_weights(self.model) if w.table.is_shared), None
+        )
+        for path, table in table_modules(self.model):
+            if (weight := own_weight(table)) is not None:
+                register(weight, path or type(table).__name__)
+        model, log = weakref.ref(self.model), self.log  # Dynamo keeps backends
+        options = replace(self.options, inductor={}) if compiling else self.options
+        pipelined = self.prefetcher is not None
+
+        def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            return compile_graph(gm, inputs, model(), options, log, pipelined)
+
+        function = self.__wrapped__
+        if self.name == "forward" and self.previous is None and is_collection(self.model):
+            function = functools.partial(collection_forward, self.model)
+        if self.name == "forward" and self.previous is None and is_regroup(self.model):
+            function = functools.partial(regroup_forward, self.model)
+        if inspect.ismethod(function) and (code := getattr(function, "__code__", None)):
+            log.arguments = code.co_varnames[1 : code.co_argcount]
+        return Captured(function, fxembed, self._fell_back)
+
+    def _fell_back(self, reason: str) -> None:
+        if not any(note.startswith(_FALLBACK) for note in self.log.notes):
+            method = self.log.method
+            warnings.warn(
+                f"fxembed: part of {method} runs eagerly, which may be slower: {reason}", stacklevel=2
+            )
+        _logger.info("%s: %s", _FALLBACK, reason)
+        self.log.notes[f"{_FALLBACK}: {reason}"] = None
+
+
+def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
+    captured = torch.compiler.is_dynamo_compiling() and _running.active
+    if _running.active and not captured:
+        _note_eager(table)
+    if isinstance(own_weight(table), TableWeight):
+        return (traced_forward if captured else sharded_forward)(table, *args, **kwargs)
+    return type(table).forward(table, *args, **kwargs)
+
+
+def _passes_through(table: Any) -> bool:
+    forward = vars(table).get("forward")
+    is_own = isinstance(forward, functools.partial) and (forward.func, forward.args) == (
+        _table_forward,
+        (table,),
+    )
+    return is_own and not isinstance(own_weight(table), TableWeight)
+
+
+@torch_internals.outside_dynamo
+def _note_eager(table: TableModule) -> None:
+    _running.uncaptured.append(table)
+    if (record := record_of(own_weight(table))) and record.eager_at is None:  # type: ignore[arg-type]
+        record.eager_at = caller()

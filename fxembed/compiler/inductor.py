@@ -1,0 +1,132 @@
+"""Inductor for a graph's dense stage. Lookups stay out: AOTAutograd would make their gradients dense."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor, fx, nn
+
+from ..ops.input_stage import InputStage
+from ..ops.lookup import TableBatchedLookup
+from ..ops.regroup import Permute, Regroup
+from ..passes.effects import Effects
+from ..passes.nodes import example, name_of, reshaped_in_place
+from ..sharding.lookup import wait_rows
+from ..torch_internals.graphs import run_inductor
+
+
+def compile_dense_stage(
+    gm: fx.GraphModule, tensors: Mapping[fx.Node, Tensor], settings: dict[str, Any]
+) -> None:
+    """Replace all that need not run before the last lookup with one call of compiled code.
+
+    What is scheduled to run while rows travel gets a call of its own. `tensors` has the real tensors
+    behind the graph's inputs. If Inductor raises, what it was given is as it was.
+    """
+    early, plain = _sparse_stage(gm)
+    nodes = list(gm.graph.nodes)
+    dense = [node for node in nodes if node not in early and node.op not in ("placeholder", "output")]
+    if plain and (waits := gm.graph.find_nodes(op="call_function", target=wait_rows)):
+        before = set(nodes[: nodes.index(waits[-1])])
+        _compile(
+            gm, [node for node in dense if node in before], "overlapped_stage", waits[-1], tensors, settings
+        )
+        dense = [node for node in dense if node not in before]
+    _compile(gm, dense, "dense_stage", nodes[-1], tensors, settings)
+
+
+def _compile(
+    gm: fx.GraphModule,
+    dense: list[fx.Node],
+    name: str,
+    before: fx.Node,
+    tensors: Mapping[fx.Node, Tensor],
+    settings: dict[str, Any],
+) -> None:
+    inside = set(dense)
+    sizes = [
+        node for node in gm.graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt)
+    ]
+    inputs = list(
+        dict.fromkeys([*sizes, *(n for node in dense for n in node.all_input_nodes if n not in inside)])
+    )
+    outputs = [node for node in dense if not inside.issuperset(node.users)]
+    if not outputs:
+        return
+
+    graph, copies = fx.Graph(), {}
+    for node in inputs:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta.update(node.meta)
+    for node in dense:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+
+    compiled = run_inductor(
+        fx.GraphModule(gm, graph), [tensors.get(node, example(node)) for node in inputs], settings
+    )
+
+    gm.add_submodule(name, Calling(compiled))
+    with gm.graph.inserting_before(before):
+        call = gm.graph.call_module(name, tuple(inputs))
+        for at, node in enumerate(outputs):
+            node.replace_all_uses_with(
+                gm.graph.call_function(operator.getitem, (call, at)), propagate_meta=True
+            )
+    for node in reversed(dense):
+        gm.graph.erase_node(node)
+
+
+class Calling(nn.Module):
+    """Lets a graph refer to a function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self)["forward"] = function
+
+
+def _sparse_stage(gm: fx.GraphModule) -> tuple[set[fx.Node], bool]:
+    """Our own calls, what must run before them, and the taking apart of their results.
+
+    Also whether the rest may be cut in two, which a change of mode or a write in place rules out.
+    """
+    ours = {node for node in gm.graph.nodes if _is_ours(gm, node)}
+    effects = Effects(gm, ours)
+    order = effects.order()
+    order.add_edges_from((node, "lookups") for node in ours)
+    early = nx.ancestors(order, "lookups") if ours else set()
+    # Inductor's update of running statistics would spoil the copy that an eager call saved for backward,
+    # and it would take an input that is reshaped in place for its final shape.
+    statistics = {node.args[1] for node in early if name_of(node) == "batch_norm"}
+    reshaped = reshaped_in_place(gm)
+    for node in effects.nodes:
+        if (name_of(node) == "batch_norm" and node.args[1] in statistics) or id(example(node)) in reshaped:
+            early |= {node, *nx.ancestors(order, node)}
+    if any(effects.region[node] for node in early):  # a mode that begins here must also end here
+        last = effects.region[effects.nodes[-1]]
+        closing = next(node for node in effects.nodes if effects.region[node] == last)
+        early |= {closing, *nx.ancestors(order, closing)}
+    for node in effects.nodes:
+        source = node.args[0] if node.target is operator.getitem else None
+        if source in early and not isinstance(example(source), Tensor):
+            early.add(node)
+    return early, not any(effects.region[node] or effects.contested(node) for node in effects.nodes)
+
+
+def _is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
+    if node.op == "call_function":
+        if getattr(node.target, "__module__", "").startswith("fxembed."):
+            return True
+        node = next(iter(node.all_input_nodes), node)  # a checkpointed region's body comes first
+        if node.op != "get_attr":
+            return False
+    elif node.op != "call_module":
+        return False
+    target = operator.attrgetter(str(node.target))(gm)
+    return isinstance(target, nn.Module) and any(
+        isinstance(m, TableBatchedLookup | Regroup | Permute | InputStage) for m in target.modules()
+    )

@@ -1,0 +1,116 @@
+"""TorchRec's collections, and its regrouping of a `KeyedTensor`, as parts of a model.
+
+Dynamo cannot trace how a collection splits a `KeyedJaggedTensor`, so while it traces they are given the same
+features as a `KeyedJagged`. Their own code does the rest. A regroup is spelled out by key, as a split and
+cats for the `regroup` pass to find. TorchRec is never imported from here.
+"""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..jagged.convert import td_to_kjt
+from ..jagged.tensor import KeyedJagged, has_one_batch_size, key_order
+from ..torch_internals import dynamo
+
+_SEARCH_DEPTH = 3
+
+
+def is_collection(module: nn.Module) -> bool:
+    torchrec: Any = sys.modules.get("torchrec.modules.embedding_modules")
+    kinds = (torchrec.EmbeddingBagCollection, torchrec.EmbeddingCollection) if torchrec else ()
+    return any(type(module).forward is kind.forward for kind in kinds)
+
+
+def is_regroup(module: nn.Module) -> bool:
+    torchrec: Any = sys.modules.get("torchrec.modules.regroup")
+    return torchrec is not None and type(module).forward is torchrec.KTRegroupAsDict.forward
+
+
+def recognise_functions() -> None:
+    """Have Dynamo trace functions of ours for some of TorchRec's."""
+    if module := sys.modules.get("torchrec.sparse.jagged_tensor"):
+        dynamo.substitute(module.KeyedTensor.regroup, _regroup)
+    if module := sys.modules.get(
+        "torchrec.sparse.tensor_dict"
+    ):  # Dynamo fails there once the batch size varies
+        dynamo.substitute(module.maybe_td_to_kjt, _maybe_td_to_kjt)
+
+
+def _maybe_td_to_kjt(features: Any, keys: list[str] | None = None) -> Any:
+    if not _is_tensordict(features):
+        return features
+    return td_to_kjt(features, list(features.keys()) if keys is None else keys).to_torchrec()
+
+
+def collection_forward(collection: Any, /, features: Any) -> Any:
+    if torch.compiler.is_compiling():
+        if _is_tensordict(features):
+            keys = {key: None for names in collection._feature_names for key in names}
+            features = td_to_kjt(features, list(keys))
+        elif _is_kjt(features) and has_one_batch_size(features):
+            features = _from_kjt(features)
+    return type(collection).forward(collection, features)
+
+
+def regroup_forward(module: Any, /, keyed_tensors: Any) -> Any:
+    """`KTRegroupAsDict.forward`, but without its cache of where each key was in the first batch."""
+    if isinstance(keyed_tensors, fx.Proxy) or any(isinstance(keyed, fx.Proxy) for keyed in keyed_tensors):
+        return type(module).forward(module, keyed_tensors)
+    dtype = module._emb_dtype
+    if dtype is not None:
+        from torchrec.modules.embedding_configs import data_type_to_dtype
+
+        dtype = data_type_to_dtype(dtype)
+    return dict(zip(module._keys, _regroup(keyed_tensors, module._groups, dtype)))
+
+
+def _regroup(
+    keyed_tensors: Sequence[Any], groups: Sequence[Sequence[str]], dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    dim, values = keyed_tensors[0].key_dim(), [keyed.values() for keyed in keyed_tensors]
+    # Joined first since, as in TorchRec, every input gets a gradient whenever any group does.
+    joined = torch.cat(values, dim) if len(values) > 1 else values[0]
+    joined = joined if dtype is None else joined.to(dtype)
+    # `index` keeps Dynamo from making a width symbolic once it has seen the keys in another order.
+    widths = [operator.index(width) for keyed in keyed_tensors for width in keyed.length_per_key()]
+    pieces = dict(zip([key for keyed in keyed_tensors for key in keyed.keys()], joined.split(widths, dim)))  # noqa: SIM118
+    return [torch.cat([pieces[key] for key in group] or [joined.narrow(dim, 0, 0)], dim) for group in groups]
+
+
+def _from_kjt(kjt: Any) -> KeyedJagged:
+    order = getattr(kjt, "_fxembed_order", None)
+    lengths = kjt.lengths_or_none()
+    lengths = kjt.offsets_or_none().diff() if lengths is None else lengths
+    features = KeyedJagged(
+        kjt.keys() if order is None else order[0], kjt.values(), kjt.weights_or_none(), lengths
+    )
+    features._order = order
+    return features
+
+
+def note_key_orders(value: Any, depth: int = _SEARCH_DEPTH) -> None:
+    """Put its keys' order on each `KeyedJaggedTensor` in a batch, so that no graph depends on that."""
+    if _is_kjt(value):
+        value._fxembed_order = key_order(tuple(value.keys()))
+    elif depth and not isinstance(value, Tensor | str | nn.Module):
+        if isinstance(value, dict):
+            value = value.values()
+        elif not isinstance(value, list | tuple):
+            value = () if isinstance(value, Mapping) else getattr(value, "__dict__", {}).values()
+        for part in value:
+            note_key_orders(part, depth - 1)
+
+
+def _is_tensordict(value: Any) -> bool:
+    return hasattr(type(value), "batch_dims")
+
+
+def _is_kjt(value: Any) -> bool:
+    return hasattr(type(value), "variable_stride_per_key")

@@ -1,0 +1,129 @@
+"""One batch through the transformed model and through its own code, and what differs, on any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compiler.backend import NotFusedError, Options
+from ..compiler.dry_run import captured_afresh
+from ..kernels import UnsupportedError
+from ..tables.store import part_of
+from ..tables.weight import TableWeight, logical, sharded_weights
+from ..torch_internals import is_plain
+from .comparison import GRADIENT, differences, observe, spread
+
+_TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4}
+_ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-20}  # of a short sum
+
+
+class ReferenceRun:
+    """One batch, and what the model's own code makes of it."""
+
+    def __init__(self, model: nn.Module, args: Any, kwargs: Any, tolerance: float | None) -> None:
+        self.model, self._call = model, (args, kwargs)
+        self.sharded = {name: p for name, p in model.named_parameters() if isinstance(p, TableWeight)}
+        self._group = next((weight.table.group for weight in self.sharded.values()), None)
+        self.expected = self.on_whole_tables()
+        self._precision = self._least_precise_dtype()
+        self.tolerance = _TOLERANCES[self._precision] if tolerance is None else tolerance
+        self.slack: dict[str, Tensor] | None = None if tolerance is None else {}
+        self.worst, self.error = 0.0, None
+
+    def on_whole_tables(
+        self, options: Options | None = None, nudge: float = 0, seed: int = 0
+    ) -> dict[str, Any]:
+        """What it gives with no table sharded or pruned; and untransformed, unless there are options."""
+        error, seen = None, {}
+        with (
+            captured_afresh(self.model, options),
+            _whole_tables(self.model),
+            _nudged(self.model, nudge, seed),
+        ):
+            try:
+                with torch.compiler.set_stance("force_eager") if options is None else nullcontext():
+                    seen = observe(self.model, *self._call)
+            except Exception as caught:
+                if options is None:
+                    caught.add_note("This was raised while fxembed.verify ran the untransformed model.")
+                if self._group is None:
+                    raise
+                error = caught
+        if self._group is not None:
+            self._group.raise_together(error)
+            for name, weight in self.sharded.items():
+                if (key := f"{GRADIENT}{name!r}") in seen:
+                    whole = seen[key] if seen[key] is not None else weight.local.new_zeros(weight.shape)
+                    if pruned := weight.table.pruned:  # ids that share a row add to its gradient
+                        rows = pruned.pruner.row_of_each_id().to(whole.device)
+                        whole = whole.new_zeros(weight.table.placement.shape).index_add_(0, rows, whole)
+                    self._group.all_reduce(whole := whole.contiguous())
+                    seen[key] = part_of(whole, weight.table.block) / self._group.size
+        return seen
+
+    def run(self) -> list[str]:
+        """What differs with the model as it is now, on any rank."""
+        try:
+            seen = observe(self.model, *self._call)
+        except Exception as error:
+            self.error = self.error or error  # type: ignore[assignment]
+            if isinstance(error, NotFusedError | UnsupportedError):
+                raise
+            headline = str(error).strip().partition("\n")[0]
+            return self._pooled([f"it raises {type(error).__name__}: {headline}"])
+        return self.compare(seen)
+
+    def compare(self, seen: dict[str, Any]) -> list[str]:
+        found = differences(seen, self.expected, self.tolerance, self.slack or {})
+        self.worst = max(difference.excess for difference in found)
+        problems = self._pooled([difference.text for difference in found if difference.excess > 1])
+        if problems and self.slack is None:
+            # Rounding may take a value across a kink such as ReLU's, where gradients jump. See how far.
+            size = _ROUNDING[self._precision]
+            runs = (self.on_whole_tables(None, sign * size, seed) for seed in range(2) for sign in (1, -1))
+            self.slack = spread(runs, self.expected)
+            return self.compare(seen)
+        return problems
+
+    def _pooled(self, problems: list[str]) -> list[str]:
+        if self._group is None or self._group.size == 1:
+            return problems
+        return [
+            f"on rank {r}, {text}" for r, texts in enumerate(self._group.gather(problems)) for text in texts
+        ]
+
+    def _least_precise_dtype(self) -> torch.dtype:
+        tensors = [*self.model.parameters(), *(v for v in self.expected.values() if isinstance(v, Tensor))]
+        dtypes = {t.dtype for t in tensors} | {w.table.exchange_dtype for w in self.sharded.values()}
+        for device in {t.device.type for t in tensors}:
+            dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
+        return next(dtype for dtype in _TOLERANCES if dtype in dtypes | {torch.float32})
+
+
+@contextmanager
+def _whole_tables(model: nn.Module) -> Iterator[None]:
+    wholes = {id(w): nn.Parameter(logical(w), w.requires_grad) for w in sharded_weights(model)}
+    with ExitStack() as stack:
+        for module in model.modules():
+            for name, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if id(p) in wholes:
+                    stack.callback(setattr, module, name, p)
+                    setattr(module, name, wholes[id(p)])
+        yield
+
+
+@contextmanager
+def _nudged(model: nn.Module, size: float, seed: int) -> Iterator[None]:
+    """Each value of each parameter, larger or smaller by that share."""
+    generator = torch.Generator().manual_seed(seed)
+    with ExitStack() as stack:
+        for p in model.parameters() if size else ():
+            if p.is_floating_point() and is_plain(p):
+                signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
+                stack.callback(setattr, p, "data", p.data)
+                p.data = p.data + p.data * signs.to(p) * size
+        yield

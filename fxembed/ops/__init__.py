@@ -1,0 +1,1 @@
+"""What stands in a rewritten graph, and its autograd."""

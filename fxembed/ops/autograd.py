@@ -1,0 +1,191 @@
+"""A batched call under autograd: its backward leaves each table a `RowGradient`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_internals
+from ..kernels import reference
+from ..kernels.interface import BagGradients, Bags, Piece
+from ..tables.gradient import RowGradient, add_to_wrapper, require_plain_backward
+from ..tables.lazy_gradient import LazyGradient, materialize_all
+from ..tables.weight import TableWeight
+from .spec import LookupPlan
+
+
+def pool_rows(
+    plan: LookupPlan, bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """A call's outputs from its packed inputs, through autograd if that is on."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return _PoolRows.apply(plan, bags, *tables, *[w for w in weights if w is not None])
+    return plan.backend.lookup(bags, plan.rows_of(tables))
+
+
+class _PoolRows(torch.autograd.Function):
+    """Takes the tables, then the per-sample weights of the lookups that have them."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: LookupPlan, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
+        count = len(plan.records)
+        ctx.rows = plan.rows_of(tensors[:count])
+        outputs = plan.backend.lookup(bags, ctx.rows)
+        # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
+        # the gradient of per-sample weights needs its table to stay as it is.
+        ctx.plan, ctx.bags, ctx.tables, ctx.weights = plan, bags, tensors[:count], tensors[count:]
+        ctx.waiting = set(range(len(outputs))).difference(plan.frozen_outputs)
+        features = [plan.layout.features[index] for index in _weighted(bags)] if ctx.weights else []
+        learned = [f.table for f, need in zip(features, ctx.needs_input_grad[2 + count :]) if need]
+        ctx.versions = {table: torch_internals.version(ctx.rows[table]) for table in learned}
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(outputs[at] for at in plan.frozen_outputs))
+        return tuple(outputs)
+
+    @staticmethod
+    @torch_internals.outside_dynamo
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        plan, tables, rows, needed = ctx.plan, ctx.tables, ctx.rows, ctx.needs_input_grad[2:]
+        given = {at: gradient for at, gradient in enumerate(output_gradients) if gradient is not None}
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        if plan.has_wrappers:
+            require_plain_backward(table for table, need in zip(tables, needed) if need)
+        bags, weights = _take_inputs(ctx, given)
+        if torch.is_grad_enabled() or not torch_internals.has_memory(next(iter(given.values()))):
+            return None, None, *_differentiable_backward(bags, rows, weights, needed, output_gradients)
+        output_gradients = tuple(g if g is None else torch_internals.in_memory(g) for g in output_gradients)
+        gradients = plan.backend.gather(bags, output_gradients)
+        results: list[Tensor | None] = [None] * len(needed)
+        if weights:
+            flat = plan.backend.weight_gradients(gradients, rows).to(plan.layout.dtype)
+            for at, (index, like) in enumerate(zip(_weighted(bags), weights), len(tables)):
+                if needed[at] and output_gradients[plan.layout.features[index].output] is not None:
+                    results[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
+        _deliver(plan, tables, gradients, output_gradients, needed, results)
+        return None, None, *results
+
+
+def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tensor]]:
+    """The packed inputs, and the per-sample weights if any are learned. The last backward frees them."""
+    bags, weights = ctx.bags, ctx.weights if ctx.versions else ()
+    if bags is None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time. Pass retain_graph=True first."
+        )
+    for table, version in ctx.versions.items():
+        if torch_internals.version(ctx.rows[table]) != version:
+            name = ctx.plan.records[table].name
+            raise RuntimeError(
+                f"Table {name!r} was modified by an inplace operation since its weighted lookup."
+            )
+    if not torch_internals.backward_keeps_the_graph():
+        ctx.waiting.difference_update(outputs)
+        if not ctx.waiting:
+            ctx.bags, ctx.weights, ctx.tables, ctx.rows = None, None, (), ()
+    return bags, weights
+
+
+def _deliver(
+    plan: LookupPlan,
+    tables: Sequence[Tensor],
+    gradients: BagGradients,
+    output_gradients: Sequence[Tensor | None],
+    needed: Sequence[bool],
+    results: list[Tensor | None],
+) -> None:
+    """Add to each `table.grad` directly where autograd would only do the same; else fill in `results`."""
+    backend, dtype, device = plan.backend, plan.layout.dtype, plan.layout.device
+    all_pieces: list[list[Piece]] = [[] for _ in tables]
+    all_sparse = [True] * len(tables)  # only the lookups that have a gradient count
+    for index, feature in enumerate(plan.layout.features):
+        if output_gradients[feature.output] is not None:
+            all_pieces[feature.table].append((gradients, index))
+            if index in plan.dense:
+                all_sparse[feature.table] = False
+    plain = torch_internals.backward_fills_every_grad()
+    distributed = torch_internals.is_distributed()
+    own = len(tables) - len(plan.fetched)
+    if plan.fetched:
+        results[own : len(tables)] = _of_fetched_rows(plan, tables[own:], all_pieces[own:], needed[own:])
+    for at, table, record, shape, sparse, pieces, need in zip(
+        range(own), tables, plan.records, plan.shapes, all_sparse, all_pieces, needed
+    ):
+        if not (pieces and need and table.requires_grad):
+            continue
+        lazy = LazyGradient(record, backend, shape, dtype, device, sparse, pieces)
+        if type(table) is TableWeight:
+            add_to_wrapper(table, replace(lazy, shape=table.local.shape, sparse=False))
+        elif not plain:
+            results[at] = lazy.materialize("its gradient was asked for through `autograd.grad` or `inputs=`")
+        elif torch_internals.is_watched(table):
+            results[at] = lazy.materialize("its weight has a gradient hook, or is computed")
+        elif sparse and distributed:
+            results[at] = lazy.materialize("DistributedDataParallel needs a real sparse gradient")
+        elif (present := table.grad) is None:
+            table.grad = RowGradient.of(lazy)
+        elif type(present) is RowGradient and present.lazy.materialized is None:
+            present.lazy.pieces += pieces
+            present.lazy.sparse &= sparse
+        else:
+            results[at] = lazy.materialize(
+                "it had a full gradient already: from a regulariser or a tied layer that reads the weight "
+                "directly, or kept by `zero_grad(set_to_none=False)`"
+            )
+
+
+def _of_fetched_rows(
+    plan: LookupPlan, tables: Sequence[Tensor], all_pieces: Sequence[list[Piece]], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """Their gradients are sent to other ranks, so they are real tensors."""
+    layout, records = plan.layout, plan.records[-len(tables) :]
+    gradients = [
+        LazyGradient(
+            record, plan.backend, table.shape, layout.dtype, layout.device, False, pieces if need else []
+        )
+        for record, table, pieces, need in zip(records, tables, all_pieces, needed)
+    ]
+    materialize_all([lazy for lazy, pooled in zip(gradients, plan.fetched) if lazy.pieces and not pooled])
+    return [
+        functools.reduce(torch.add, lazy.values()) if lazy.pieces and pooled else lazy.materialized
+        for lazy, pooled in zip(gradients, plan.fetched)
+    ]
+
+
+def _weighted(bags: Bags) -> list[int]:
+    return [index for index, weighted in enumerate(bags.weighted) if weighted]
+
+
+def _differentiable_backward(
+    bags: Bags,
+    tables: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    needed: Sequence[bool],
+    output_gradients: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """For `create_graph` and `is_grads_batched`: redo the lookup in plain PyTorch, and differentiate that."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        outputs, aliases = _lookup_in_torch(bags, tables, weights)
+    pairs = [(out, g) for out, g in zip(outputs, output_gradients) if g is not None and out.requires_grad]
+    wanted = [alias for alias, need in zip(aliases, needed) if need]
+    outs, grads = [out for out, _ in pairs], [g for _, g in pairs]
+    results = iter(torch.autograd.grad(outs, wanted, grads, create_graph=create_graph, allow_unused=True))
+    return [next(results) if need else None for need in needed]
+
+
+def _lookup_in_torch(
+    bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    aliases = [tensor.view_as(tensor) for tensor in (*tables, *weights)]  # stop at these, not their sources
+    if weights:
+        assert bags.weights is not None
+        bags = replace(bags, weights=bags.weights.clone())
+        for index, alias in zip(_weighted(bags), aliases[len(tables) :]):
+            bags.weights[slice(*bags.id_starts[index : index + 2])] = alias.flatten()  # type: ignore[index]
+    return reference.BACKEND.lookup(bags, aliases[: len(tables)]), aliases

@@ -1,0 +1,147 @@
+"""The table-batched call that stands in a graph for many lookups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import kernels, torch_internals
+from ..kernels.interface import ID_DTYPES, Bags, Inputs, Pooling
+from ..optim.hooks import install_hooks
+from ..tables.table import deaths, register, why_not_weight
+from .autograd import pool_rows
+from .spec import Lookup, LookupPlan, Output, lay_out
+
+
+class TableBatchedLookup(nn.Module):
+    """Called with the tables, then each lookup's ids, offsets and per-sample weights (or None)."""
+
+    def __init__(
+        self, names: Sequence[str], lookups: Sequence[Lookup], outputs: Sequence[Output], kernel: str
+    ) -> None:
+        super().__init__()
+        self.names, self.lookups, self.outputs, self.kernel = names, lookups, outputs, kernel
+        self.guarded = False  # whether Dynamo vouches for the inputs' dtypes and devices
+        self._plans: list[LookupPlan | None] = [None]  # in a list, since a module is slow to assign to
+
+    def extra_repr(self) -> str:
+        return f"tables={list(self.names)}, lookups={len(self.lookups)}, outputs={len(self.outputs)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_plans": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_plans": [None]})
+
+    def forward(
+        self,
+        tables: Sequence[Tensor],
+        ids: Sequence[Tensor],
+        offsets: Sequence[Tensor | None],
+        weights: Sequence[Tensor | None],
+    ) -> Sequence[Tensor]:
+        with torch_internals.profiled("fxembed::lookup"):
+            inputs = Inputs(ids, offsets, weights)
+            plan = self.plan_for(tables, inputs)
+            return pool_rows(plan, plan.backend.pack(plan.layout, inputs), tables, weights)
+
+    def plan_for(self, tables: Sequence[Tensor], inputs: Inputs) -> LookupPlan:
+        # The kernels trust addresses and sizes, so all that `_check` looks at is compared. Dynamo's guards
+        # may overlook a table whose `.data` was replaced, as by `module.to()`.
+        key = _key(inputs, self.guarded)
+        if (plan := self._plans[0]) is not None and plan.key == key and plan.is_for(tables):
+            return plan
+        records = [register(table, name) for table, name in zip(tables, self.names)]
+        names = [record.name for record in records]
+        for lookup, ids, offsets, weights in zip(self.lookups, *inputs):
+            if problem := _check(lookup, tables[lookup.table], tables[0], ids, offsets, weights):
+                raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
+        backend, why = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
+        for record in records:
+            record.call, record.kernel, record.kernel_reason = id(self), backend.name, why
+        install_hooks()
+        trained = [
+            tables[lookup.table].requires_grad or (w is not None and w.requires_grad)
+            for lookup, w in zip(self.lookups, inputs.weights)
+        ]
+        self._plans[0] = plan = LookupPlan(
+            key,
+            torch_internals.unchanged(tables),
+            backend,
+            lay_out(self.lookups, self.outputs, names, tables, inputs),
+            records,
+            {at for at, lookup in enumerate(self.lookups) if not lookup.sparse},
+            [at for at, output in enumerate(self.outputs) if not any(trained[i] for i in output.lookups)],
+            [table.shape for table in tables],
+        )
+        return plan
+
+
+def _key(inputs: Inputs, guarded: bool) -> list[object]:
+    key: list[object] = [deaths()]
+    last = shape = None
+    for ids, offsets, weights in zip(*inputs):
+        if (bags := ids if offsets is None else offsets) is not last:  # neighbours often share their offsets
+            last, shape = bags, bags.shape
+        key.append(shape if weights is None else (shape, weights.shape == ids.shape))
+    if not guarded:
+        given = [tensor for tensors in inputs for tensor in tensors if tensor is not None]
+        key += [(t.dtype, t.device, t.dim(), t.requires_grad, t.layout) for t in given]
+    return key
+
+
+def _check(
+    lookup: Lookup, table: Tensor, first: Tensor, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> str | None:
+    """What Dynamo's guards rule out already, but a graph from another tracer may be given."""
+    if (table.device, table.dtype) != (first.device, first.dtype):
+        return "it has another device or dtype than the tables that it is batched with"
+    return why_not_weight(table) or why_not_inputs(lookup, table, ids, offsets, weights)
+
+
+def why_not_inputs(
+    lookup: Lookup, table: Tensor, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+) -> str | None:
+    for what, tensor in (("ids", ids), ("offsets", offsets), ("per-sample weights", weights)):
+        if tensor is None:
+            continue
+        if tensor.is_nested or tensor.layout != torch.strided:
+            return f"its {what} are a nested or sparse tensor"
+        if not torch_internals.is_plain(tensor):
+            return f"its {what} are a tensor subclass"
+        if tensor.device != table.device:
+            return f"it is on {table.device}, but its {what} are on {tensor.device}"
+        if tensor.dtype not in ((table.dtype,) if tensor is weights else ID_DTYPES):
+            return f"its {what} have dtype {tensor.dtype}"
+    if offsets is not None and (ids.dim(), offsets.dim()) != (1, 1):
+        return "its ids and offsets are not both 1-D"
+    if offsets is None and lookup.pooling != Pooling.NONE and ids.dim() != 2:
+        return "its ids have no offsets, and are not 2-D"
+    if weights is not None and not torch_internals.is_fake(ids) and weights.shape != ids.shape:
+        return "its per-sample weights are not shaped as its ids"
+    return None
+
+
+class Packed(NamedTuple):
+    plan: LookupPlan
+    bags: Bags
+    tables: Sequence[Tensor]
+    inputs: Inputs
+    repeats: Sequence[int]  # for each lookup, the first one that is the very same
+
+
+class CheckIds(nn.Module):
+    """Takes a `TableBatchedLookup`'s arguments, and makes a checked copy of the ids. It reads no rows."""
+
+    def __init__(self, call: TableBatchedLookup, repeats: Sequence[int]) -> None:
+        super().__init__()
+        self.call, self.repeats = call, repeats
+
+    def forward(self, tables: Sequence[Tensor], *given: Any) -> Any:
+        plan = self.call.plan_for(tables, inputs := Inputs(*given))
+        bags = plan.backend.pack(plan.layout, inputs)
+        plan.backend.check()  # a bad id must reach no other rank, and change no count
+        return Packed(plan, bags, tables, inputs, self.repeats)

@@ -1,0 +1,236 @@
+"""What stands in a graph for a regroup, and its backward."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..kernels import regroup as kernels
+from ..kernels.regroup import RegroupJob, RegroupPlan, Run
+
+_PLAIN = (Tensor, nn.Parameter)
+_MOST_BINDINGS = 16
+
+
+@dataclass
+class RegroupOutcome:
+    """A regroup's entry in the report."""
+
+    widths: tuple[int, ...]  # of its outputs
+    pieces: int
+    done_by: str | None  # "lookup" or "node"; None if it runs as written
+    reason: str | None = None  # why the lookup does not do it
+    kernel: str | None = None  # the node's, for the last new shape
+    kernel_reason: str | None = None
+
+    def __str__(self) -> str:
+        what = f"Regroup of {self.pieces} pieces into widths {', '.join(map(str, self.widths))}"
+        if self.done_by == "lookup":
+            return f"{what}: gone, since the lookup writes each group"
+        if self.done_by is None:
+            return f"{what}: as written, since {self.reason}"
+        return f"{what}: one node, since {self.reason}. Its kernel is {self.kernel!r}: {self.kernel_reason}"
+
+
+class Regroup(nn.Module):
+    """Copies columns from many tensors to many fresh ones. The first `lead` axes of each count as its rows.
+
+    shapes: of each output's row.
+    reach: for each output, the inputs that get a gradient whenever it does, if only one of zeros.
+    """
+
+    def __init__(
+        self,
+        plan: RegroupPlan,
+        shapes: Sequence[Sequence[int]],
+        dtype: torch.dtype,
+        reach: Sequence[Collection[int]],
+        lead: int = 1,
+        kernel: str = "auto",
+        outcome: RegroupOutcome | None = None,
+    ) -> None:
+        super().__init__()
+        self.plan, self.shapes, self.dtype, self.reach, self.lead = plan, shapes, dtype, reach, lead
+        self.kernel = kernel
+        self.outcome = outcome or RegroupOutcome(tuple(map(math.prod, shapes)), len(plan.terms), "node")
+        self._bindings: dict[object, _RegroupCall] = {}
+
+    def extra_repr(self) -> str:
+        return f"inputs={len(self.plan.sources)}, outputs={len(self.shapes)}, pieces={len(self.plan.terms)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_bindings": {}}
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        with torch_internals.profiled("fxembed::regroup"):
+            # The kernels trust addresses and sizes, so the key has all that `_bind` looks at.
+            key = tuple([(x.shape, x.dtype, x.device, x.requires_grad, type(x)) for x in inputs])
+            binding = self._bindings.get(key) or self._bind(key, inputs)
+            if binding.mixed:
+                inputs = tuple(x.to(self.dtype) for x in inputs)
+            if binding.trained and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+                return _RegroupFunction.apply(binding, *inputs)
+            return binding.run(inputs)
+
+    def _bind(self, key: object, inputs: Sequence[Tensor]) -> _RegroupCall:
+        rows, device = inputs[0].shape[: self.lead], inputs[0].device
+        found = [(x.shape[: self.lead], math.prod(x.shape[self.lead :]), x.device) for x in inputs]
+        if found != [(rows, sum(pieces), device) for pieces in self.plan.sources]:
+            raise ValueError(
+                f"A regroup needs tensors of widths {[sum(pieces) for pieces in self.plan.sources]} with the "
+                f"same rows and device, but got {[(list(x.shape), str(x.device)) for x in inputs]}."
+            )
+        mixed = len({x.dtype for x in inputs}) > 1
+        shapes = [(*rows, *shape) for shape in self.shapes]
+        job = RegroupJob(self.plan, shapes, device, self.dtype if mixed else inputs[0].dtype, self.dtype)
+        plain = all(type(x) in _PLAIN for x in inputs)
+        name, why = kernels.choose(self.kernel, job) if plain else ("split_cat", "given a tensor subclass")
+        self.outcome.kernel, self.outcome.kernel_reason = name, why
+        trained = {at for at, x in enumerate(inputs) if x.requires_grad}
+        if len(self._bindings) >= _MOST_BINDINGS:
+            self._bindings.clear()
+        self._bindings[key] = binding = _RegroupCall(
+            job,
+            name,
+            kernels.load(name).prepare(job),
+            mixed,
+            [x.shape for x in inputs],
+            bool(trained),
+            [trained.intersection(reached) for reached in self.reach],
+        )
+        return binding
+
+
+@dataclass(frozen=True)
+class _RegroupCall:
+    job: RegroupJob
+    kernel: str
+    run: Run
+    mixed: bool  # whether the inputs differ in dtype
+    shapes: list[torch.Size]  # of the inputs
+    trained: bool
+    reach: list[set[int]]  # without the inputs that need no gradient
+    _backwards: dict[object, tuple[list[int], Run]] = field(default_factory=dict)
+
+    def backward(self, given: tuple[int, ...], kernel: str) -> tuple[list[int], Run]:
+        """The inputs that get a gradient from these outputs, and the function that works them out."""
+        if (given, kernel) not in self._backwards:
+            job, wanted = self.job, sorted(set().union(*(self.reach[at] for at in given)))
+            if (key := ("backward", given, *wanted)) not in job.plan.cache:
+                job.plan.cache[key] = job.plan.backward(given, wanted)
+            shapes = [self.shapes[at] for at in wanted]
+            job = RegroupJob(job.plan.cache[key], shapes, job.device, job.dtype, job.source_dtype)
+            self._backwards[given, kernel] = wanted, kernels.load(kernel).prepare(job)
+        return self._backwards[given, kernel]
+
+
+class _RegroupFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, binding: _RegroupCall, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.binding, outputs = binding, binding.run(inputs)
+        ctx.set_materialize_grads(False)
+        if not all(binding.reach):
+            ctx.mark_non_differentiable(*(out for out, reached in zip(outputs, binding.reach) if not reached))
+        return tuple(outputs)
+
+    @staticmethod
+    @torch_internals.outside_dynamo
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        binding, given, present = ctx.binding, [], []
+        kernel = "split_cat" if torch.is_grad_enabled() else binding.kernel  # for `create_graph`
+        for at, gradient in enumerate(gradients):
+            if gradient is not None:
+                given.append(at)
+                present.append(gradient)
+                if type(gradient) is not Tensor or not torch_internals.has_memory(gradient):
+                    kernel = "split_cat"
+        results: list[Tensor | None] = [None] * (1 + len(binding.shapes))
+        if given:
+            with torch_internals.profiled("fxembed::regroup"):
+                wanted, run = binding.backward(tuple(given), kernel)
+                for at, result in zip(wanted, run(present)):
+                    results[1 + at] = result
+        return tuple(results)
+
+
+class Permute(nn.Module):
+    """Stands for one of FBGEMM's permute operators where the order is in tensors, and so may change."""
+
+    def __init__(self, operator: Callable[..., Any], kernel: str, outcome: RegroupOutcome) -> None:
+        super().__init__()
+        self.operator, self.kernel, self.outcome = operator, kernel, outcome
+        self._last: list[Any] = [None, None, None]  # a key, what it refers to, and the `Regroup`
+
+    def forward(self, values: Tensor | Sequence[Tensor], *order: Any) -> Any:
+        inputs = [values] if isinstance(values, Tensor) else values
+        key = [*map(_contents, order), *((x.shape[1], x.dtype) for x in inputs)]
+        known, _, regroup = self._last
+        if key != known:
+            widths = [x.shape[1] for x in inputs]
+            columns = permuted_columns(self.operator, widths, isinstance(values, Tensor), order)
+            plan, shapes = RegroupPlan.of(widths, columns), [c.shape for c in columns]
+            reach = [range(len(inputs))] * len(columns)
+            regroup = Regroup(plan, shapes, inputs[0].dtype, reach, 1, self.kernel, self.outcome)
+            self.outcome.pieces, self._last[:] = len(plan.terms), (key, order, regroup)
+        outputs = regroup(*inputs)
+        return outputs[0] if isinstance(values, Tensor) else list(outputs)
+
+
+def permuted_columns(
+    operator: Callable[..., Any], widths: Sequence[int], single: bool, order: Sequence[Any]
+) -> list[np.ndarray]:
+    """What one of FBGEMM's operators does, found by running it on one row of column numbers."""
+    rows = torch.arange(sum(widths), dtype=torch.float32, device="cpu")[None].split(list(widths), 1)
+    with torch.autocast("cpu", enabled=False):
+        results = operator(
+            rows[0] if single else rows, *(x.cpu() if isinstance(x, Tensor) else x for x in order)
+        )
+    return [result[0].long().numpy() for result in ([results] if single else results)]
+
+
+def _contents(argument: Any) -> object:
+    if not isinstance(argument, Tensor):
+        return argument
+    if argument.is_cpu or argument.is_inference():
+        return argument.cpu().numpy().tobytes()
+    return id(argument), torch_internals.version(argument)  # reading it would wait for the device
+
+
+def tie(outputs: Sequence[Tensor], holds: Sequence[int], reach: Sequence[int]) -> Sequence[Tensor]:
+    """Return a batched call's outputs, having seen to it that some gradients are zeros rather than None.
+
+    A table that was joined with others gets a gradient even if its columns were never used, and optimizers
+    tell the two apart. For each output, `holds` and `reach` are sets of lookups, as bits: those that it
+    holds, and those that get a gradient whenever it does.
+    """
+    if trained := [at for at, output in enumerate(outputs) if output.requires_grad]:
+        _Tie.apply([(holds[at], reach[at]) for at in trained], *(outputs[at] for at in trained))
+    return outputs
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sets: list[tuple[int, int]], *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.sets, ctx.shapes = sets, [output.shape for output in outputs]
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(*outputs)  # or they would become views, which the model could not write to
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        results, given = list(gradients), [pair for pair, g in zip(ctx.sets, gradients) if g is not None]
+        reached = functools.reduce(int.__or__, (reach for _, reach in given), 0)
+        missing = functools.reduce(lambda rest, pair: rest & ~pair[0], given, reached)
+        for at, ((holds, _), shape) in enumerate(zip(ctx.sets, ctx.shapes)):
+            if holds & missing and not holds & ~reached:
+                like = next(gradient for gradient in gradients if gradient is not None)
+                results[at], missing = like.new_zeros(shape[1:]).expand(shape), missing & ~holds
+        return None, *results

@@ -1,0 +1,164 @@
+"""Fused updates under torch's own optimizers, wherever they are the same mathematics.
+
+A global pre-hook gives `step()` a closure. That runs after the user's hooks and closure, updates the
+tables, and hides their `.grad` from the optimizer until a post-hook puts it back.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adagrad, Optimizer, SparseAdam
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import torch_internals
+from ..kernels.interface import Piece, Target
+from ..tables.gradient import RowGradient
+from ..tables.lazy_gradient import LazyGradient, materialize_all
+from ..tables.table import record_of
+from ..tables.weight import TableWeight, local_of
+from ..utils.source import caller
+from .apply import Group, UpdatesRowsItself, run_updates
+from .rules import RULES, OptimizerRule, why_not_all_rows
+from .state import fit_state
+
+_Table = tuple[Tensor, Tensor, LazyGradient, list[Piece]]  # a weight, its gradient, and that in pieces
+_Left = tuple[Tensor, str | None]  # a parameter that torch updates, and why; None: its gradient is real
+
+_fitted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def install_hooks() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(optimizer, UpdatesRowsItself) or torch.compiler.is_dynamo_compiling():
+        return None
+    given = args[1] if len(args) > 1 else kwargs.get("closure")
+    prepare: Callable[[Optimizer], None] = (
+        _update_tables if type(optimizer) in RULES else _materialize_gradients
+    )
+    if not any(record_of(p) for group in optimizer.param_groups for p in group["params"]):
+        return None
+    if optimizer not in _fitted or torch_internals.is_distributed():
+        fit_state(optimizer)
+        _fitted.add(optimizer)
+    if prepare is _materialize_gradients and not callable(given):  # it may have no `closure` argument at all
+        return prepare(optimizer)
+
+    def closure() -> Any:
+        loss = None if given is None else given()
+        with torch.no_grad():
+            prepare(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (optimizer, closure, *args[2:]), kwargs
+    return args, {**kwargs, "closure": closure}
+
+
+def _materialize_gradients(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    why = f"{name} is not one of torch's SGD, Adagrad, Adam, AdamW and SparseAdam, or of fxembed.optim"
+    _leave_to_torch([(p, why) for group in optimizer.param_groups for p in group["params"]])
+
+
+def _leave_to_torch(parameters: list[_Left]) -> None:
+    """Give the tables among them real gradients."""
+    tables = [(p, record, why) for p, why in parameters if (record := record_of(p)) and p.grad is not None]
+    if not tables:
+        return
+    wrapped = [(p, local.lazy) for p, _, _ in tables if isinstance(local := local_of(p.grad), RowGradient)]
+    materialize_all([lazy for _, lazy in wrapped if lazy.materialized is None], "an optimizer needed it")
+    for p, lazy in wrapped:
+        if isinstance(p.grad, TableWeight) and lazy.materialized is not None:
+            p.grad.local = lazy.materialized
+        else:
+            p.grad = lazy.materialized
+    for _, record, why in tables:
+        if record.update_fused is not False:
+            record.stepped_at = caller()
+        record.update_fused, record.update_reason = False, why or record.dense_because
+
+
+def _update_tables(optimizer: Optimizer) -> None:
+    rule = RULES[type(optimizer)]
+    left: list[_Left] = []
+    chosen = [(group, _choose(optimizer, rule, group, left)) for group in optimizer.param_groups]
+    if any(rule.refuses(p) for p, _ in left):  # torch is about to raise, so change nothing first
+        left += [
+            (table[0], "the optimizer refuses another gradient") for _, tables in chosen for table in tables
+        ]
+        chosen = []
+    _leave_to_torch(left)
+    hidden = [table[:2] for _, tables in chosen for table in tables]
+    # `GradScaler` leaves unscaling and skipping to an optimizer made with `fused=True`.
+    if hidden and not getattr(optimizer, "found_inf", False):
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            for p, gradient in hidden:
+                gradient.div_(scale.to(p.device))
+        _update(optimizer, rule, chosen)
+    for p, _ in hidden:
+        p.grad = None
+    _hidden[optimizer] = hidden
+    torch_internals.run_first_after_step(optimizer, _after_step)
+
+
+def _choose(optimizer: Optimizer, rule: OptimizerRule, group: Group, left: list[_Left]) -> list[_Table]:
+    """The group's tables that a kernel can update. The other parameters are added to `left`."""
+    parameters, why_not_group = group["params"], rule.why_not_group(group)
+    if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
+        why_not_group = "the optimizer is differentiable, or lists a parameter twice"
+    tables, as_sparse = [], type(optimizer) is SparseAdam  # a shard's gradient is formed densely even so
+    for p in parameters:
+        local = local_of(gradient := p.grad)
+        if why_not_group or type(local) is not RowGradient:
+            left.append((p, why_not_group))
+        elif (pieces := local.lazy.live_pieces(as_sparse)) is None:
+            left.append((p, None))
+        elif why := _why_not_table(optimizer, rule, p, local.lazy):
+            left.append((p, why))
+        else:
+            tables.append((p, gradient, local.lazy, pieces))
+    return tables
+
+
+def _why_not_table(
+    optimizer: Optimizer, rule: OptimizerRule, weight: Tensor, lazy: LazyGradient
+) -> str | None:
+    if rule.all_rows and (why := why_not_all_rows(optimizer, lazy)):
+        return why
+    if state := optimizer.state.get(weight):
+        for key in rule.matrices:
+            if not lazy.fits(local_of(state[key])):
+                return "its optimizer state has another shape, dtype or device than its gradient"
+    elif type(optimizer) is Adagrad:
+        return "Adagrad has yet to make the state of a group that was added to it"
+    if not lazy.fits(local_of(weight)):
+        return "its weight has another shape, dtype or device than its gradient"
+    return None
+
+
+def _update(optimizer: Optimizer, rule: OptimizerRule, chosen: list[tuple[Group, list[_Table]]]) -> None:
+    updates = []
+    for group, tables in chosen:
+        all_settings = rule.advance(optimizer, group, [table[0] for table in tables]) if tables else []
+        for (p, _, lazy, pieces), settings in zip(tables, all_settings):
+            state = tuple(map(optimizer.state[p].get, rule.matrices)) if rule.matrices else ()
+            if type(p) is TableWeight:
+                p, state = p.local, tuple(map(local_of, state))
+            updates.append((lazy, Target(p, pieces, settings, state)))
+    run_updates(rule.kernel, updates, rule.all_rows)
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for p, gradient in _hidden.pop(optimizer, ()):
+        p.grad = gradient

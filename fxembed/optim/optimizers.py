@@ -1,0 +1,336 @@
+"""Optimizers for the row rules that torch lacks. They take all of `model.parameters()`.
+
+A table's rows move only when they occur in the batch, and by their summed gradient. Every other
+parameter gets plain Adagrad or Adam with the same settings. State is kept in at least float32.
+"""
+
+from __future__ import annotations
+
+import gc
+import zlib
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.adamw import adamw
+from torch.optim.optimizer import ParamsT
+
+from .. import torch_internals
+from ..kernels.interface import Rule, Settings, Target
+from ..kernels.reference import apply_rule
+from ..sharding.column_update import is_split_by_column, update_across_columns
+from ..tables.gradient import RowGradient
+from ..tables.table import TableModule, own_weight, record_of
+from ..tables.weight import TableWeight, local_of
+from .apply import Group, Update, UpdatesRowsItself, adam_settings, run_updates
+from .state import fit_state, shapes_of
+
+Tensors = list[Tensor]
+_Stepping = tuple[
+    int, Tensor, Any, dict[str, Any], Any
+]  # a position, parameter, gradient, state, its tensors
+
+STATE_FORMAT = 1
+_ACROSS = "a row-wise rule needs sums from all of a table's column-wise parts"
+_FOREIGN_OPTIONS = (
+    "amsgrad",
+    "betas",
+    "decoupled_weight_decay",
+    "lr_decay",
+    "maximize",
+    "momentum",
+    "nesterov",
+)
+
+
+class _RowOptimizer(UpdatesRowsItself):
+    _table_rule: ClassVar[Rule]
+    _dense_rule: ClassVar[Rule]
+    _state_keys: ClassVar[tuple[str, ...]]
+    _unchanged: Callable[[Tensors], bool] | None = None  # of the tensors that were last checked
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        seed = torch.initial_seed() % 2**31  # so that rounding follows `manual_seed`, yet draws nothing
+        super().__init__(params, {**defaults, "seed": seed, "format": STATE_FORMAT})
+
+    def _settings(self, group: Group, step: int) -> Settings:
+        raise NotImplementedError
+
+    def _update_dense(
+        self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
+    ) -> None:
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        name, options = type(self).__name__, {**self.defaults, **param_group}
+        for option in _FOREIGN_OPTIONS:
+            if option not in self.defaults and options.get(option):
+                raise ValueError(f"{name} has no option {option!r}.")
+        for option in ("lr", "eps", "weight_decay", "initial_accumulator_value"):
+            if not options.get(option, 0) >= 0:
+                raise ValueError(f"{name} needs {option} >= 0, but got {options[option]}.")
+        if "betas" in self.defaults and [0 <= beta < 1 for beta in options["betas"]] != [True, True]:
+            raise ValueError(f"{name} needs two betas in [0, 1), but got {options['betas']}.")
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As in torch, but the state stays in float32 where the table has 16 bits."""
+        name, groups = type(self).__name__, state_dict["param_groups"]
+        if any(group.get("format") != STATE_FORMAT for group in groups):
+            raise ValueError(f"This state was not saved by {name}, or was saved by a later fxembed.")
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        saved = [state_dict["state"].get(key) for group in groups for key in group["params"]]
+        loaded = [(p, state) for p, state in zip(parameters, saved) if state]
+        for p, state in loaded:
+            shapes = self._state_shapes(p, state["is_table"])
+            if any(
+                key not in state or state[key].shape not in shapes_of(p, len(shape))
+                for key, shape in zip(self._state_keys, shapes)
+            ):
+                raise ValueError(f"This state does not fit {name} and a parameter of shape {list(p.shape)}.")
+        super().load_state_dict(state_dict)
+        for p, state in loaded:
+            for key in self._state_keys:
+                self.state[p][key] = state[key].to(p.device, _state_dtype(p), copy=True).contiguous()
+            self.state[p].update(step=int(state["step"]), is_table=bool(state["is_table"]))
+        fit_state(self)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._check_rounding()
+        fused: list[Update] = []
+        across, unfused = [], []
+        dense: list[Tensors] = []
+        for group, stepping in zip(self.param_groups, self._stepping()):
+            dense.append([])
+            step, settings, rounds = 0, Settings(0), group["stochastic_rounding"]
+            for position, p, gradient, state, tensors in stepping:
+                state["step"] += 1
+                if not (is_table := state["is_table"]) and p.element_size() > 2:
+                    dense[-1].append(p)
+                    continue
+                if state["step"] != step:
+                    settings = self._settings(group, step := state["step"])
+                seed = zlib.crc32(f"{group['seed']} {position} {step}".encode()) // 2 | 1 if rounds else 0
+                weight, pieces = p, None
+                if type(p) is TableWeight:
+                    weight, gradient, tensors = p.local, local_of(gradient), tuple(map(local_of, tensors))
+                    if tensors[-1].dim() == 1 and is_split_by_column(p):
+                        across.append((p, Target(weight, (), settings, tensors, seed)))
+                        continue
+                if is_table and type(gradient) is RowGradient and gradient.lazy.fits(weight):
+                    pieces = gradient.lazy.live_pieces()
+                if pieces is None:
+                    unfused.append((p, Target(weight, (), settings, tensors, seed), is_table))
+                else:
+                    fused.append((gradient.lazy, Target(weight, pieces, settings, tensors, seed)))
+        run_updates(self._table_rule, fused)
+        if across:
+            update_across_columns(self._table_rule, across)
+            for record in filter(None, (record_of(p) for p, _ in across)):
+                record.update_fused, record.update_reason = False, _ACROSS
+        for p, target, is_table in unfused:
+            self._update_in_torch(p, target, is_table)
+        for group, parameters in zip(self.param_groups, dense):
+            if states := [self.state[p] for p in parameters]:
+                self._update_dense(
+                    group,
+                    parameters,
+                    [p.grad.to_dense() for p in parameters],  # type: ignore[union-attr]
+                    [[state[key] for state in states] for key in self._state_keys],
+                    [torch.tensor(state["step"] - 1.0, device="cpu") for state in states],
+                )
+        return loss
+
+    @torch_internals.outside_dynamo
+    def _stepping(self) -> list[list[_Stepping]]:
+        """Each group's parameters that have a gradient. Missing state is made, and the rest is checked."""
+        groups: list[list[_Stepping]] = []
+        checked: Tensors = []
+        position, table_ids = 0, None
+        for group in self.param_groups:
+            groups.append([])
+            for p in group["params"]:
+                position += 1
+                if (gradient := p.grad) is None:
+                    continue
+                if not (state := self.state[p]):
+                    table_ids = _weights_of_table_modules() if table_ids is None else table_ids
+                    self._make_state(group, p, id(p) in table_ids)
+                tensors = tuple(map(state.get, self._state_keys))
+                groups[-1].append((position, p, gradient, state, tensors))
+                checked += p, *tensors
+        if not (self._unchanged and self._unchanged(checked)):
+            for _, p, _, state, tensors in chain(*groups):
+                self._check_state(p, state["is_table"], tensors)
+            self._unchanged = torch_internals.unchanged(checked)
+        return groups
+
+    def _check_state(self, p: Tensor, is_table: bool, tensors: tuple[Tensor, ...]) -> None:
+        """The kernels write to it by address."""
+        for tensor, shape in zip(tensors, self._state_shapes(p, is_table)):
+            if (tensor.shape, tensor.device) != (shape, p.device):
+                raise RuntimeError("A parameter has changed its shape or device since its first step.")
+            if is_table and not local_of(tensor).is_contiguous():
+                raise RuntimeError(f"The state of a table of shape {list(p.shape)} is not contiguous.")
+
+    def _check_rounding(self) -> None:
+        groups = self.param_groups
+        if any(group["stochastic_rounding"] for group in groups) and all(
+            p.element_size() > 2 for group in groups for p in group["params"]
+        ):
+            raise ValueError(
+                "stochastic_rounding is for bfloat16 and float16, but no parameter has either dtype."
+            )
+
+    def _make_state(self, group: Group, p: Tensor, in_table_module: bool) -> None:
+        is_table = p.dim() == 2 and (in_table_module or bool(record_of(p)) or p.grad.is_sparse)  # type: ignore[union-attr]
+        self.state[p].update(step=0, is_table=is_table)
+        start = group.get("initial_accumulator_value", 0.0)
+        for key, shape in zip(self._state_keys, self._state_shapes(local_of(p), is_table)):
+            tensor = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
+            self.state[p][key] = TableWeight(tensor, p.table) if isinstance(p, TableWeight) else tensor
+
+    def _state_shapes(self, p: Tensor, is_table: bool) -> list[torch.Size]:
+        rule = self._table_rule if is_table else self._dense_rule
+        last = p.shape[:1] if rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM) else p.shape
+        return [p.shape, last] if rule in (Rule.ADAM, Rule.ROW_WISE_ADAM) else [last]
+
+    def _update_in_torch(self, p: Tensor, target: Target, is_table: bool) -> None:
+        """For a 16-bit dense parameter, and for a table whose gradient is a real tensor."""
+        weight, gradient = target.weight, local_of(p.grad)
+        if not is_table:
+            return apply_rule(self._dense_rule, target, ..., gradient.to_dense().to(_state_dtype(weight)))
+        if gradient.is_sparse:
+            gradient = gradient.coalesce()
+            rows, values = gradient.indices()[0], gradient.values()
+        else:
+            moved = gradient.ne(0).any(1)
+            # The ids that this rank saw say nothing about a gradient that is averaged over ranks.
+            if isinstance(gradient, RowGradient) and (
+                p is not weight or not torch_internals.is_distributed()
+            ):
+                moved[gradient.lazy.ids()] = True
+            rows = moved.nonzero()[:, 0]
+            values = gradient[rows]
+        apply_rule(self._table_rule, target, rows, values.to(_state_dtype(weight)))
+        if record := record_of(p):
+            record.update_fused, record.update_reason = False, record.dense_because
+
+
+class RowWiseAdagrad(_RowOptimizer):
+    """Adagrad with one accumulator to a row: `s += mean(g**2)`, then `w -= lr * g / (sqrt(s) + eps)`.
+
+    `weight_decay` adds `weight_decay * w` to `g`; with `decoupled_weight_decay`, it scales `w` by
+    `1 - lr * weight_decay` instead. `stochastic_rounding` is for 16-bit parameters.
+    """
+
+    _table_rule, _dense_rule, _state_keys = Rule.ROW_WISE_ADAGRAD, Rule.ADAGRAD, ("sum",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        *,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        initial_accumulator_value: float = 0.0,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            stochastic_rounding=stochastic_rounding,
+        )
+
+    def _settings(self, group: Group, step: int) -> Settings:
+        lr, decay = float(group["lr"]), group["weight_decay"]
+        if group["decoupled_weight_decay"]:
+            return Settings(lr, group["eps"], shrink=1 - lr * decay)
+        return Settings(lr, group["eps"], l2=decay)
+
+    def _update_dense(
+        self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
+    ) -> None:
+        s = self._settings(group, 0)
+        for p in parameters if s.shrink != 1 else ():
+            p.mul_(s.shrink)
+        options: Group = {
+            "has_complex": any(p.is_complex() for p in parameters),
+            "lr_decay": 0,
+            "maximize": False,
+        }
+        adagrad(parameters, grads, state[0], steps, lr=s.lr, eps=s.eps, weight_decay=s.l2, **options)
+
+
+class LazyAdam(_RowOptimizer):
+    """AdamW, except that the rows which a batch lacks keep their weights and moments.
+
+    Bias is corrected by the table's number of steps. `stochastic_rounding` is for 16-bit parameters.
+    """
+
+    _table_rule, _dense_rule, _state_keys = Rule.ADAM, Rule.ADAM, ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.001,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        stochastic_rounding: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            stochastic_rounding=stochastic_rounding,
+        )
+
+    def _settings(self, group: Group, step: int) -> Settings:
+        shrink = 1 - float(group["lr"]) * group["weight_decay"]
+        return adam_settings(group, step, eps_first=False)._replace(shrink=shrink)
+
+    def _update_dense(
+        self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
+    ) -> None:
+        options = {name: group[name] for name in ("lr", "eps", "weight_decay")}
+        options.update(beta1=group["betas"][0], beta2=group["betas"][1], amsgrad=False, maximize=False)
+        adamw(
+            parameters,
+            grads,
+            state[0],
+            state[1],
+            [],
+            steps,
+            has_complex=any(p.is_complex() for p in parameters),
+            **options,
+        )
+
+
+class PartialRowWiseAdam(LazyAdam):
+    """`LazyAdam` with one second moment to a row, of `mean(g**2)`, for half the state."""
+
+    _table_rule = Rule.ROW_WISE_ADAM
+
+
+def _state_dtype(p: Tensor) -> torch.dtype:
+    return torch.promote_types(p.dtype, torch.float32)
+
+
+def _weights_of_table_modules() -> set[int]:
+    """A parameter does not know its module, and which rule it gets must not hang on `transform`."""
+    return {id(own_weight(thing)) for thing in gc.get_objects() if issubclass(type(thing), TableModule)}

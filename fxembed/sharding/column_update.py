@@ -1,0 +1,64 @@
+"""What optimizers need beyond a table's own part: state cut to fit it, and row statistics across columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import torch_internals
+from ..kernels.interface import Rule, Target
+from ..kernels.reference import apply_rule
+from ..tables.gradient import RowGradient
+from ..tables.weight import TableWeight, local_of
+from .collectives import AllToAll
+
+
+def is_split_by_column(weight: Tensor) -> bool:
+    placement = weight.table.placement if isinstance(weight, TableWeight) else None
+    return placement is not None and placement.kind == "column_wise" and len(placement.ranks) > 1
+
+
+def update_across_columns(rule: Rule, updates: Sequence[tuple[TableWeight, Target]]) -> None:
+    """A row-wise rule needs `mean(g**2)` of whole rows, so a table's holders share their sums of squares.
+
+    They were sent the same ids, and so list the same rows. One all-to-all serves all tables.
+    """
+    with torch_internals.profiled("fxembed::update"):
+        group, found = updates[0][0].table.group, []
+        shares: list[list[Tensor]] = [[] for _ in range(group.size)]
+        for weight, target in updates:
+            if group.rank in weight.table.placement.blocks:
+                rows, values, occurring = _rows(local_of(weight.grad))
+                decayed = values + l2 * target.weight[rows] if (l2 := target.settings.l2) else values
+                share = decayed.square().sum(1)
+                if occurring is not None:
+                    share = torch.cat([share, occurring.float()])
+                found.append((weight, target, rows, values))
+                for rank in weight.table.placement.ranks:
+                    shares[rank].append(share)
+        sizes = [[len(share) for share in its_shares] for its_shares in shares]
+        sent = torch.cat([torch.empty(0, device=updates[0][0].device), *(s for each in shares for s in each)])
+        totals = list(map(sum, sizes))
+        received = (
+            AllToAll(group, 0, totals, sent.dtype, sent.device).send(sent, totals).result().split(totals)
+        )
+        streams = [iter(part.split(its_sizes)) for part, its_sizes in zip(received, sizes)]
+        for weight, target, rows, values in found:
+            total = torch.stack([next(streams[rank]) for rank in weight.table.placement.ranks]).sum(0)
+            square, kept = total[: len(rows)] / weight.shape[1], total[len(rows) :] > 0
+            if len(kept):
+                rows, values, square = rows[kept], values[kept], square[kept]
+            apply_rule(rule, target, rows, values, square)
+
+
+def _rows(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Rows and their gradients. Of a full gradient, all rows, and which of them this part would move."""
+    lazy = gradient.lazy if isinstance(gradient, RowGradient) else None
+    if lazy and lazy.materialized is None:
+        return (rows := lazy.ids().unique()), lazy.at_rows(rows), None
+    occurring = gradient.ne(0).any(1)
+    if lazy:
+        occurring[lazy.ids()] = True
+    return torch.arange(len(gradient), device=gradient.device), gradient.float(), occurring

@@ -1,0 +1,127 @@
+"""The ranks that share a model, and their two process groups, which DDP does not use."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import torch_internals
+
+_known: weakref.WeakKeyDictionary[dist.ProcessGroup, ShardGroup] = weakref.WeakKeyDictionary()
+
+
+class ShardGroup:
+    @staticmethod
+    def of(process_group: dist.ProcessGroup) -> ShardGroup:
+        """A collective call the first time."""
+        if process_group not in _known:
+            _known[process_group] = ShardGroup(process_group)
+            # Also at exit: a gloo thread that outlives the interpreter would abort the process.
+            weakref.finalize(process_group, _known[process_group]._groups.clear)
+        return _known[process_group]
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self.rank, self.size = process_group.rank(), process_group.size()
+        self.members = dist.get_process_group_ranks(process_group)
+        self.backend = str(dist.get_backend(process_group))
+        if process_group is not dist.group.WORLD:
+            counts = [0] * self.size
+            dist.all_gather_object(counts, torch_internals.groups_joined(), process_group)
+            if len(set(counts)) > 1:
+                raise ValueError(
+                    f"Ranks {self.members} are in {counts} process groups. Unless those numbers are equal, "
+                    "torch cannot make further groups among them alone, which sharding over a sub-group "
+                    "needs."
+                )
+        options: dict[str, Any] = {
+            "timeout": torch_internals.timeout_of(process_group),
+            "use_local_synchronization": process_group is not dist.group.WORLD,
+        }
+        data_backend = "cpu:gloo,cuda:nccl" if "nccl" in self.backend else "gloo"
+        self._groups = [
+            dist.new_group(self.members, backend=name, **options) for name in ("gloo", data_backend)
+        ]
+        self.capacity = 64  # of the metadata, in integers; all ranks raise it together
+        self.metadata_sent = 0  # such all-to-alls so far, which is the same on every rank
+        self.under_way: set[object] = set()  # all-to-alls, since one that gloo loses would block all others
+        self.id_dtype = torch.int32
+        self.bytes_sent = 0  # to other ranks, metadata aside
+        self.collectives = 0
+        self.weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by number
+        self.tables_numbered = 0
+
+    @property
+    def control(self) -> Any:
+        return self._group(0)
+
+    @property
+    def data(self) -> Any:
+        return self._group(1)
+
+    def _group(self, index: int) -> Any:
+        if not self._groups:
+            raise RuntimeError("The process group that this model was transformed in has been destroyed.")
+        return self._groups[index]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by pickling."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.control)
+        return values
+
+    def raise_together(self, error: BaseException | None) -> None:
+        """Raise on every rank if any has an error."""
+        kinds = (IndexError, ValueError, TypeError, FileNotFoundError, FileExistsError, OSError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+        reports = self.gather(None if error is None else (kind, str(error) or repr(error)))
+        if error is not None:
+            raise error
+        for rank, report in enumerate(reports):
+            if report:
+                raise report[0](f"On rank {rank}: {report[1]}")
+
+    def broadcast(self, tensor: Tensor, rank: int) -> None:
+        wait(dist.broadcast(tensor, self.members[rank], self.data, async_op=True))
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        wait(dist.all_reduce(tensor, op, self.data, async_op=True))
+
+
+class SingleProcess(ShardGroup):
+    """For a table that is pruned in one process, which needs no process group."""
+
+    def __init__(self) -> None:
+        self.rank, self.size, self.members, self.backend = 0, 1, [0], ""
+        self.weights, self.tables_numbered, self.bytes_sent = weakref.WeakValueDictionary(), 0, 0
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def broadcast(self, tensor: Tensor, rank: int) -> None:
+        pass
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        pass
+
+
+def wait(work: Any) -> None:
+    with among_ranks():
+        work.wait()
+
+
+@contextmanager
+def among_ranks() -> Iterator[None]:
+    """Explains a failure to reach the others."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(
+            "Another rank has died, or did not join in time. With sharded tables, every rank must make "
+            f"every forward and backward pass, if need be on an empty batch. ({error})"
+        ) from error

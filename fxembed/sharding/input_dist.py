@@ -1,0 +1,271 @@
+"""The asking side of an exchange: which ids go to which rank, and how the answers make up a result.
+
+A pooled lookup sends its bags and gets their sums. An unpooled one, or one whose per-sample weights are
+learned, sends each distinct id once and gets its row. Either way one matrix comes back, and the call's
+outputs are then an ordinary batched lookup in those matrices and in the replicated tables.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.interface import NO_PADDING, Bags, Inputs, Pooling
+from ..kernels.reference import bag_of_each_id, divisors
+from ..ops.autograd import pool_rows
+from ..ops.lookup import Packed
+from ..ops.spec import Lookup, LookupPlan
+from ..tables.store import Store
+from ..tables.weight import TableWeight
+
+
+class ShardRequest(NamedTuple):
+    """What one rank asks of another's part of a table. Its offsets, ids and weights follow in that order."""
+
+    table: int  # `Store.number`
+    pooling: int
+    padding: int  # counted, as the ids are, from the part's first row
+    bags: int
+    ids: int
+    offsets: int  # 0 where each id is a bag
+    weights: int  # 0, or as many as ids. With no offsets, they say how often each id occurs
+    trained: int
+    width: int
+    # A pruned table's ids go to every rank. One that holds none of it has a width of 0, and only counts them.
+    answered: int = True
+    counted: int = False
+
+    @property
+    def size(self) -> int:
+        """Of its rows or their gradients in a message, where each part starts on a cache line."""
+        return -(-self.bags * self.width // 16) * 16
+
+
+@dataclass
+class _Fetch:
+    """One matrix that comes back, and the call's lookups that read it."""
+
+    table: Store
+    pooled: bool
+    trained: bool
+    features: list[int] = field(default_factory=list)
+    divisor: Tensor | None = None  # of a mean, which is taken once, of the whole bag
+
+
+class InputDist:
+    """One batch of a call that has sharded tables, split by rank and ready to send."""
+
+    def __init__(self, packed: Packed, lookups: Sequence[Lookup]) -> None:
+        plan, bags, tables, inputs, repeats = packed
+        fetches: dict[object, _Fetch] = {}
+        for index, (lookup, feature, weights) in enumerate(
+            zip(lookups, bags.layout.features, inputs.weights)
+        ):
+            if isinstance(weight := tables[lookup.table], TableWeight):
+                learned = weights is not None and weights.requires_grad
+                pooled = (lookup.pooling != Pooling.NONE or lookup.summed) and not learned
+                key = repeats[index] if pooled else (lookup.table, feature.padding)
+                if key not in fetches:
+                    fetches[key] = _Fetch(
+                        weight.table, pooled, weight.requires_grad and torch.is_grad_enabled()
+                    )
+                fetches[key].features.append(index)
+        self._fetches, self._repeats = list(fetches.values()), repeats
+        self._asked: list[
+            tuple[int, ShardRequest, list[Tensor], int]
+        ] = []  # of a rank, with its data, for a fetch
+        self._own = [at for at, table in enumerate(tables) if not isinstance(table, TableWeight)]
+        self.weights = [table for table in tables if isinstance(table, TableWeight)]
+        self.group, self.dtype = self.weights[0].table.group, bags.layout.dtype
+
+        # What `finish` looks up: it starts as the call itself.
+        self._features = list(bags.layout.features)
+        self._inputs = Inputs(list(inputs.ids), list(inputs.offsets), list(inputs.weights))
+        for at, fetch in enumerate(self._fetches):
+            if fetch.pooled:
+                self._ask_for_sums(at, bags)
+        self._ask_for_rows([at for at, fetch in enumerate(self._fetches) if not fetch.pooled], bags)
+        self._bind(plan)
+
+        self._asked.sort(key=lambda asked: asked[0])
+        self.parts: list[list[ShardRequest]] = [[] for _ in range(self.group.size)]
+        for rank, part, _, _ in self._asked:
+            self.parts[rank].append(part)
+        self.message = torch.cat([t for _, _, data, _ in self._asked for t in data]).to(self.group.id_dtype)
+
+    def finish(self, blocks: Sequence[Tensor], tables: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The call's outputs, given the answer to each part."""
+        answers: list[list[Tensor]] = [[] for _ in self._fetches]
+        for (_, part, _, at), block in zip(self._asked, blocks):
+            if part.width:
+                answers[at].append(block)
+        matrices = [*(tables[at] for at in self._own), *map(_combine, self._fetches, answers)]
+        return pool_rows(self._plan, self._bags, matrices, self._inputs.weights)
+
+    def _ask(
+        self,
+        at: int,
+        rank: int,
+        like: ShardRequest,
+        offsets: Tensor | None,
+        ids: Tensor,
+        weights: Tensor | None,
+    ) -> None:
+        table = self._fetches[at].table
+        rows, columns = table.placement.block(rank)
+        padding = table.pruned.padding_row(like.padding, table.name) if table.pruned else like.padding
+        data = [tensor for tensor in (offsets, ids) if tensor is not None]
+        if weights is not None:
+            data.append(weights if offsets is None else weights.view(torch.int32))
+        count, ends = ids.shape[0], 0 if offsets is None else offsets.shape[0]
+        part = ShardRequest(
+            *like[:2],
+            padding - rows.start if padding in rows else NO_PADDING,
+            ends - 1 if ends else count,
+            count,
+            ends,
+            0 if weights is None else count,
+            like.trained and bool(rows),
+            len(columns) if rows else 0,
+            rank == self.group.rank if table.placement.kind == "replicated" else bool(rows),
+            like.trained and table.pruned is not None,
+        )
+        self._asked.append((rank, part, data, at))
+
+    def _ask_for_sums(self, at: int, bags: Bags) -> None:
+        fetch = self._fetches[at]
+        index, placement = fetch.features[0], fetch.table.placement
+        feature, (ids, offsets, weights) = bags.layout.features[index], bags.of(index)
+        like = _like(fetch, min(feature.pooling, Pooling.SUM), feature.padding)
+        if feature.pooling == Pooling.MEAN:
+            fetch.divisor = divisors(bags, index)  # type: ignore[assignment]
+        if _splits_ids(fetch.table):
+            cuts, count = _constant(placement.cuts, ids.device), len(placement.ranks)
+            holder = torch.bucketize(ids, cuts[1:], right=True)
+            order = holder.to(torch.int16 if count < 2**15 else torch.int64).argsort(stable=True)
+            slots = holder * (feature.bags + 1) + bag_of_each_id(bags, index) + 1
+            all_offsets = slots.bincount(minlength=count * (feature.bags + 1)).view(count, -1).cumsum(1)
+            counts = all_offsets[:, -1].tolist()
+            all_weights = [None] * count if weights is None else weights[order].split(counts)
+            shares = zip(all_offsets, (ids - cuts[holder])[order].split(counts), all_weights)
+            for rank, share in zip(placement.ranks, shares):
+                self._ask(at, rank, like, *share)
+        else:
+            for rank in _asked_ranks(fetch.table):
+                self._ask(at, rank, like, offsets, ids, weights)
+        for index in fetch.features:
+            plain = {"pooling": Pooling.NONE, "padding": NO_PADDING, "rows": feature.bags}
+            self._read(index, at, _counting(feature.bags, ids.device), **plain)
+            self._inputs.offsets[index] = self._inputs.weights[index] = None  # type: ignore[index]
+
+    def _ask_for_rows(self, chosen: list[int], bags: Bags) -> None:
+        """One sort serves all tables, whose ids are first moved apart."""
+        if not chosen:
+            return
+        fetches, device = [self._fetches[at] for at in chosen], bags.layout.device
+        indices = [index for fetch in fetches for index in fetch.features]
+        all_ids = [bags.ids[slice(*bags.id_starts[index : index + 2])] for index in indices]
+        bases, cuts, base = [], [], 0
+        for fetch in fetches:
+            placement = fetch.table.placement
+            bases += [base] * len(fetch.features)
+            cuts += [base + cut for cut in (placement.cuts[:-1] if _splits_ids(fetch.table) else (0,))]
+            base += fetch.table.shape[0]
+        counts = [ids.shape[0] for ids in all_ids]
+        distinct, inverse = (torch.cat(all_ids) + _repeated(bases, counts, device)).unique(
+            return_inverse=True
+        )
+        ends = torch.searchsorted(distinct, _constant((*cuts, base), device)).tolist()
+        sizes = [end - start for start, end in pairwise(ends)]
+        shares = iter(zip(ends, (distinct - _repeated(cuts, sizes, device)).split(sizes)))
+        times = inverse[:0]
+        if any(fetch.table.pruned for fetch in fetches):
+            new = [
+                part for index, part in zip(indices, inverse.split(counts)) if self._repeats[index] == index
+            ]
+            times = torch.cat(new).bincount(minlength=len(distinct))
+        firsts: list[int] = []
+        places = iter(inverse.split(counts))
+        for at, fetch in zip(chosen, fetches):
+            placement, padding = fetch.table.placement, bags.layout.features[fetch.features[0]].padding
+            taken = [next(shares) for _ in (placement.ranks if _splits_ids(fetch.table) else (0,))]
+            for rank, (start, ids) in zip(_asked_ranks(fetch.table), itertools.cycle(taken)):
+                its_times = times[start : start + len(ids)] if fetch.table.pruned else None
+                self._ask(at, rank, _like(fetch, Pooling.NONE, padding), None, ids, its_times)
+            first, rows = taken[0][0], sum(ids.shape[0] for _, ids in taken)
+            if padding != NO_PADDING:
+                found = (distinct[first : first + rows] == bases[len(firsts)] + padding).nonzero()
+                padding = int(found) if len(found) else NO_PADDING
+            for index in fetch.features:
+                firsts.append(first)
+                self._read(index, at, next(places), padding=padding, rows=rows)
+        inverse -= _repeated(firsts, counts, device)
+
+    def _read(self, index: int, at: int, ids: Tensor, **changes: int) -> None:
+        """Have a lookup read a fetched matrix."""
+        self._features[index] = self._features[index]._replace(table=-1 - at, **changes)  # type: ignore[arg-type]
+        like = self._inputs.ids[index]
+        self._inputs.ids[index] = ids if self._fetches[at].pooled else ids.view(like.shape)  # type: ignore[index]
+
+    def _bind(self, call: LookupPlan) -> None:
+        own = {table: at for at, table in enumerate(self._own)}
+        features = tuple(
+            f._replace(table=own[f.table] if f.table >= 0 else len(own) - 1 - f.table) for f in self._features
+        )
+        sources = [*own, *(call.layout.features[fetch.features[0]].table for fetch in self._fetches)]
+        names = tuple(call.layout.names[at] for at in sources)
+        self._plan = replace(
+            call,
+            layout=replace(call.layout, names=names, features=features, cache={}),
+            records=[call.records[at] for at in sources],
+            shapes=[call.shapes[at] for at in own],
+            fetched=[fetch.pooled for fetch in self._fetches],
+        )
+        self._bags = call.backend.pack(self._plan.layout, self._inputs)
+
+
+def _splits_ids(table: Store) -> bool:
+    """Whether an id tells which of several ranks has its row."""
+    return table.placement.kind == "row_wise" and len(table.placement.ranks) > 1 and not table.pruned
+
+
+def _asked_ranks(table: Store) -> Sequence[int]:
+    return range(table.group.size) if table.pruned else table.placement.ranks
+
+
+def _like(fetch: _Fetch, pooling: int, padding: int) -> ShardRequest:
+    return ShardRequest(fetch.table.number, pooling, padding, 0, 0, 0, 0, fetch.trained, 0)
+
+
+def _combine(fetch: _Fetch, blocks: list[Tensor]) -> Tensor:
+    if len(blocks) == 1:
+        matrix = blocks[0]
+    elif fetch.table.placement.kind == "column_wise":
+        matrix = torch.cat(blocks, 1)
+    elif fetch.pooled or fetch.table.pruned:
+        matrix = functools.reduce(torch.add, (block.float() for block in blocks))
+    else:
+        matrix = torch.cat(blocks)
+    return (matrix if fetch.divisor is None else matrix.float() / fetch.divisor).to(blocks[0].dtype)
+
+
+def _repeated(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:
+    both = torch.tensor([values, counts], device=device)
+    return both[0].repeat_interleave(both[1], output_size=sum(counts))
+
+
+@functools.lru_cache(1024)
+def _constant(values: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, device=device)
+
+
+@functools.lru_cache(16)
+def _counting(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device)

@@ -1,0 +1,149 @@
+"""The holding side of an exchange: looking up what the ranks ask for, and taking in the gradients."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import kernels
+from ..kernels.interface import Backend, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling
+from ..optim.hooks import install_hooks
+from ..stores.pruned.pruner import Ids
+from ..tables.gradient import add_to_wrapper
+from ..tables.lazy_gradient import LazyGradient
+from ..tables.table import register
+from ..tables.weight import TableWeight
+from .group import ShardGroup
+from .input_dist import ShardRequest
+
+
+@dataclass
+class _Received:
+    rank: int
+    place: int  # among that rank's parts
+    part: ShardRequest
+    weight: TableWeight
+    offsets: Tensor | None
+    ids: Tensor
+    weights: Tensor | None
+
+
+class _Call(NamedTuple):
+    bags: Bags
+    parts: list[tuple[int, int, ShardRequest]]  # for each feature: who asked, at which place, and what
+
+
+class LocalLookups:
+    """What each rank asked of this one. Its own parts are kept apart, since their rows need not travel."""
+
+    def __init__(self, group: ShardGroup, given: Sequence[Sequence[ShardRequest]], message: Tensor) -> None:
+        sizes = [size for parts in given for part in parts for size in (part.offsets, part.ids, part.weights)]
+        data = iter(message.split(sizes or 1))
+        self._rank, self._asked = group.rank, list[_Received]()
+        for rank, parts in enumerate(given):
+            for place, (part, offsets, ids, weights) in enumerate(zip(parts, data, data, data)):
+                inputs = offsets if part.offsets else None, ids, weights if part.weights else None
+                self._asked.append(_Received(rank, place, part, group.weights[part.table], *inputs))
+        self._calls: dict[bool, list[_Call]] = {False: [], True: []}  # by whether they are its own
+
+    def map_ids(self, wanted: Sequence[bool]) -> None:
+        """Put rows in place of pruned tables' ids. Those of a rank are counted only if still `wanted`."""
+        batches: dict[int, list[tuple[_Received, Ids]]] = defaultdict(list)
+        for asked in self._asked:
+            if asked.weight.table.pruned:
+                times = None
+                if asked.offsets is None:
+                    times, asked.weights = asked.weights, None
+                counted = wanted[asked.rank] and bool(asked.part.counted)
+                batches[asked.part.table].append((asked, Ids(asked.ids, counted, times)))
+        for batch in batches.values():
+            table = (weight := batch[0][0].weight).table
+            assert table.pruned is not None
+            for (asked, _), rows in zip(batch, table.pruned.map(weight, [ids for _, ids in batch])):
+                asked.ids = rows
+                if asked.part.width and len(table.block.rows) < table.placement.shape[0]:
+                    _keep_rows(asked, table.block.rows)
+
+    def look_up(self, own: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The answers to this rank's own parts, or to all others', end to end."""
+        chosen = [asked for asked in self._asked if asked.part.width and (asked.rank == self._rank) == own]
+        self._asked = [asked for asked in self._asked if (asked.rank == self._rank) != own]
+        # The ranks may be at different lookups, so even the dtype can change from one to the next.
+        groups = itertools.groupby(chosen, lambda asked: asked.weight.dtype)
+        answers = [self._look_up(list(group), self._calls[own]).to(dtype) for _, group in groups]
+        if len(answers) == 1:
+            return answers[0]
+        return torch.cat([torch.empty(0, dtype=dtype, device=device), *answers])
+
+    def _look_up(self, group: list[_Received], calls: list[_Call]) -> Tensor:
+        answered = sum(asked.part.size * asked.part.answered for asked in group)
+        features, inputs, ends = [], [], [answered, 0]  # what goes unanswered is put last
+        for at, asked in enumerate(group):
+            part, weight, scales = asked.part, asked.weight, asked.weights
+            scales = None if scales is None else scales.int().view(torch.float32).to(weight.dtype)
+            inputs.append((asked.ids, asked.offsets, scales))
+            shape, place = (len(weight.local), part.width), (0, ends[part.answered], part.bags or 1)
+            features.append(Feature(at, *shape, Pooling(part.pooling), part.padding, part.bags, *place))
+            ends[part.answered] += part.size
+        names, backend = tuple(asked.weight.table.name for asked in group), _backend(weight)
+        layout = Layout(names, tuple(features), ((ends[0],),), ((1, ends[0]),), weight.device, weight.dtype)
+        bags = backend.pack(layout, Inputs(*zip(*inputs)))
+        calls.append(_Call(bags, [(asked.rank, asked.place, asked.part) for asked in group]))
+        for at, asked in enumerate(group):
+            if asked.weight.table.pruned:
+                asked.weight.table.pruned.note_use(bags, at)
+        return backend.lookup(bags, [asked.weight.local for asked in group])[0][:answered]
+
+    def pieces(self, own: Tensor, others: Tensor, present: Sequence[Sequence[int]]) -> dict[int, list[Piece]]:
+        """By table, given the trained parts' gradients end to end, and whether each part really has one."""
+        found = []
+        for values, calls in ((own, self._calls[True]), (others, self._calls[False])):
+            for bags, parts in calls:
+                gradients = _take_gradients(bags, [part for _, _, part in parts], values)
+                values = values[len(gradients.values) :]
+                for index, (rank, place, part) in enumerate(parts):
+                    if present[rank][place]:
+                        found.append((rank, part.table, (gradients, index)))
+        pieces = defaultdict(list)
+        for _, table, piece in sorted(found, key=lambda each: each[0]):  # so that replicas add up alike
+            pieces[table].append(piece)
+        return pieces
+
+
+def _take_gradients(bags: Bags, parts: list[ShardRequest], values: Tensor) -> BagGradients:
+    """From the start of `values`, where a part that is not trained takes no room."""
+    if not all(part.trained for part in parts):
+        features = (f._replace(width=f.width * part.trained) for f, part in zip(bags.layout.features, parts))
+        bags = replace(bags, layout=replace(bags.layout, features=tuple(features), cache={}))
+    return BagGradients(bags, values[: int(bags.layout.value_starts[-1])])
+
+
+def add_gradient(weight: TableWeight, pieces: list[Piece]) -> None:
+    """A rank that got no pieces has a gradient too, so that all ranks count the same steps."""
+    install_hooks()
+    local, record = weight.local, register(weight, weight.table.name)
+    add_to_wrapper(
+        weight, LazyGradient(record, _backend(weight), local.shape, local.dtype, local.device, False, pieces)
+    )
+
+
+def _keep_rows(asked: _Received, local_rows: range) -> None:
+    """Drop the rows that other ranks hold."""
+    kept = (asked.ids >= local_rows.start) & (asked.ids < local_rows.stop)
+    before = F.pad(kept.cumsum(0), (1, 0))
+    asked.offsets = before if asked.offsets is None else before[asked.offsets]
+    asked.ids, asked.weights = (
+        asked.ids[kept] - local_rows.start,
+        None if asked.weights is None else asked.weights[kept],
+    )
+
+
+def _backend(weight: TableWeight) -> Backend:
+    return kernels.choose(weight.table.kernel, weight.device, weight.dtype).backend

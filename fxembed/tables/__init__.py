@@ -1,0 +1,1 @@
+"""A table: its weight, its gradient, its store, and what was done with it."""

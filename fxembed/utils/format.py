@@ -1,0 +1,74 @@
+"""Pieces of messages, reports and plans."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+
+def near(word: object, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest of the known words, or lists a few."""
+    known = list(known)
+    by_lower = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[close[0]]!r}?"
+    return f"Choose from {some(known)}." if known else "There are none."
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def in_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} PB"
+
+
+def in_shape(shape: Sequence[int]) -> str:
+    return " x ".join(f"{size:,}" for size in shape)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def named(paths: Sequence[str], most: int = 1) -> str:
+    more = f" and {len(paths) - most:,} more" if len(paths) > most else ""
+    return ", ".join(path or "(the model)" for path in paths[:most]) + more
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def in_ms(value: float) -> str:
+    return f"{value:,.0f} ms" if value >= 10 else f"{value:.2g} ms"
+
+
+def place(source: dict[str, Any]) -> str:
+    """`file:line`, from the working directory or the package's top if it lies below one."""
+    file = source["file"].rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{source['line']}"
+
+
+def differences(
+    ours: Mapping[str, str],
+    here: str,
+    theirs: Mapping[str, str],
+    there: str,
+    named: Callable[[str], str] = repr,
+) -> str:
+    """The first few, in words. Empty if there are none."""
+    found = [
+        f"{named(key)} is {ours.get(key, 'absent')} {here}, but {theirs.get(key, 'absent')} {there}"
+        for key in {**ours, **theirs}
+        if ours.get(key) != theirs.get(key)
+    ]
+    return "; ".join(found[:3]) + (f"; and {len(found) - 3} more" if len(found) > 3 else "")
