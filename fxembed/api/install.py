@@ -16,10 +16,12 @@ from ..sharding.group import ShardGroup, SingleProcess
 from ..stores.pruned import install as pruning
 from ..stores.pruned.options import Prune
 from ..tables.init import Init, on_meta
+from ..tables.modules import table_modules
 from ..tables.placement import Block, Placement
 from ..tables.store import Store
-from ..tables.table import own_weight, register, table_modules
+from ..tables.table import register
 from ..tables.weight import TableWeight, cut, joined, sharded_weights
+from ..torch_internals import own_weight
 from .agreement import agree
 from .meta_init import MetaInitializer, replace
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from ..compiler.torchrec import is_collection
 from ..tables.init import Init, seeded
+from ..tables.modules import TableModule, table_modules
 from ..tables.placement import Block
-from ..tables.table import TableModule, own_weight, table_modules
-from ..torch_internals import attributes_of, become, reset_method, version
+from ..torch_internals import attributes_of, become, own_weight, reset_method, version
 
 _CHUNK = 1 << 18  # values. Changing it changes what a seed gives
 

@@ -16,9 +16,9 @@ from ..inspection.comparison import flatten
 from ..inspection.explaining import explain
 from ..inspection.summary import headline
 from ..tables.init import on_meta
-from ..tables.table import own_weight, table_modules
+from ..tables.modules import table_modules
 from ..tables.weight import sharded_weights
-from ..torch_internals import unwrap
+from ..torch_internals import own_weight, unwrap
 from ..utils.format import counted, near
 from . import Result
 from .factory import load

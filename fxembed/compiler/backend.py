@@ -24,16 +24,19 @@ from ..passes.shard import shard
 from ..passes.stage import stage
 from ..tables.table import register
 from ..torch_internals import dynamo, graphs
+from ..utils.reasons import Reason
+from ..utils.source import Source
 from .history import CompileLog, History
 from .inductor import Calling, compile_dense_stage
 
+_GRAPH_MS = 0.15  # to enter one more graph
 _logger = logging.getLogger(__name__)
 
 
 class NotFusedError(RuntimeError):
     """Under `strict=True`, a lookup was left alone."""
 
-    def __init__(self, reasons: dict[str, str]) -> None:
+    def __init__(self, reasons: dict[str, Reason]) -> None:
         lines = [f"  {name}: {reason}" for name, reason in reasons.items()]
         super().__init__("\n".join(["strict=True, but these tables are not fused:", *lines]))
 
@@ -97,8 +100,8 @@ def compile_graph(
         context.whole_call, history.arguments = gm.graph, log.arguments
     if pipelined or context.has_sharded_tables():
         context.to_stage = gm.graph
-    if reason := graphs.why_graph_ends(gm):
-        context.note(f"A graph break: {reason}")
+    if graph_break := graphs.why_graph_ends(gm):
+        context.note(reason_for("A graph break", graph_break))
     try:
         gm = _run_passes(gm, context, options.all_passes(), history)
     except Exception as error:
@@ -118,7 +121,13 @@ def compile_graph(
                 raise
             cause = str(error).strip().splitlines()[0]
             note = f"Inductor failed, so the dense layers run eagerly: {cause}"
-            context.note(note)
+            context.note(
+                Reason(
+                    note,
+                    "Run `fxembed doctor` to check the compiler, or drop compile=True",
+                    cost_ms=_GRAPH_MS,
+                )
+            )
             warnings.warn(f"fxembed: {note}", stacklevel=2)
     _file(history, log, context)
     if log.stand_ins is not None:
@@ -126,6 +135,14 @@ def compile_graph(
     _checkpoint_eagerly(gm)
     gm.recompile()
     return _recording(gm.forward, context.left_alone, log, history)
+
+
+def reason_for(what: str, interruption: graphs.Interruption) -> Reason:
+    headline, file, line, at_limit = interruption
+    advice = "Rewrite this in code that Dynamo traces, or move it out of forward"
+    if at_limit:
+        advice = "Keep Python values that change, such as a step count, out of forward"
+    return Reason(f"{what}: {headline}", advice, Source(file, line or 0) if file else None, _GRAPH_MS)
 
 
 def _file(history: History, log: CompileLog, context: Context) -> None:

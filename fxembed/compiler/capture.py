@@ -21,11 +21,15 @@ from ..ops.input_stage import Prefetcher
 from ..sharding.group import ShardGroup
 from ..sharding.lookup import sharded_forward, traced_forward
 from ..sharding.schedule import forward_pass
-from ..tables.table import TableModule, own_weight, record_of, register, table_modules
+from ..tables.modules import TableModule, table_modules
+from ..tables.table import record_of, register
 from ..tables.weight import TableWeight, sharded_weights
+from ..torch_internals import own_weight
 from ..torch_internals.dynamo import Captured, trace_tables_directly
+from ..torch_internals.graphs import Interruption
+from ..utils.reasons import Reason
 from ..utils.source import caller
-from .backend import NotFusedError, Options, compile_graph
+from .backend import NotFusedError, Options, compile_graph, reason_for
 from .history import CompileLog
 from .torchrec import (
     collection_forward,
@@ -40,7 +44,10 @@ Model = TypeVar("Model", bound=nn.Module)
 PICKLE_FORMAT = (
     1  # pickles also name `CapturedMethod`, the `forward`s that `release` lists, and `Options`' fields
 )
-_FALLBACK = "Some code runs eagerly"
+_UNCAPTURED = Reason(
+    "it was looked up outside the captured graphs",
+    "Mend what makes its caller run eagerly, or look it up elsewhere",
+)
 _logger = logging.getLogger(__name__)
 
 
@@ -108,7 +115,7 @@ class CapturedMethod:
         ] = {}  # by whether the caller is under `torch.compile`, and by hooks
         self.group: ShardGroup | None = None  # that share the model
         self.prefetcher: Prefetcher | None = None  # once a pipeline has been made for it
-        self._has_collections = False
+        self._has_collections = self._has_warned = False
         self._exchanges_with: ShardGroup | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -192,8 +199,7 @@ class CapturedMethod:
         reasons = {}
         for weight in map(own_weight, tables):
             if weight is not None and (record := record_of(weight)):
-                reasons[record.name] = "it was looked up outside the captured graphs"
-                record.left_alone[weight.device, weight.dtype] = reasons[record.name]
+                reasons[record.name] = record.left_alone[weight.device, weight.dtype] = _UNCAPTURED
         if self.options.strict:
             raise NotFusedError(reasons)
 
@@ -223,14 +229,12 @@ class CapturedMethod:
             log.arguments = code.co_varnames[1 : code.co_argcount]
         return Captured(function, fxembed, self._fell_back)
 
-    def _fell_back(self, reason: str) -> None:
-        if not any(note.startswith(_FALLBACK) for note in self.log.notes):
-            method = self.log.method
-            warnings.warn(
-                f"fxembed: part of {method} runs eagerly, which may be slower: {reason}", stacklevel=2
-            )
-        _logger.info("%s: %s", _FALLBACK, reason)
-        self.log.notes[f"{_FALLBACK}: {reason}"] = None
+    def _fell_back(self, interruption: Interruption) -> None:
+        if not self._has_warned:
+            self._has_warned, what = True, f"part of {self.log.method} runs eagerly, which may be slower"
+            warnings.warn(f"fxembed: {reason_for(what, interruption)}", stacklevel=2)
+        self.log.notes[reason := reason_for("Some code runs eagerly", interruption)] = None
+        _logger.info("%s", reason)
 
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -255,5 +259,5 @@ def _passes_through(table: Any) -> bool:
 @torch_internals.outside_dynamo
 def _note_eager(table: TableModule) -> None:
     _running.uncaptured.append(table)
-    if (record := record_of(own_weight(table))) and record.eager_at is None:  # type: ignore[arg-type]
+    if (record := record_of(own_weight(table))) and record.eager_at is None:
         record.eager_at = caller()

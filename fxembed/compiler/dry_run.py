@@ -17,8 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..tables.table import counting, own_weight, record_of, table_modules
+from ..tables.modules import table_modules
+from ..tables.table import counting, record_of
 from ..tables.weight import local_of, sharded_weights
+from ..torch_internals import own_weight
 from .backend import Options
 from .capture import CapturedMethod, capture, captured_methods, release
 

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
+from ..utils.reasons import Reason
+
 _logger = logging.getLogger(__name__)
 _KEPT_META = ("example_value", "stack_trace", "nn_module_stack")
 
@@ -122,7 +124,7 @@ class CompileLog:
 
     method: str = "forward"
     arguments: Sequence[str] = ()  # the names of its positional ones
-    notes: dict[str, str | None] = field(default_factory=dict)  # each with a stack trace, if it has one
+    notes: dict[Reason, str | None] = field(default_factory=dict)  # each with a stack trace, if it has one
     regroups: dict[Any, Any] = field(default_factory=dict)
     histories: list[History] = field(default_factory=list)
     ran: list[History] | None = None  # in the last call, if calls can be told apart

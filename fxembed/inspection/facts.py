@@ -14,14 +14,23 @@ from ..compiler.capture import captured_methods
 from ..compiler.history import CompileLog
 from ..planner import Plan
 from ..tables.discovery import like_computed
-from ..tables.table import TableStatus, own_weight, record_of, table_modules, why_not_module
+from ..tables.modules import table_modules, why_not_module
+from ..tables.table import TableStatus, record_of
 from ..tables.weight import local_of
+from ..torch_internals import own_weight
+from ..utils.reasons import Reason
 from ..utils.source import source_in
 from . import findings, flow
 from .findings import Subject
 from .graphs import Graph
 from .report import Report
 from .step import count_step
+
+_NOT_LOOKED_UP = Reason(
+    "no captured method has looked it up so far",
+    "If another method looks it up, name that in transform(methods=...)",
+    cost_ms=0.0,
+)
 
 
 def compile_logs(model: nn.Module) -> list[CompileLog]:
@@ -77,9 +86,9 @@ def report_on(
         "tables": tables,
         "calls": len(calls),
         "step": count_step(model, [flows[h] for h in ran], logs, plan, ranks) if histories else None,  # type: ignore[misc]
-        "findings": findings.find(model, tables, subjects, notes),
+        "findings": findings.find(model, subjects, notes),
         "regroups": [{**vars(regroup), "widths": list(regroup.widths)} for regroup in regroups],
-        "notes": list(notes),
+        "notes": list(map(str, notes)),
         "graphs": [{"method": g.method, "ran": g.ran, "stages": list(g)} for g in graphs.values()],
         "plan": planned,
         "ranks": ranks,
@@ -88,7 +97,7 @@ def report_on(
 
 
 def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[flow.Op]) -> dict[str, Subject]:
-    weights: dict[str, tuple[Tensor, nn.Module | None]] = {}
+    weights: dict[str, tuple[Tensor, Any]] = {}
     for path, module in table_modules(model):
         weight = own_weight(module)
         weights[path] = (like_computed(module) if weight is None else weight, module)
@@ -108,7 +117,11 @@ def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[fl
         # A graph knows a computed weight only by the end of its module's path.
         trace = lookups.get(record.name) or (None if record_of(weight) else _by_ending(lookups, path))
         at = source_in(trace or record.eager_at)
-        subjects[path] = Subject(weight, owner, record, at, source_in(reads.get(record.name)))
+        reason = (None if owner is None else why_not_module(owner)) or record.left_alone.get(
+            (weight.device, weight.dtype)
+        )
+        reason = reason or (_NOT_LOOKED_UP if record.call is None else None)
+        subjects[path] = Subject(weight, owner, record, reason, at, source_in(reads.get(record.name)))
     return subjects
 
 
@@ -117,27 +130,24 @@ def _by_ending(lookups: dict[str, str | None], path: str) -> str | None:
 
 
 def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
-    weight, record = subject.weight, subject.record
-    refusal = None if subject.module is None else why_not_module(subject.module)  # type: ignore[arg-type]
-    reason = refusal or record.left_alone.get((weight.device, weight.dtype))
-    if reason is None and record.call is None:
-        reason = "no captured method has looked it up so far"
+    weight, record, reason = subject.weight, subject.record, subject.reason
     fused = reason is None
+    update_reason = reason if record.update_fused is False and reason else record.update_reason
     return {
         "shape": list(weight.shape),
         "dtype": str(weight.dtype).removeprefix("torch."),
         "fused": fused,
-        "reason": reason,
+        "reason": reason and reason.text,
         "source": findings.described(subject.looked_up_at),
         "call": calls.setdefault(record.call, len(calls) + 1) if fused else None,
         "kernel": record.kernel if fused else None,
         "kernel_reason": record.kernel_reason if fused else None,
         "trained": weight.requires_grad,
         "update_fused": record.update_fused,
-        "update_reason": reason if record.update_fused is False and reason else record.update_reason,
+        "update_reason": update_reason and update_reason.text,
         "sharding": record.sharding,
         "overlapped": record.overlap_reason is None,
-        "overlap_reason": record.overlap_reason,
+        "overlap_reason": record.overlap_reason and record.overlap_reason.text,
         "pruning": record.pruning and record.pruning(),
     }
 

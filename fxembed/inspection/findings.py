@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import linecache
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,17 +11,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..planner import hardware
-from ..tables.table import TableStatus
+from ..tables.table import DENSE_ELSEWHERE, NO_PIPELINE, TableStatus
 from ..tables.weight import local_of
+from ..utils.reasons import Reason
 from ..utils.source import Source, source_in
-from .advice import advice_on
 
 _TITLES = {"lookup": "Lookup not fused: ", "update": "Update not fused: ", "overlap": "Not overlapped: "}
-_READ_DIRECTLY = "forward also reads its weight directly, which makes its gradient dense"
+_READ_DIRECTLY = Reason(
+    "forward also reads its weight directly, which makes its gradient dense", DENSE_ELSEWHERE.advice
+)
 _CALL_MS = 0.05  # an operator's call, with its backward
-_GRAPH_MS = 0.15  # the entry to one more graph
 _PASSES = {"lookup": 10, "update": 8}  # over the whole table, in a step that forms its gradient
-_LOCATED = re.compile(r"(.*) \((.+):(\d+)\)", re.S)
 
 
 @dataclass
@@ -32,41 +31,39 @@ class Subject:
     weight: Tensor
     module: nn.Module | None
     record: TableStatus
+    reason: Reason | None  # why its lookups are not fused
     looked_up_at: Source | None
     read_at: Source | None = None  # where a graph also reads the weight as a whole
 
 
 def find(
-    model: nn.Module,
-    tables: Mapping[str, dict[str, Any]],
-    subjects: Mapping[str, Subject],
-    notes: Mapping[str, str | None],
+    model: nn.Module, subjects: Mapping[str, Subject], notes: Mapping[Reason, str | None]
 ) -> list[dict[str, Any]]:
     """Most costly first. Tables with the same trouble at the same line share a finding."""
-    found: dict[tuple[str, str, Source | None], dict[str, Any]] = {}
+    found: dict[tuple[str, Reason, Source | None], dict[str, Any]] = {}
 
-    def add(topic: str, reason: str, source: Source | None, ms: float, paths: Iterable[str]) -> None:
+    def add(topic: str, reason: Reason, source: Source | None, ms: float, paths: Iterable[str]) -> None:
         finding = found.get(key := (topic, reason, source))
         if finding is None:
-            advice = advice_on(topic, reason)
-            finding = found[key] = {"topic": topic, "tables": [], "reason": reason, "advice": advice}
+            finding = found[key] = {
+                "topic": topic,
+                "tables": [],
+                "reason": reason.text,
+                "advice": reason.advice,
+            }
             finding.update(source=described(source), cost_ms=0.0)
         finding["tables"] += paths
+        ms = ms if reason.cost_ms is None else reason.cost_ms
         finding["cost_ms"] = ms if topic == "overlap" else finding["cost_ms"] + ms  # all share one wait
 
-    for path, table in tables.items():
-        subject = subjects[path]
-        for topic, reason, source in _troubles(table, subject):
-            if reason == TableStatus.overlap_reason:  # no lookup is to blame
+    for path, subject in subjects.items():
+        for topic, reason, source in _troubles(subject):
+            if reason is NO_PIPELINE:  # no lookup is to blame
                 source = _definition(model, "")
             source = source or subject.looked_up_at or _definition(model, path)
-            add(topic, reason, source, _cost(topic, reason, subject), [path])
+            add(topic, reason, source, _cost(topic, subject), [path])
     for note, stack_trace in notes.items():
-        source = source_in(stack_trace)
-        if located := _LOCATED.fullmatch(note):
-            note, source = located[1], Source(located[2], int(located[3]))
-        ms = _CALL_MS if "further batched call" in note or "regroup" in note else _GRAPH_MS
-        add("graph", note, source or _definition(model, ""), ms, [])
+        add("graph", note, note.source or source_in(stack_trace) or _definition(model, ""), _CALL_MS, [])
     return sorted(found.values(), key=lambda finding: -finding["cost_ms"])
 
 
@@ -78,24 +75,22 @@ def described(source: Source | None) -> dict[str, Any] | None:
     return source and {"file": source.file, "line": source.line, "code": linecache.getline(*source).strip()}
 
 
-def _troubles(table: dict[str, Any], subject: Subject) -> Iterator[tuple[str, str, Source | None]]:
-    record, why = subject.record, table["update_reason"]
-    if not table["fused"]:
-        yield "lookup", table["reason"], source_in(record.eager_at)
+def _troubles(subject: Subject) -> Iterator[tuple[str, Reason, Source | None]]:
+    record, why = subject.record, subject.record.update_reason
+    if subject.reason:
+        yield "lookup", subject.reason, source_in(record.eager_at)
         return
-    if subject.read_at and not table["update_fused"] and why in (None, record.dense_because):
+    if subject.read_at and not record.update_fused and why in (None, record.dense_because):
         yield "update", _READ_DIRECTLY, subject.read_at
     elif why:
         yield "update", why, source_in(record.stepped_at)
-    if table["sharding"] not in (None, "replicated") and not table["overlapped"]:
-        yield "overlap", table["overlap_reason"], None
+    if record.sharding not in (None, "replicated") and record.overlap_reason:
+        yield "overlap", record.overlap_reason, None
 
 
-def _cost(topic: str, reason: str, subject: Subject) -> float:
+def _cost(topic: str, subject: Subject) -> float:
     """Milliseconds a step, from the planner's round figures. It serves to rank findings."""
     weight, speeds = subject.weight, hardware.speeds(subject.weight.device)
-    if "no captured method" in reason:
-        return 0.0
     if topic == "overlap":
         return 2e3 * speeds["latency"]  # of the sizes, then of the ids
     dense = weight.requires_grad and not getattr(subject.module, "sparse", False)

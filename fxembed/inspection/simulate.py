@@ -25,10 +25,11 @@ from ..compiler.history import CompileLog, Snapshot
 from ..planner import Plan, hardware
 from ..planner.planning import ShortOfMemoryError
 from ..stores.pruned.options import Prune
+from ..tables.modules import table_modules
 from ..tables.store import Store
-from ..tables.table import TableStatus, own_weight, record_of, register, table_modules
+from ..tables.table import TableStatus, record_of, register
 from ..tables.weight import TableWeight, sharded_weights
-from ..torch_internals import tree_map_only
+from ..torch_internals import own_weight, tree_map_only
 from ..utils.format import in_bytes
 from . import flow
 from .facts import options_of, report_on

@@ -10,7 +10,9 @@ from torch import nn
 from .. import torch_internals
 from ..compiler.history import CompileLog
 from ..planner import Plan
-from ..tables.table import TableStatus, own_weight, record_of, table_modules
+from ..tables.modules import table_modules
+from ..tables.table import TableStatus, record_of
+from ..torch_internals import own_weight
 from .flow import Op
 
 _FORWARD, _BACKWARD = 3, 2  # the collectives of one exchange

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..ops.regroup import RegroupOutcome
-from ..tables.table import TableStatus
+from ..tables.table import NO_PIPELINE
 from ..utils.format import counted, in_bytes, in_ms, in_shape, named
 from ..utils.terminal import GroupKey, grouped
 
@@ -102,7 +102,7 @@ def remarks(data: Data) -> Iterator[str]:
         if table["fused"] and table["sharding"] in (None, "replicated"):
             late[table["overlap_reason"]].append(path)
     for why, paths in late.items():
-        if why not in (None, TableStatus.overlap_reason):
+        if why not in (None, NO_PIPELINE.text):
             yield f"{named(paths)}: not overlapped, since {why}."
     pruned = [_pruning(path, table["pruning"]) for path, table in tables.items() if table["pruning"]]
     regroups = [f"{RegroupOutcome(**regroup)}." for regroup in data["regroups"]]

@@ -13,10 +13,20 @@ from torch import Tensor
 from .. import torch_internals
 from ..kernels import reference
 from ..kernels.interface import BagGradients, Bags, Piece
-from ..tables.gradient import RowGradient, add_to_wrapper, require_plain_backward
+from ..tables.gradient import ALL_REDUCED, ALREADY_DENSE, RowGradient, add_to_wrapper, require_plain_backward
 from ..tables.lazy_gradient import LazyGradient, materialize_all
 from ..tables.weight import TableWeight
+from ..utils.reasons import Reason
 from .spec import LookupPlan
+
+_ASKED_FOR = Reason(
+    "its gradient was asked for through `autograd.grad` or `inputs=`", "Call a plain loss.backward()"
+)
+_WATCHED = Reason(
+    "its weight has a gradient hook, or is computed",
+    "Remove the hook from the weight, and make the weight a plain parameter",
+)
+_SPARSE_FOR_DDP = Reason("DistributedDataParallel needs a real sparse gradient", ALL_REDUCED.advice)
 
 
 def pool_rows(
@@ -122,21 +132,18 @@ def _deliver(
         if type(table) is TableWeight:
             add_to_wrapper(table, replace(lazy, shape=table.local.shape, sparse=False))
         elif not plain:
-            results[at] = lazy.materialize("its gradient was asked for through `autograd.grad` or `inputs=`")
+            results[at] = lazy.materialize(_ASKED_FOR)
         elif torch_internals.is_watched(table):
-            results[at] = lazy.materialize("its weight has a gradient hook, or is computed")
+            results[at] = lazy.materialize(_WATCHED)
         elif sparse and distributed:
-            results[at] = lazy.materialize("DistributedDataParallel needs a real sparse gradient")
+            results[at] = lazy.materialize(_SPARSE_FOR_DDP)
         elif (present := table.grad) is None:
             table.grad = RowGradient.of(lazy)
         elif type(present) is RowGradient and present.lazy.materialized is None:
             present.lazy.pieces += pieces
             present.lazy.sparse &= sparse
         else:
-            results[at] = lazy.materialize(
-                "it had a full gradient already: from a regulariser or a tied layer that reads the weight "
-                "directly, or kept by `zero_grad(set_to_none=False)`"
-            )
+            results[at] = lazy.materialize(ALREADY_DENSE)
 
 
 def _of_fetched_rows(

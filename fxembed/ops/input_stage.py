@@ -12,25 +12,30 @@ from torch import Tensor, fx, nn
 
 from ..tables.table import TableStatus
 from ..torch_internals import profiled
+from ..utils.reasons import Reason
 from .prefetch import Prefetched, PrefetchPlan
 
 _PATIENCE = 4  # batches in a row whose early results go unused, before that is reported
 _NEW_GRAPH = 0.25  # what one counts for if another graph ran, as is usual while sizes are found to vary
-_OUTSIDE = (
+IDS_FROM_THE_BATCH = "Work the ids out from the batch alone, at the start of forward, with no graph break"
+_OUTSIDE = Reason(
     "its ids need a tensor that is not in the batch and changes from call to call, as after a graph break or "
-    "when the model is given NumPy arrays"
+    "when the model is given NumPy arrays",
+    IDS_FROM_THE_BATCH,
 )
-_CHANGED = (
+_CHANGED = Reason(
     "the model's arguments keep differing from what the pipeline's `inputs` gave for the batch, or each "
-    "batch runs another graph than the one before"
+    "batch runs another graph than the one before",
+    "Have the pipeline's inputs= return the very tensors that the model is given",
 )
+_NOT_FIRST = Reason("a graph break, and another lookup, come before it", IDS_FROM_THE_BATCH)
 
 
 class InputStage(nn.Module):
     """`reasons` has, for each of the graph's tables, why its ids are not made here; or None."""
 
     def __init__(
-        self, graph: fx.GraphModule, reasons: list[tuple[TableStatus, str | None]], routes: bool
+        self, graph: fx.GraphModule, reasons: list[tuple[TableStatus, Reason | None]], routes: bool
     ) -> None:
         super().__init__()
         self.graph, self.reasons = graph, reasons
@@ -56,11 +61,11 @@ class Prefetcher:
         ] = {}  # to prepare batches with, in training and in evaluation
         self.work = 0  # of the latest input stage: its operations, times the values that it reads
         self._known: dict[bool, PrefetchPlan] = {}
-        self._expected: tuple[Sequence[Any], Prefetched | None, str | None] | None = None
+        self._expected: tuple[Sequence[Any], Prefetched | None, Reason | None] | None = None
         self._call: tuple[Sequence[Any], bool] | None = None
         self._misses = 0.0
 
-    def expect(self, batch: Sequence[Any], prefetched: Prefetched | None, why_not: str | None) -> None:
+    def expect(self, batch: Sequence[Any], prefetched: Prefetched | None, why_not: Reason | None) -> None:
         """`why_not`: the pipeline's reason to prepare nothing."""
         self._expected = batch, prefetched, why_not
 
@@ -77,7 +82,7 @@ class Prefetcher:
 
     def take(self, stage: InputStage, inputs: Sequence[Any]) -> Sequence[Any] | None:
         if self._expected is None:
-            _report(stage, "a graph break, and another lookup, come before it")
+            _report(stage, _NOT_FIRST)
             return None
         assert self._call is not None
         (batch, prefetched, why_not), (arguments, training), self._expected = self._expected, self._call, None
@@ -104,7 +109,7 @@ class Prefetcher:
         return None
 
 
-def _report(stage: InputStage, why_not: str | None) -> None:
+def _report(stage: InputStage, why_not: Reason | None) -> None:
     for record, reason in stage.reasons:
         record.overlap_reason = reason or why_not
 

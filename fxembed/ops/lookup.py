@@ -11,9 +11,15 @@ from torch import Tensor, nn
 from .. import kernels, torch_internals
 from ..kernels.interface import ID_DTYPES, Bags, Inputs, Pooling
 from ..optim.hooks import install_hooks
-from ..tables.table import deaths, register, why_not_weight
+from ..tables.modules import why_not_weight
+from ..tables.table import deaths, register
+from ..utils.reasons import Reason
 from .autograd import pool_rows
 from .spec import Lookup, LookupPlan, Output, lay_out
+
+_PASS_PLAIN = "Pass plain tensors: flat ids, with offsets for bags"
+_CALL_AS_DOCUMENTED = "Call the table as nn.EmbeddingBag's documentation says"
+WEIGHTED_MEAN = Reason("torch takes per-sample weights only with mode='sum'", _CALL_AS_DOCUMENTED)
 
 
 class TableBatchedLookup(nn.Module):
@@ -49,15 +55,19 @@ class TableBatchedLookup(nn.Module):
             return pool_rows(plan, plan.backend.pack(plan.layout, inputs), tables, weights)
 
     def plan_for(self, tables: Sequence[Tensor], inputs: Inputs) -> LookupPlan:
-        # The kernels trust addresses and sizes, so all that `_check` looks at is compared. Dynamo's guards
+        # The kernels trust addresses and sizes, so all that is checked below is compared. Dynamo's guards
         # may overlook a table whose `.data` was replaced, as by `module.to()`.
         key = _key(inputs, self.guarded)
         if (plan := self._plans[0]) is not None and plan.key == key and plan.is_for(tables):
             return plan
         records = [register(table, name) for table, name in zip(tables, self.names)]
         names = [record.name for record in records]
-        for lookup, ids, offsets, weights in zip(self.lookups, *inputs):
-            if problem := _check(lookup, tables[lookup.table], tables[0], ids, offsets, weights):
+        for lookup, ids, offsets, weights in zip(self.lookups, *inputs):  # only Dynamo guards against these
+            table = tables[lookup.table]
+            problem: object = why_not_weight(table) or why_not_inputs(lookup, table, ids, offsets, weights)
+            if (table.device, table.dtype) != (tables[0].device, tables[0].dtype):
+                problem = "it has another device or dtype than the tables that it is batched with"
+            if problem:
                 raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
         backend, why = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
         for record in records:
@@ -93,35 +103,28 @@ def _key(inputs: Inputs, guarded: bool) -> list[object]:
     return key
 
 
-def _check(
-    lookup: Lookup, table: Tensor, first: Tensor, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
-) -> str | None:
-    """What Dynamo's guards rule out already, but a graph from another tracer may be given."""
-    if (table.device, table.dtype) != (first.device, first.dtype):
-        return "it has another device or dtype than the tables that it is batched with"
-    return why_not_weight(table) or why_not_inputs(lookup, table, ids, offsets, weights)
-
-
 def why_not_inputs(
     lookup: Lookup, table: Tensor, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
-) -> str | None:
+) -> Reason | None:
     for what, tensor in (("ids", ids), ("offsets", offsets), ("per-sample weights", weights)):
         if tensor is None:
             continue
         if tensor.is_nested or tensor.layout != torch.strided:
-            return f"its {what} are a nested or sparse tensor"
+            return Reason(f"its {what} are a nested or sparse tensor", _PASS_PLAIN)
         if not torch_internals.is_plain(tensor):
-            return f"its {what} are a tensor subclass"
+            return Reason(f"its {what} are a tensor subclass", _PASS_PLAIN)
         if tensor.device != table.device:
-            return f"it is on {table.device}, but its {what} are on {tensor.device}"
+            text = f"it is on {table.device}, but its {what} are on {tensor.device}"
+            return Reason(text, "Move the batch to the table's device")
         if tensor.dtype not in ((table.dtype,) if tensor is weights else ID_DTYPES):
-            return f"its {what} have dtype {tensor.dtype}"
+            advice = "Pass ids and offsets as int32 or int64, and per-sample weights in the table's dtype"
+            return Reason(f"its {what} have dtype {tensor.dtype}", advice)
     if offsets is not None and (ids.dim(), offsets.dim()) != (1, 1):
-        return "its ids and offsets are not both 1-D"
+        return Reason("its ids and offsets are not both 1-D", _CALL_AS_DOCUMENTED)
     if offsets is None and lookup.pooling != Pooling.NONE and ids.dim() != 2:
-        return "its ids have no offsets, and are not 2-D"
+        return Reason("its ids have no offsets, and are not 2-D", _CALL_AS_DOCUMENTED)
     if weights is not None and not torch_internals.is_fake(ids) and weights.shape != ids.shape:
-        return "its per-sample weights are not shaped as its ids"
+        return Reason("its per-sample weights are not shaped as its ids", _CALL_AS_DOCUMENTED)
     return None
 
 

@@ -22,13 +22,15 @@ from ..tables.gradient import RowGradient
 from ..tables.lazy_gradient import LazyGradient, materialize_all
 from ..tables.table import record_of
 from ..tables.weight import TableWeight, local_of
+from ..utils.reasons import Reason
 from ..utils.source import caller
 from .apply import Group, UpdatesRowsItself, run_updates
 from .rules import RULES, OptimizerRule, why_not_all_rows
 from .state import fit_state
 
 _Table = tuple[Tensor, Tensor, LazyGradient, list[Piece]]  # a weight, its gradient, and that in pieces
-_Left = tuple[Tensor, str | None]  # a parameter that torch updates, and why; None: its gradient is real
+_Left = tuple[Tensor, Reason | None]  # a parameter that torch updates, and why; None: its gradient is real
+_MOVE_FIRST = "Move the model before making the optimizer"
 
 _fitted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
@@ -67,7 +69,10 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _materialize_gradients(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
-    why = f"{name} is not one of torch's SGD, Adagrad, Adam, AdamW and SparseAdam, or of fxembed.optim"
+    why = Reason(
+        f"{name} is not one of torch's SGD, Adagrad, Adam, AdamW and SparseAdam, or of fxembed.optim",
+        "Give the tables to SGD, Adagrad, Adam or an optimizer of fxembed.optim",
+    )
     _leave_to_torch([(p, why) for group in optimizer.param_groups for p in group["params"]])
 
 
@@ -77,7 +82,7 @@ def _leave_to_torch(parameters: list[_Left]) -> None:
     if not tables:
         return
     wrapped = [(p, local.lazy) for p, _, _ in tables if isinstance(local := local_of(p.grad), RowGradient)]
-    materialize_all([lazy for _, lazy in wrapped if lazy.materialized is None], "an optimizer needed it")
+    materialize_all([lazy for _, lazy in wrapped if lazy.materialized is None])
     for p, lazy in wrapped:
         if isinstance(p.grad, TableWeight) and lazy.materialized is not None:
             p.grad.local = lazy.materialized
@@ -95,7 +100,9 @@ def _update_tables(optimizer: Optimizer) -> None:
     chosen = [(group, _choose(optimizer, rule, group, left)) for group in optimizer.param_groups]
     if any(rule.refuses(p) for p, _ in left):  # torch is about to raise, so change nothing first
         left += [
-            (table[0], "the optimizer refuses another gradient") for _, tables in chosen for table in tables
+            (table[0], Reason("the optimizer refuses another gradient", "See its error"))
+            for _, tables in chosen
+            for table in tables
         ]
         chosen = []
     _leave_to_torch(left)
@@ -116,7 +123,10 @@ def _choose(optimizer: Optimizer, rule: OptimizerRule, group: Group, left: list[
     """The group's tables that a kernel can update. The other parameters are added to `left`."""
     parameters, why_not_group = group["params"], rule.why_not_group(group)
     if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
-        why_not_group = "the optimizer is differentiable, or lists a parameter twice"
+        why_not_group = Reason(
+            "the optimizer is differentiable, or lists a parameter twice",
+            "List each parameter once, and drop differentiable=True",
+        )
     tables, as_sparse = [], type(optimizer) is SparseAdam  # a shard's gradient is formed densely even so
     for p in parameters:
         local = local_of(gradient := p.grad)
@@ -133,17 +143,22 @@ def _choose(optimizer: Optimizer, rule: OptimizerRule, group: Group, left: list[
 
 def _why_not_table(
     optimizer: Optimizer, rule: OptimizerRule, weight: Tensor, lazy: LazyGradient
-) -> str | None:
+) -> Reason | None:
     if rule.all_rows and (why := why_not_all_rows(optimizer, lazy)):
         return why
     if state := optimizer.state.get(weight):
         for key in rule.matrices:
             if not lazy.fits(local_of(state[key])):
-                return "its optimizer state has another shape, dtype or device than its gradient"
+                return Reason(
+                    "its optimizer state has another shape, dtype or device than its gradient", _MOVE_FIRST
+                )
     elif type(optimizer) is Adagrad:
-        return "Adagrad has yet to make the state of a group that was added to it"
+        return Reason(
+            "Adagrad has yet to make the state of a group that was added to it",
+            "Nothing: the next step is fused",
+        )
     if not lazy.fits(local_of(weight)):
-        return "its weight has another shape, dtype or device than its gradient"
+        return Reason("its weight has another shape, dtype or device than its gradient", _MOVE_FIRST)
     return None
 
 

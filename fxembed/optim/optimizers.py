@@ -23,8 +23,11 @@ from ..kernels.interface import Rule, Settings, Target
 from ..kernels.reference import apply_rule
 from ..sharding.column_update import is_split_by_column, update_across_columns
 from ..tables.gradient import RowGradient
-from ..tables.table import TableModule, own_weight, record_of
+from ..tables.modules import TableModule
+from ..tables.table import record_of
 from ..tables.weight import TableWeight, local_of
+from ..torch_internals import own_weight
+from ..utils.reasons import Reason
 from .apply import Group, Update, UpdatesRowsItself, adam_settings, run_updates
 from .state import fit_state, shapes_of
 
@@ -34,7 +37,10 @@ _Stepping = tuple[
 ]  # a position, parameter, gradient, state, its tensors
 
 STATE_FORMAT = 1
-_ACROSS = "a row-wise rule needs sums from all of a table's column-wise parts"
+_ACROSS = Reason(
+    "a row-wise rule needs sums from all of a table's column-wise parts",
+    "Shard the table row_wise, with fxembed.plan(model, sharding=...)",
+)
 _FOREIGN_OPTIONS = (
     "amsgrad",
     "betas",

@@ -13,28 +13,31 @@ from .. import torch_internals
 from ..kernels.interface import Rule, Settings
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.weight import TableWeight
+from ..utils.reasons import Reason
 from .apply import Group, adam_settings
 
 State = dict[str, Any]
+_OWN_GROUP = "Put the tables in a parameter group without momentum and weight_decay"
 
 
 class OptimizerRule(NamedTuple):
     kernel: Rule
     matrices: tuple[str, ...]  # the keys of its state that the rule takes
-    why_not_group: Callable[[Group], str | None]
+    why_not_group: Callable[[Group], Reason | None]
     # Counts a step for each of a group's tables, makes state that is missing, and gives each its settings.
     advance: Callable[[Optimizer, Group, list[Tensor]], list[Settings]]
     refuses: Callable[[Any], bool] = lambda p: False  # whether torch raises for a parameter's gradient
     all_rows: bool = False  # whether it also moves the rows that a batch lacks
 
 
-def why_not_all_rows(optimizer: Optimizer, lazy: LazyGradient) -> str | None:
+def why_not_all_rows(optimizer: Optimizer, lazy: LazyGradient) -> Reason | None:
     if lazy.sparse or lazy.materialized is not None:
-        return "Adam refuses sparse gradients"
+        return Reason("Adam refuses sparse gradients", "Make the tables without sparse=True")
     if lazy.backend.name != "cpu" or lazy.dtype is not torch.float32:
-        return (
+        return Reason(
             f"{type(optimizer).__name__} also moves the rows that a batch lacks, which only the 'cpu' "
-            "kernel does, in float32; fxembed.optim.LazyAdam does not"
+            "kernel does, in float32; fxembed.optim.LazyAdam does not",
+            "Use fxembed.optim.LazyAdam if absent rows may stand still, or Adagrad",
         )
     return None
 
@@ -43,10 +46,10 @@ def _sign(group: Group) -> float:
     return -1.0 if group.get("maximize") else 1.0
 
 
-def _why_not_sgd(group: Group) -> str | None:
+def _why_not_sgd(group: Group) -> Reason | None:
     for option in ("momentum", "weight_decay"):
         if group[option]:
-            return f"SGD with {option} also moves the rows that a batch lacks"
+            return Reason(f"SGD with {option} also moves the rows that a batch lacks", _OWN_GROUP)
     return None
 
 
@@ -54,11 +57,13 @@ def _advance_sgd(optimizer: Optimizer, group: Group, tables: list[Tensor]) -> li
     return [Settings(float(group["lr"]), sign=_sign(group))] * len(tables)
 
 
-def _why_not_adagrad(group: Group) -> str | None:
+def _why_not_adagrad(group: Group) -> Reason | None:
     if group["weight_decay"]:
-        return "Adagrad with weight_decay also moves the rows that a batch lacks"
+        return Reason("Adagrad with weight_decay also moves the rows that a batch lacks", _OWN_GROUP)
     if not group["eps"]:
-        return "Adagrad with eps=0 divides by zero in the rows that a batch lacks"
+        return Reason(
+            "Adagrad with eps=0 divides by zero in the rows that a batch lacks", "Give Adagrad an eps above 0"
+        )
     return None
 
 
@@ -79,8 +84,15 @@ def _has_sparse_gradient(p: Any) -> bool:
     return p.grad is not None and p.grad.is_sparse
 
 
-def _why_not_sparse_adam(group: Group) -> str | None:
-    return "SparseAdam refuses dense gradients" if any(map(_has_dense_gradient, group["params"])) else None
+def _why_not_sparse_adam(group: Group) -> Reason | None:
+    return (
+        Reason(
+            "SparseAdam refuses dense gradients",
+            "Make the tables with sparse=True, or use fxembed.optim.LazyAdam",
+        )
+        if any(map(_has_dense_gradient, group["params"]))
+        else None
+    )
 
 
 def _advance_sparse_adam(optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
@@ -90,9 +102,14 @@ def _advance_sparse_adam(optimizer: Optimizer, group: Group, tables: list[Tensor
     return _adam_settings(group, states, eps_first=True)
 
 
-def _why_not_adam(group: Group) -> str | None:
+def _why_not_adam(group: Group) -> Reason | None:
     return next(
-        (f"Adam with {name} is not covered" for name in ("amsgrad", "capturable") if group[name]), None
+        (
+            Reason(f"Adam with {name} is not covered", "Drop that option from the tables' parameter group")
+            for name in ("amsgrad", "capturable")
+            if group[name]
+        ),
+        None,
     )
 
 

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from ..ops.regroup import RegroupOutcome
-from ..tables.table import TableStatus, own_weight, register, table_modules, why_not_module
+from ..tables.modules import table_modules, why_not_module
+from ..tables.table import TableStatus, register
 from ..tables.weight import TableWeight
+from ..torch_internals import own_weight
+from ..utils.reasons import Reason
 
 _logger = logging.getLogger(__name__)
 
@@ -20,7 +23,7 @@ class Refusal(NamedTuple):
     """Why a lookup is left alone."""
 
     name: str  # of its table
-    reason: str
+    reason: Reason
     record: TableStatus | None = None  # that is to be told, once the graph has run
     key: Any = None  # in `TableStatus.left_alone`
 
@@ -31,7 +34,7 @@ class Context:
     kernel: str = "auto"
     tensors: dict[fx.Node, Tensor] = field(default_factory=dict)  # the real tensors behind placeholders
     left_alone: list[Refusal] = field(default_factory=list)
-    notes: dict[str, str | None] = field(default_factory=dict)  # for the report, each with a stack trace
+    notes: dict[Reason, str | None] = field(default_factory=dict)  # for the report, each with a stack trace
     # By a table's name: its weight, and the stack trace of its first lookup.
     lookups: dict[str, tuple[Tensor | None, str | None]] = field(default_factory=dict)
     regroups: dict[Any, RegroupOutcome] = field(default_factory=dict)  # for the report
@@ -42,7 +45,7 @@ class Context:
 
     def __post_init__(self) -> None:
         self._names: dict[int, str] = {}
-        self._refusals: dict[int, str] = {}
+        self._refusals: dict[int, Reason] = {}
         self._tables: set[int] = set()
         if self.model is not None:
             named = [*self.model.named_buffers(), *self.model.named_parameters()]
@@ -77,22 +80,22 @@ class Context:
             self._tables.add(id(stand_in))
             for known in (self._names, self._refusals):
                 if key in known:
-                    known[id(stand_in)] = known[key]
+                    known[id(stand_in)] = known[key]  # type: ignore[assignment]
 
-    def why_not_owner(self, weight: Tensor) -> str | None:
+    def why_not_owner(self, weight: Tensor) -> Reason | None:
         """Why a module that has this weight is not covered."""
         return self._refusals.get(id(weight))
 
-    def note(self, text: str, node: fx.Node | None = None) -> None:
-        if text not in self.notes:
-            _logger.info("%s", text)
-        self.notes[text] = None if node is None else node.stack_trace
+    def note(self, reason: Reason, node: fx.Node | None = None) -> None:
+        if reason not in self.notes:
+            _logger.info("%s", reason)
+        self.notes[reason] = None if node is None else node.stack_trace
 
     def note_regroup(self, outcome: RegroupOutcome) -> RegroupOutcome:
         """Graphs of one model, such as for training and inference, share the entry of a regroup."""
         return self.regroups.setdefault(astuple(outcome), outcome)
 
-    def leave_alone(self, name: str, weight: Tensor | None, reason: str) -> None:
+    def leave_alone(self, name: str, weight: Tensor | None, reason: Reason) -> None:
         if weight is None or self.why_not_owner(weight):  # the report asks the owner afresh
             self.left_alone.append(Refusal(name, reason))
         else:

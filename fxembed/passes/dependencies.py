@@ -22,6 +22,7 @@ def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[f
     """
     late: dict[fx.Node, str] = {}
     spoiled = _changed_for_good(effects)  # also memory that is written to, once a late node has used it
+    trained: set[str] = set()  # the reasons that name a trained input, and not yet how it is used
     barrier, autocasts = None, 0
     grad_mode = first_grad_mode = torch.is_grad_enabled()
     for before, node in zip([None, *effects.nodes], effects.nodes):
@@ -41,12 +42,10 @@ def why_late(effects: Effects, context: Context, routes: set[fx.Node]) -> dict[f
         if node.op == "placeholder":
             if (tensor := context.tensors.get(node)) is not None and tensor.requires_grad:
                 late[node] = f"{context.name(tensor, 'an argument')!r}, which is trained"
+                trained.add(late[node])
         elif reason := next(filter(None, reasons), None):
-            direct = any(s.op == "placeholder" and late.get(s) == reason for s in node.all_input_nodes)
             late[node] = (
-                f"{reason} and reaches them through {_located(node)}"
-                if direct and "trained" in reason
-                else reason
+                f"{reason} and reaches them through {_located(node)}" if reason in trained else reason
             )
         elif node in routes:
             if grad_mode != first_grad_mode:

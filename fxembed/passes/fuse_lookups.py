@@ -6,8 +6,10 @@ from typing import Any
 import networkx as nx
 from torch import fx
 
+from ..ops.input_stage import IDS_FROM_THE_BATCH
 from ..ops.lookup import TableBatchedLookup
 from ..ops.spec import Output
+from ..utils.reasons import Reason
 from .context import context_of
 from .dependencies import why_late
 from .effects import Effects
@@ -45,10 +47,8 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
             groups[depth[node], effects.region[node], weight.device, weight.dtype, waits].append(lookup)
 
     for group in list(groups.values())[1:]:
-        context.note(
-            f"{group[0].name} is in a further batched call: {_why_apart(group[0], groups, depth, effects)}",
-            group[0].node,
-        )
+        why, advice = _why_apart(found := group[0], groups, depth, effects)
+        context.note(Reason(f"{found.name} is in a further batched call: {why}", advice), found.node)
 
     # Let each group's first node stand for it, and run everything as early in the program as it may.
     leader = {found.node: group[0].node for group in groups.values() for found in group}
@@ -65,15 +65,18 @@ def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
 
 def _why_apart(
     found: Found, groups: dict[Any, list[Found]], depth: dict[fx.Node, int], effects: Effects
-) -> str:
+) -> tuple[str, str]:
+    """With the advice."""
     _, region, device, dtype, _ = next(iter(groups))
     if effects.region[found.node] != region:
-        return "a change of mode, such as no_grad or autocast, comes between"
+        advice = "Look all tables up under one mode, and detach() a result that needs no gradient"
+        return "a change of mode, such as no_grad or autocast, comes between", advice
     if depth[found.node] > 1:
-        return "its ids depend on an earlier lookup, or on a side effect that does"
+        advice = "If the ids need no rows, work them out before the first lookup"
+        return "its ids depend on an earlier lookup, or on a side effect that does", advice
     if found.weight is not None and (found.weight.device, found.weight.dtype) == (device, dtype):
-        return "of the two calls' ids, only one's can be sent a batch early"
-    return f"the first call is for {dtype} tables on {device}"
+        return "of the two calls' ids, only one's can be sent a batch early", IDS_FROM_THE_BATCH
+    return f"the first call is for {dtype} tables on {device}", "Give all tables one dtype and device"
 
 
 def _replace(gm: fx.GraphModule, group: list[Found], kernel: str) -> None:

@@ -12,10 +12,11 @@ from torch import Tensor, fx, nn
 
 from .. import kernels
 from ..kernels.interface import Pooling
-from ..ops.lookup import why_not_inputs
+from ..ops.lookup import WEIGHTED_MEAN, why_not_inputs
 from ..ops.spec import Lookup
-from ..tables.table import why_not_options, why_not_weight
+from ..tables.modules import COMPUTED, why_not_options, why_not_weight
 from ..torch_internals import is_fake
+from ..utils.reasons import Reason
 from .context import Context
 from .nodes import example
 from .normalize import normalize_lookups
@@ -44,7 +45,7 @@ class Found:
     offsets: fx.Node | None
     weights: fx.Node | None
     lookup: Lookup  # with no table yet
-    reason: str | None = None  # why it is not covered
+    reason: Reason | None = None  # why it is not covered
 
 
 def find_lookups(gm: fx.GraphModule, context: Context) -> list[Found]:
@@ -85,18 +86,19 @@ def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
     return found
 
 
-def _why_not(found: Found, context: Context) -> str | None:
+def _why_not(found: Found, context: Context) -> Reason | None:
     weight, lookup = found.weight, found.lookup
     if weight is None or not (isinstance(weight, nn.Parameter) or is_fake(weight)):
-        return "its weight is computed or passed in, not a parameter"
+        return Reason("its weight is computed or passed in, not a parameter", COMPUTED.advice)
     if reason := context.why_not_owner(weight) or why_not_weight(weight):
         return reason
     if any(isinstance(option, fx.Node) for option in lookup):
-        return "its options change from call to call"
+        advice = "Keep the lookup's options, such as padding_idx, the same in every call"
+        return Reason("its options change from call to call", advice)
     if lookup.padding_idx is not None and not -len(weight) <= lookup.padding_idx < len(weight):
-        return "its padding_idx is out of range"
+        return Reason("its padding_idx is out of range", "Give padding_idx a row of the table")
     if found.weights is not None and lookup.pooling == Pooling.MEAN:
-        return "torch takes per-sample weights only with mode='sum'"
+        return WEIGHTED_MEAN
     ids, offsets, weights = (example(node) for node in (found.ids, found.offsets, found.weights))
     known = ids is not None and (found.offsets is None or offsets is not None)
     if known and (reason := why_not_inputs(lookup, weight, ids, offsets, weights)):
@@ -105,7 +107,7 @@ def _why_not(found: Found, context: Context) -> str | None:
         try:
             kernels.choose("auto", weight.device, weight.dtype)
         except kernels.UnsupportedError as error:
-            return str(error).rstrip(".")
+            return Reason(str(error).rstrip("."), "Run `fxembed doctor` to see what each kernel lacks")
     return None
 
 

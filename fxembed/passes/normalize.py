@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from ..tables.table import TableModule, own_weight, why_not_module
+from ..tables.modules import TableModule, why_not_module
+from ..torch_internals import own_weight
 from .context import Context
 from .nodes import example, name_of
 

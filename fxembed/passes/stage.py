@@ -7,15 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..ops.input_stage import InputStage
+from ..ops.input_stage import IDS_FROM_THE_BATCH, InputStage
 from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..sharding.lookup import RouteIds
 from ..tables.table import TableStatus, register
+from ..utils.reasons import Reason
 from .context import context_of
 from .dependencies import why_late
 from .effects import Effects
 from .nodes import calls_of, example
 from .schedule import exchanges
+
+_IN_ANOTHER = Reason(
+    "only one exchange of a forward pass goes early, and it is in another",
+    "Make all lookups independent, and give all tables one dtype",
+)
 
 
 def stage(gm: fx.GraphModule) -> fx.GraphModule:
@@ -42,14 +48,14 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     )
 
     wanted = {first[0]}
-    reasons: dict[int, tuple[TableStatus, str | None]] = {}
+    reasons: dict[int, tuple[TableStatus, Reason | None]] = {}
     for node, module in calls.items():
         call = module if isinstance(module, TableBatchedLookup) else module.call
         for lookup, *inputs in zip(call.lookups, *node.args[1:]):
             need = next((late[source] for source in (*inputs, *routes & {node}) if source in late), None)
-            reason = need and f"its ids need {need}"
+            reason = Reason(f"its ids need {need}", IDS_FROM_THE_BATCH) if need else None
             if node in routes and node is not first[0]:
-                reason = reason or "only one exchange of a forward pass goes early, and it is in another"
+                reason = reason or _IN_ANOTHER
             wanted.update(source for source in inputs if source not in late)
             record = register(context.tensors[node.args[0][lookup.table]], call.names[lookup.table])
             reasons[id(record)] = record, reason or reasons.get(id(record), (None, None))[1]

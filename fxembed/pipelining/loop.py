@@ -17,19 +17,23 @@ from torch import nn
 
 from ..compiler.capture import captured_methods
 from ..compiler.torchrec import note_key_orders
-from ..ops.input_stage import Prefetcher
+from ..ops.input_stage import IDS_FROM_THE_BATCH, Prefetcher
 from ..ops.prefetch import Observed, Prefetched
 from ..sharding.collectives import Phase
 from ..sharding.exchange import ExchangeRound, RankStatus
 from ..sharding.schedule import prefetched_rounds
-from ..tables.table import own_weight, register, table_modules
+from ..tables.modules import table_modules
+from ..tables.table import register
+from ..torch_internals import own_weight
+from ..utils.reasons import Reason
 from ..utils.traverse import tensors_in
 from .streams import Copier
 
 Batch = TypeVar("Batch")
 _WORTH_A_THREAD = 1 << 20  # operations times values: about a millisecond
 _MOST_COUNTED = 1000  # batches left in a loader that has no length, and may have no end
-_NO_GAIN = "in one process its ids need no exchange, and making them early would not pay"
+_NO_GAIN = Reason("in one process its ids need no exchange, and making them early would not pay", "Nothing")
+_UNSEEN = Reason("no batched call has looked it up", IDS_FROM_THE_BATCH)
 
 
 def pipeline(
@@ -66,7 +70,7 @@ class _Upcoming:
     arguments: Sequence[Any] | None = None  # None: there is no batch
     error: Exception | None = None  # of the loader. It is raised in its turn
     prefetched: Prefetched | Future[Prefetched | None] | None = None
-    why_not: str | None = None
+    why_not: Reason | None = None
     round: ExchangeRound | None = None
     copied: Any = None  # an event
 
@@ -88,9 +92,7 @@ class Pipeline(Generic[Batch]):
         for path, module in table_modules(self._method.model):
             weight = own_weight(module)
             if weight is not None and not self._prefetcher.plans:
-                register(
-                    weight, path or type(module).__name__
-                ).overlap_reason = "no batched call has looked it up"
+                register(weight, path or type(module).__name__).overlap_reason = _UNSEEN
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_internals
 from ..compiler.dry_run import captured_afresh, preserve_state
 from ..tables.discovery import TableSpec
-from ..tables.table import TableModule
+from ..tables.modules import TableModule
 from ..torch_internals import is_plain, tree_leaves, tree_map_only
 
 _LARGEST_STAND_IN = 2**24  # values; a larger tensor without data stays on `meta`

@@ -11,9 +11,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from ..torch_internals import own_weight
 from ..utils.format import near
+from .modules import TableModule, why_not_module
 from .placement import KINDS, Kind
-from .table import TableModule, own_weight, why_not_module, why_not_options, why_not_weight
 from .weight import TableWeight
 
 
@@ -44,7 +45,8 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
                 fresh.shape, fresh.pruned = weight.table.placement.shape, True
             table = by_weight.setdefault(id(module if own is None else own), fresh)
             table.modules[path] = module
-            table.refusal = table.refusal or _why_not_sharded(module)
+            if reason := why_not_module(module, hooks_count=False):  # the module is still called
+                table.refusal = table.refusal or reason.text
         else:
             others.update((id(p), name) for name, p in module.named_parameters(path, recurse=False))
     for key in by_weight.keys() & others.keys():
@@ -95,16 +97,6 @@ def require_shardable(name: str, table: TableSpec, kind: Kind) -> None:
         raise ValueError(
             f"Table {name!r} cannot be {kind}: {table.refusal}. Use sharding={{{name!r}: 'replicated'}}."
         )
-
-
-def _why_not_sharded(module: TableModule) -> str | None:
-    """A hook is no obstacle, as the module is still called. It may hide another, though."""
-    if (why := why_not_module(module)) != "it has a hook":
-        return why
-    if (weight := own_weight(module)) is None:
-        return "its weight is computed, not a parameter"
-    mode = getattr(module, "mode", None)
-    return why_not_options(module.max_norm, module.scale_grad_by_freq, mode) or why_not_weight(weight)
 
 
 def like_computed(module: TableModule) -> Tensor:

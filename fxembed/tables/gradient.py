@@ -15,11 +15,28 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..torch_internals import operators, tree_map_only
+from ..utils.reasons import Reason
 from .lazy_gradient import LazyGradient
+from .table import DENSE_ELSEWHERE
 from .weight import TableWeight
 
 aten = torch.ops.aten
-_ADDING = "adding another to it, as when a regulariser or a tied layer reads the weight directly"
+_LEAVE_IT = "Leave its .grad alone between backward() and step(), but for clipping the norm"
+_ADDED_TO = Reason(
+    "its gradient was formed in full for adding another to it, as when a regulariser or a tied layer reads "
+    "the weight directly",
+    DENSE_ELSEWHERE.advice,
+)
+ALREADY_DENSE = Reason(
+    "it had a full gradient already: from a regulariser or a tied layer that reads the weight directly, or "
+    "kept by `zero_grad(set_to_none=False)`",
+    DENSE_ELSEWHERE.advice,
+)
+ALL_REDUCED = Reason(
+    "its gradient was formed in full for DistributedDataParallel, which all-reduces all of a replicated "
+    "table",
+    "If the table is large, shard it, with fxembed.plan(model, sharding=...)",
+)
 
 
 class RowGradient(Tensor):
@@ -85,7 +102,7 @@ class RowGradient(Tensor):
             and first.is_sparse
             and not _is_sparse(args[1])
         ):
-            first.lazy.materialized = first.lazy.materialize("a dense gradient being added").to_dense()
+            first.lazy.materialized = first.lazy.materialize(_ADDED_TO).to_dense()
         result = _on_materialized(func, args, kwargs)
         return first if isinstance(first, RowGradient) and result is first.lazy.materialized else result
 
@@ -128,19 +145,17 @@ def _parts(tensor: Any) -> Sequence[Tensor]:
     return tensor.lazy.values() if is_lazy(tensor) else [_materialized(tensor, "GradScaler")]
 
 
-def _materialized(tensor: Tensor, cause: str) -> Tensor:
+def _materialized(tensor: Tensor, cause: str | Reason) -> Tensor:
     if not isinstance(tensor, RowGradient):
         return tensor
-    in_backward = torch_internals.backward_number() >= 0
-    if in_backward and tensor.lazy.record.sharding == "replicated" and cause is not _ADDING:
-        cause = "DistributedDataParallel, which all-reduces all of a replicated table"
-    return tensor.lazy.materialize(f"its gradient was formed in full for {cause}")
+    if isinstance(cause, str):
+        by_ddp = torch_internals.backward_number() >= 0 and tensor.lazy.record.sharding == "replicated"
+        cause = ALL_REDUCED if by_ddp else Reason(f"its gradient was formed in full for {cause}", _LEAVE_IT)
+    return tensor.lazy.materialize(cause)
 
 
 def _on_materialized(func: Any, args: Any, kwargs: Any) -> Any:
-    cause = f"`{func.__name__.split('.')[0]}`"
-    if func is aten.add_.Tensor:
-        cause = _ADDING
+    cause = _ADDED_TO if func is aten.add_.Tensor else f"`{func.__name__.split('.')[0]}`"
     args, kwargs = tree_map_only(RowGradient, lambda gradient: _materialized(gradient, cause), (args, kwargs))
     return func(*args, **kwargs)
 
@@ -158,9 +173,7 @@ def add_to_wrapper(weight: TableWeight, lazy: LazyGradient) -> None:
         present.local.lazy.pieces += lazy.pieces
     if not is_lazy(present.local):
         present.is_gradient = True
-        present.local.add_(
-            lazy.materialize("it had a full gradient already, kept by `zero_grad(set_to_none=False)`")
-        )
+        present.local.add_(lazy.materialize(ALREADY_DENSE))
 
 
 def require_plain_backward(weights: Iterable[Tensor]) -> None:

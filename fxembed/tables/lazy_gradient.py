@@ -25,6 +25,7 @@ from ..kernels.interface import (
     starts,
 )
 from ..kernels.reference import occurrences
+from ..utils.reasons import Reason
 from .table import TableStatus
 
 _ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
@@ -43,7 +44,7 @@ class LazyGradient:
     pieces: list[Piece]
     materialized: Tensor | None = None  # once it is set, it is the gradient and `pieces` only lists the ids
 
-    def materialize(self, why: str) -> Tensor:
+    def materialize(self, why: Reason | None = None) -> Tensor:
         if self.materialized is None:
             materialize_all([self], why)
         assert self.materialized is not None
@@ -106,7 +107,7 @@ class LazyGradient:
 
 
 @torch_internals.outside_dynamo
-def materialize_all(gradients: Iterable[LazyGradient], why: str | None = None) -> None:
+def materialize_all(gradients: Iterable[LazyGradient], why: Reason | None = None) -> None:
     """Give each gradient the tensor that torch's own backward would have made."""
     dense: dict[tuple[Backend, torch.device], list[LazyGradient]] = defaultdict(list)
     for lazy in gradients:

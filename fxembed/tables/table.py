@@ -10,13 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..kernels.interface import TABLE_DTYPES
-from ..torch_internals import has_hooks, is_plain, weight_of
-from .weight import TableWeight
+from ..utils.reasons import Reason
 
-TableModule = nn.Embedding | nn.EmbeddingBag
+NO_PIPELINE = Reason("no pipeline has fed it", "Loop over fxembed.pipeline(model, batches)")
+DENSE_ELSEWHERE = Reason(
+    "its gradient came from outside the batched calls",
+    "Regularise the rows that a lookup returns, not the whole weight; let zero_grad() set grads to None",
+)
 
 
 @dataclass
@@ -28,9 +30,9 @@ class TableStatus:
     kernel: str | None = None
     kernel_reason: str | None = None
     # Why a lookup of it runs as before, for each device and dtype that it has had.
-    left_alone: dict[tuple[torch.device, torch.dtype], str] = field(default_factory=dict)
+    left_alone: dict[tuple[torch.device, torch.dtype], Reason] = field(default_factory=dict)
     sharding: str | None = None  # None in one process
-    overlap_reason: str | None = "no pipeline has fed it"  # None: its ids are prepared a batch early
+    overlap_reason: Reason | None = NO_PIPELINE  # None: its ids are prepared a batch early
     pruning: Callable[[], dict[str, Any]] | None = None  # gives its figures, if it is pruned
     # Stack traces: of a lookup outside the graphs, and of the optimizer step that was not fused.
     eager_at: str | None = None
@@ -38,8 +40,8 @@ class TableStatus:
     log: Any = None  # of its last graph under the "fxembed" backend
     plan: Any = None  # that placed it
     update_fused: bool | None = None  # None until its first step
-    update_reason: str | None = None
-    dense_because: str = "its gradient came from outside the batched calls"  # or why it was formed in full
+    update_reason: Reason | None = None
+    dense_because: Reason = DENSE_ELSEWHERE  # or why its gradient was materialized
 
 
 class _Counting(threading.local):
@@ -83,41 +85,3 @@ def _forget(identity: int) -> None:
 def deaths() -> int:
     """How many tables have died, each leaving an `id` that another may get."""
     return _deaths
-
-
-def table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
-    return ((path, module) for path, module in model.named_modules() if isinstance(module, TableModule))
-
-
-def own_weight(module: TableModule) -> Tensor | None:
-    """The module's weight, unless that is computed, as under a parametrization."""
-    return weight_of(module)
-
-
-def why_not_module(module: TableModule) -> str | None:
-    if type(module).forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward):
-        return f"{type(module).__name__} is a subclass with its own forward"
-    if has_hooks(module):
-        return "it has a hook"
-    if (weight := own_weight(module)) is None:
-        return "its weight is computed, not a parameter"
-    mode = getattr(module, "mode", None)
-    return why_not_options(module.max_norm, module.scale_grad_by_freq, mode) or why_not_weight(weight)
-
-
-def why_not_options(max_norm: float | None, scale_grad_by_freq: bool, mode: str | None) -> str | None:
-    if max_norm is not None:
-        return "max_norm rescales rows at every lookup"
-    if scale_grad_by_freq:
-        return "scale_grad_by_freq is not covered"
-    return None if mode in (None, "sum", "mean") else f"mode={mode!r} is not covered, only sum and mean"
-
-
-def why_not_weight(weight: Tensor) -> str | None:
-    if not (is_plain(weight) or isinstance(weight, TableWeight)):
-        return f"its weight is a tensor subclass, {type(weight).__name__}"
-    if weight.dtype not in TABLE_DTYPES:
-        return f"its dtype, {weight.dtype}, is not float32, bfloat16 or float16"
-    if weight.layout != torch.strided or weight.dim() != 2 or not weight.is_contiguous():
-        return "its weight is not a contiguous matrix"
-    return None if weight.numel() else "it is empty"

@@ -130,7 +130,7 @@ def keep_from_reducer(ddp: Any, names: set[str]) -> None:
     ddp._build_params_for_reducer = parameters
 
 
-def weight_of(module: Any) -> Any:
+def own_weight(module: Any) -> Any:
     """Its own parameter of that name, or None. A computed weight is not computed."""
     return module._parameters.get("weight")
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from . import global_hooks
-from .graphs import located, why_graph_ends
+from .graphs import Interruption, why_graph_ends
 
 _SETTINGS = {
     "recompile_limit": 64,  # train, eval, no_grad and batch size 1 alone reach the default of 8
@@ -40,7 +40,10 @@ class Captured:
     """
 
     def __init__(
-        self, function: Callable[..., Any], backend: Callable[..., Any], on_fallback: Callable[[str], None]
+        self,
+        function: Callable[..., Any],
+        backend: Callable[..., Any],
+        on_fallback: Callable[[Interruption], None],
     ) -> None:
         self._function, self._backend, self._on_fallback = function, backend, on_fallback
         self._compiled = self._compile()
@@ -94,23 +97,25 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     with convert_frame.compile_lock, config.patch(settings), _blind_to(running.blind_to):
         failures = frames["total"] - frames["ok"]
-        try:
-            return convert(*args)
-        finally:
-            if frames["total"] - frames["ok"] > failures:
-                crash, running.crash = running.crash, None
-                _calls.failure = textwrap.shorten(crash, 300) if crash else _last_failure()
+        result = convert(*args)
+        if frames["total"] - frames["ok"] > failures:
+            crash, running.crash = running.crash, None
+            failure = Interruption(textwrap.shorten(crash, 300)) if crash else _last_failure()
+            _calls.failure = failure._replace(
+                at_limit=result.frame_exec_strategy.cur_action.name == "RUN_ONLY"
+            )
+        return result
 
 
-def _last_failure() -> str:
+def _last_failure() -> Interruption:
     from torch._dynamo import utils
 
-    for attempt in reversed(utils.get_compilation_metrics()):
-        if attempt.fail_reason:
-            return located(
-                attempt.fail_reason, attempt.fail_user_frame_filename, attempt.fail_user_frame_lineno
+    for last in reversed(utils.get_compilation_metrics()):
+        if last.fail_reason:
+            return Interruption.of(
+                last.fail_reason, last.fail_user_frame_filename, last.fail_user_frame_lineno
             )
-    return "Dynamo gave up on a frame"
+    return Interruption("Dynamo gave up on a frame")
 
 
 def in_our_call() -> bool:
@@ -236,7 +241,7 @@ def _with_own_code(function: Any) -> types.FunctionType:
 class _Calls(threading.local):
     def __init__(self) -> None:
         self.running: Any = None  # a `Captured`
-        self.failure: str | None = None  # why Dynamo last gave up in that call
+        self.failure: Interruption | None = None  # why Dynamo last gave up in that call
 
 
 _calls = _Calls()

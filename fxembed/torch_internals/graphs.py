@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 
-def why_graph_ends(gm: fx.GraphModule) -> str | None:
-    """The graph break that ended a captured graph, with the user's file and line."""
+class Interruption(NamedTuple):
+    """Why Dynamo broke a graph or gave up on a frame, and at which of the user's lines."""
+
+    headline: str
+    file: str | None = None
+    line: int | None = None
+    at_limit: bool = False  # of graphs for one function
+
+    @classmethod
+    def of(cls, message: str, file: str | None, line: int | None) -> Interruption:
+        return cls(message.strip().partition("\n")[0], file, line)
+
+
+def why_graph_ends(gm: fx.GraphModule) -> Interruption | None:
     reason = getattr(gm, "compile_subgraph_reason", None)
     if reason is None or not reason.graph_break:
         return None
     frame = reason.user_stack[-1] if reason.user_stack else None
-    return located(reason.reason, frame and frame.filename, frame and frame.lineno)
+    return Interruption.of(reason.reason, frame and frame.filename, frame and frame.lineno)
 
 
 def checkpointed_regions(gm: fx.GraphModule) -> Iterator[tuple[fx.Node, str, Any]]:
@@ -43,8 +55,3 @@ def run_inductor(gm: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(gm, inputs, config_patches=settings)  # type: ignore[return-value]
-
-
-def located(reason: str, file: str | None, line: int | None) -> str:
-    headline = reason.strip().partition("\n")[0]
-    return f"{headline} ({file}:{line})" if file else headline

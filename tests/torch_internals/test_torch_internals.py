@@ -83,7 +83,7 @@ def test_a_modules_hooks_and_parts_are_seen(register):
     assert not torch_internals.has_hooks(table)
     getattr(table, f"register_{register}")(print)
     assert torch_internals.has_hooks(table)
-    assert torch_internals.weight_of(table) is table.weight
+    assert torch_internals.own_weight(table) is table.weight
     assert torch_internals.child(nn.Sequential(table), "0") is table
 
 

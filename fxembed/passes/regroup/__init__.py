@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from ...kernels import regroup as kernels
 from ...ops.regroup import RegroupOutcome
 from ...torch_internals import size_hint
+from ...utils.reasons import Reason
 from ..context import context_of
 from ..nodes import example, hand_over, name_of
 from ..outputs import drop_unread_outputs
@@ -23,6 +24,10 @@ from .fbgemm import is_permute
 
 # A node costs about as much as cutting or joining this many tensors. On large ones it also saves copying.
 _FEWEST_SAVED, _FEWEST_SAVED_IF_LARGE, _LARGE = 16, 5, 1 << 18
+_VARYING = Reason(
+    "A regroup runs as written, since its widths change from call to call",
+    "Split by Python integers that stay the same in every call",
+)
 
 
 def regroup(gm: fx.GraphModule, kernel: str = "auto") -> fx.GraphModule:
@@ -45,9 +50,7 @@ def regroup(gm: fx.GraphModule, kernel: str = "auto") -> fx.GraphModule:
         if is_permute(node):
             as_node.replace_permute(gm, rewriter.context, node, kernel)
         elif is_join(node) and _cuts_at_varying_places(node):
-            rewriter.context.note(
-                "A regroup runs as written, since its widths change from call to call", node
-            )
+            rewriter.context.note(_VARYING, node)
     gm.recompile()
     return gm
 

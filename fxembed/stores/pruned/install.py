@@ -14,8 +14,9 @@ from torch import Tensor, fx, nn
 from ... import torch_internals
 from ...tables.discovery import find_tables, names_by_path
 from ...tables.init import Init
+from ...tables.modules import TableModule
 from ...tables.store import Store, part_of
-from ...tables.table import TableModule, register
+from ...tables.table import register
 from ...tables.weight import TableWeight
 from .options import Prune
 from .pruner import MOST_IDS, Pruner
