@@ -84,7 +84,7 @@ def sharding(rounds: int) -> None:
         speed = f"{RANKS * BATCH / timing.median * 1e3:,.0f}"
         print_row(name, timing, speed, f"{timing.median / timings['fxembed'].median:.2f}x")
 
-    ranks = next(weight.table.group for weight in model.parameters() if hasattr(weight, "table"))
+    ranks = next(weight.store.group for weight in model.parameters() if hasattr(weight, "table"))
     before = ranks.bytes_sent
     for number in range(PROBES):
         steps["fxembed"](number)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.tables.weight import TableWeight, joined, sharded_weights
+from fxembed.tables.weight import TableWeight, gather, wrapped_weights
 
 from .helpers import assert_close
 
@@ -81,7 +81,7 @@ def backward(model, step, sizes=None, scale=lambda loss: loss, draw=draw):
     """Of this rank's batch; or, for the plain model, of the mean loss over every rank's."""
     count = dist.get_world_size()
     batches = [draw(step * count + rank, sizes[rank] if sizes else 6) for rank in range(count)]
-    if isinstance(model, DistributedDataParallel) or sharded_weights(model):
+    if isinstance(model, DistributedDataParallel) or wrapped_weights(model):
         scale(loss(model(*batches[dist.get_rank()]))).backward()
     else:
         scale(sum(loss(model(*batch)) for batch in batches) / count).backward()
@@ -96,7 +96,7 @@ def train(model, optimizer, steps=3, first=0, **options):
 
 def whole(model):
     model = getattr(model, "module", model)
-    return {k: joined(v) if isinstance(v, TableWeight) else v.clone() for k, v in model.state_dict().items()}
+    return {k: gather(v) if isinstance(v, TableWeight) else v.clone() for k, v in model.state_dict().items()}
 
 
 def assert_trains_alike(

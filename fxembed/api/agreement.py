@@ -13,7 +13,7 @@ from .. import planner, torch_internals
 from ..planner import Plan
 from ..sharding.group import ShardGroup
 from ..stores.pruned.options import Prune
-from ..tables.weight import TableWeight
+from ..tables.weight import is_wrapped
 from ..utils.format import differences
 
 
@@ -61,7 +61,7 @@ def _check(model: nn.Module, group: ShardGroup, plan: Plan, prune: Mapping[str, 
     wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     for path, placement in plan.placements.items():
         weight = model.get_submodule(path).get_parameter("weight")
-        in_use = wrapped or (not isinstance(weight, TableWeight) and torch_internals.holders(weight) > 2)
+        in_use = wrapped or (not is_wrapped(weight) and torch_internals.holders(weight) > 2)
         if in_use and (placement.kind != "replicated" or path in prune):
             raise ValueError(
                 f"Table {path!r} cannot be sharded while DistributedDataParallel or an autograd graph holds "

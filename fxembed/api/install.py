@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,20 +11,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import torch_internals
+from ..optim.hooks import install_store_hooks
 from ..planner import Plan
-from ..sharding.ddp import retire_wrappers, watch_for_ddp
-from ..sharding.group import ShardGroup, SingleProcess
-from ..stores.pruned import install as pruning
+from ..sharding.ddp import watch_for_ddp
+from ..sharding.group import ShardGroup
+from ..sharding.store import shard_stores
+from ..stores.pruned.install import pruned_store
 from ..stores.pruned.options import Prune
+from ..tables.discovery import TableSpec, find_tables
 from ..tables.init import Init, on_meta
 from ..tables.modules import table_modules
-from ..tables.placement import Block, Placement
-from ..tables.store import Store
-from ..tables.table import register
-from ..tables.weight import TableWeight, cut, joined, sharded_weights
+from ..tables.placement import Placement
+from ..tables.store import PLAIN, Store
+from ..tables.table import Table, set_table
+from ..tables.weight import TableWeight, gather, is_wrapped, replace, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
 from .agreement import agree
-from .meta_init import MetaInitializer, replace
+from .meta_init import MetaInitializer
 
 
 def group_for(plan: Plan | None, process_group: dist.ProcessGroup | None) -> ShardGroup | None:
@@ -56,119 +60,95 @@ def place_tables(
     init: Init | None,
     device: torch.device | str | None,
 ) -> None:
-    """Shard, prune and materialise. All ranks start from rank 0's values, or none changes a table."""
+    """Shard, prune and initialise. All ranks start from rank 0's values, or none changes a table."""
     seed = int(torch.randint(2**31, (), device="cpu")) if on_meta(model) else 0
     plan, seed = (None, seed) if group is None else agree(model, group, plan, prune, seed)
     gather_tables(model)  # from where an earlier `transform` put them
     if group is None and not prune and not on_meta(model):
         return
-    group, device = (
-        group or SingleProcess(),
-        _device(model, group) if device is None else torch.device(device),
-    )
-    first = {id(own_weight(module)): path for path, module in reversed(list(table_modules(model)))}
-    modules = {
-        path: m
-        for path, m in table_modules(model)
-        if own_weight(m) is not None and first[id(m.weight)] == path
+    device = _device(model, group) if device is None else torch.device(device)
+    specs = {
+        path: spec
+        for path, spec in find_tables(model, prune).items()
+        if own_weight(spec.modules[path]) is not None
     }
-    tables = _describe(model, group, plan, prune, kernel, init)
+    stores = _make_stores(model, specs, group, plan, prune, init)
 
     initializer, values, error = MetaInitializer(model, init, seed, device), {}, None
     try:
-        for path, module in modules.items():
-            if module.weight.is_meta and path in prune:
-                values[path] = pruning.first_rows(module.weight, tables[path], device)
-            elif module.weight.is_meta:
-                whole = Block(*map(range, module.weight.shape))
-                values[path] = initializer.table(
-                    path, module, tables[path].block if path in tables else whole
+        for path, spec in specs.items():
+            if spec.weight.is_meta:
+                store = stores.get(path) or Store(path, Placement("replicated", spec.shape))
+                rows = store.first_rows(spec.weight, device)
+                values[path] = (
+                    initializer.table(path, spec.modules[path], store.block) if rows is None else rows
                 )
         if on_meta(model):
             initializer.fill_dense()
     except Exception as caught:
+        if group is None:
+            raise
         error = caught
-    group.raise_together(error)
+    if group is not None:
+        group.raise_together(error)
 
-    for path, module in modules.items():
-        weight: Any = module.weight
-        if path not in values:
+    for path, spec in specs.items():
+        weight, local = spec.weight, values.pop(path, None)
+        table = Table(path or type(model).__name__, stores.get(path, PLAIN), kernel, plan)
+        table.status.sharding = plan.placements[path].kind if plan else None
+        set_table(weight, table)
+        if local is None and group is not None:
             group.broadcast(weight.detach(), 0)
-        if (table := tables.get(path)) is None:
-            if path in values:
-                replace(weight, values.pop(path))
-        else:
-            if path in prune and path not in values:
-                values[path] = pruning.first_rows(weight, table, weight.device)
-            replace(weight, TableWeight(values.pop(path), table) if path in values else cut(weight, table))
-            group.weights[table.number] = weight
-        if path in prune:
-            pruning.attach(module, weight)
-        if plan is not None:
-            record = register(weight, path or type(module).__name__)
-            record.sharding, record.plan = plan.placements[path].kind, plan
-    for _, module in table_modules(model):
-        if isinstance(own_weight(module), TableWeight):
-            torch_internals.convert_with(module, _convert)
-            watch_for_ddp()
+        if path in stores:
+            _wrap(spec, table, table.store.first_rows(weight, weight.device) if local is None else local)
+        elif local is not None:
+            replace(weight, local)
 
 
 def gather_tables(model: nn.Module) -> nn.Module:
-    """Give every rank the whole of each table again, and plain modules for pruned ones. All must call it."""
-    maps = {}
-    for _, module in table_modules(model):
-        if isinstance(own_weight(module), TableWeight):
-            torch_internals.convert_with(module, None)
-    for weight in sharded_weights(model):
-        retire_wrappers(weight.table)
-        if weight.table.pruned:
-            maps[id(weight)] = weight.table.pruned.pruner.row_of_each_id()
-        del weight.table.group.weights[weight.table.number]
-        replace(weight, joined(weight))
+    """Give every rank all the rows of each table again, in plain modules. All must call it."""
+    stores = {m: m.weight.store for _, m in table_modules(model) if is_wrapped(own_weight(m))}  # type: ignore[attr-defined]
+    for weight in wrapped_weights(model):
+        weight.store.detach()
+        replace(weight, gather(weight))
+        set_table(weight, None)
     plain: dict[nn.Module, nn.Module] = {}
-    for _, table in table_modules(model):
-        if id(own_weight(table)) in maps:
-            plain[table] = pruning.as_plain_module(table, maps[id(table.weight)])
+    for table, store in stores.items():
+        vars(table).pop(torch_internals.CONVERSION, None)
+        plain[table] = store.plain_module(table)
     for path, module in list(model.named_modules(remove_duplicate=False)):
-        if path and module in plain:
+        if path and plain.get(module, module) is not module:
             model.set_submodule(path, plain[module])
     return plain.get(model, model)
 
 
-def _describe(
+def _make_stores(
     model: nn.Module,
-    group: ShardGroup,
+    specs: Mapping[str, TableSpec],
+    group: ShardGroup | None,
     plan: Plan | None,
     prune: Mapping[str, Prune],
-    kernel: str,
     init: Init | None,
 ) -> dict[str, Store]:
-    """The tables whose weights are to be `TableWeight`."""
-    placements = (
-        {} if plan is None else {path: p for path, p in plan.placements.items() if p.kind != "replicated"}
-    )
-    pruned = {path: pruning.make_rows(model, path, options, init) for path, options in prune.items()}
-    for path, rows in pruned.items():
-        shape = len(rows.pruner.row_counts), model.get_submodule(path).get_parameter("weight").shape[1]
-        placements.setdefault(path, Placement("replicated", shape))
-    numbers = range(group.tables_numbered, group.tables_numbered + len(placements))
-    group.tables_numbered, dtype = numbers.stop, plan.exchange_dtype if plan else None
-    tables = {
-        path: Store(
-            path or type(model).__name__,
-            placements[path],
-            group,
-            number,
-            kernel,
-            dtype,
-            numbers,
-            pruned.get(path),
-        )
-        for path, number in zip(sorted(placements), numbers)
-    }
-    if any(table.shape[0] >= 2**31 for table in tables.values()):
-        group.id_dtype = torch.int64
-    return tables
+    """For the tables that are not to stay plain."""
+    stores, rank = dict[str, Store](), group.rank if group else 0
+    for path, spec in specs.items():
+        name = path or type(model).__name__
+        placement = plan.placements[path] if plan else Placement("replicated", spec.shape)
+        if path in prune:
+            stores[path] = pruned_store(spec, name, placement, rank, prune[path], init)
+        elif placement.kind != "replicated":
+            stores[path] = Store(name, placement, rank)
+    return shard_stores(stores, group, plan.exchange_dtype) if group and plan else stores
+
+
+def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
+    replace(spec.weight, TableWeight(local, table))
+    table.store.attach(next(iter(spec.modules.values())))
+    for module in spec.modules.values():
+        vars(module)[torch_internals.CONVERSION] = functools.partial(_convert, module)
+    watch_for_ddp()
+    install_store_hooks()
 
 
 def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:
@@ -180,13 +160,11 @@ def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:
 
 
 def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-    """What `module.to()` and the like do to a sharded table. torch's own way fails once it has been run."""
+    """What `module.to()` and the like do to a wrapped weight. torch's own way fails once it has been run."""
     weight = module.weight
     with torch.no_grad():
         if (local := function(weight.local)) is not weight.local:
-            gradient = (
-                None if weight.grad is None else TableWeight(function(weight.grad.local), weight.table, True)
-            )
-            replace(weight, TableWeight(local, weight.table))
+            gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))
+            replace(weight, wrap_like(weight, local))
             weight.grad = gradient
     return module

@@ -16,18 +16,10 @@ from ..compiler.torchrec import is_collection
 from ..tables.init import Init, seeded
 from ..tables.modules import TableModule, table_modules
 from ..tables.placement import Block
-from ..torch_internals import attributes_of, become, own_weight, reset_method, version
+from ..tables.weight import replace
+from ..torch_internals import own_weight, reset_method, version
 
 _CHUNK = 1 << 18  # values. Changing it changes what a seed gives
-
-
-def replace(tensor: Tensor, value: Tensor) -> None:
-    """Give a parameter or buffer other contents, so that optimizers and lists that hold it stay right."""
-    new = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-    for name, attribute in attributes_of(tensor).items():
-        if name not in ("local", "table", "is_gradient"):
-            setattr(new, name, attribute)
-    become(tensor, new)
 
 
 class MetaInitializer:

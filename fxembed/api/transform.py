@@ -13,9 +13,10 @@ from ..passes import Pass
 from ..planner import Plan
 from ..stores.pruned.install import checked
 from ..stores.pruned.options import Prune
+from ..tables.gradient import materialize_gradients
 from ..tables.init import Init
-from ..tables.table import record_of
-from ..tables.weight import sharded_weights
+from ..tables.table import group_of, set_table
+from ..tables.weight import wrapped_weights
 from .install import gather_tables, group_for, place_tables
 
 
@@ -61,16 +62,16 @@ def transform(
     options = Options(kernel, None if passes is None else tuple(passes), strict, {} if compile else None)
     options.check()
 
-    weights = sharded_weights(model)
+    weights = wrapped_weights(model)
     if weights and plan is None and process_group is None and prune is None:
-        group = next((weight.table.group for weight in weights if weight.table.is_shared), None)
+        group = group_of(model)
         for weight in weights:
             weight.table.kernel = kernel
             weight.table.calls.clear()
-    elif pruned := [weight.table.name for weight in weights if weight.table.pruned]:
+    elif mapped := [weight.store for weight in weights if weight.store.maps_ids]:
         raise ValueError(
-            f"Table {pruned[0]!r} is pruned already. For another plan, `fxembed.save` this model and load "
-            "that into a new one."
+            f"Table {mapped[0].name!r} is {mapped[0].kind} already. For another plan, `fxembed.save` this "
+            "model and load that into a new one."
         )
     else:
         group, chosen = group_for(plan, process_group), checked(model, prune)
@@ -84,6 +85,8 @@ def restore(model: Model) -> Model:
     With sharded tables every rank must call it, and gets the whole of each. A pruned table's module is
     replaced with one that maps ids to the rows that are left.
     """
-    for record in filter(None, map(record_of, model.parameters())):
-        record.sharding = record.plan = record.pruning = None
-    return gather_tables(release(model))  # type: ignore[return-value]
+    model = gather_tables(release(model))  # type: ignore[assignment]
+    materialize_gradients(model.parameters())
+    for tensor in (*model.parameters(), *model.buffers()):
+        set_table(tensor, None)
+    return model

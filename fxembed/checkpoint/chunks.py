@@ -20,8 +20,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ..tables.weight import TableWeight, local_of
-from .weights import stored_shape
+from ..tables.weight import corner_of, is_first_holder, local_of, stored_shape
 
 CHUNK_BYTES = 1 << 22  # bytes
 Written = tuple[dcp.SavePlan, list[WriteResult]]
@@ -68,7 +67,7 @@ class Reader:
         items = []
         for name, tensor in tensors.items():
             if (local := local_of(tensor)).numel():
-                part = dcp.ChunkStorageMetadata(_corner(tensor), local.shape)
+                part = dcp.ChunkStorageMetadata(corner_of(tensor), local.shape)
                 items += create_read_items_for_chunk_list(name, self._index[name], [part])
         self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(tensors))
 
@@ -80,7 +79,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self._chunks = {
             MetadataIndex(name, corner): chunk_values
             for name, tensor in tensors.items()
-            if _writes(tensor, rank)
+            if is_first_holder(tensor, rank)
             for corner, chunk_values in _chunks_of(tensor)
         }
 
@@ -114,24 +113,8 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return local_of(self._tensors[index.fqn]).detach()
 
 
-def _writes(tensor: Tensor, rank: int) -> bool:
-    """What several ranks hold alike is written by the first of them."""
-    if not isinstance(tensor, TableWeight) or (placement := tensor.table.placement).kind == "replicated":
-        return rank == 0
-    alike = placement.kind == "column_wise" and tensor.dim() == 1
-    return tensor.table.group.rank in (placement.ranks[:1] if alike else placement.ranks)
-
-
-def _corner(tensor: Tensor) -> torch.Size:
-    """Where this rank's part begins."""
-    starts = (
-        [axis.start for axis in tensor.table.block] if isinstance(tensor, TableWeight) else [0] * tensor.dim()
-    )
-    return torch.Size(starts[: tensor.dim()])
-
-
 def _chunks_of(tensor: Tensor) -> Iterator[tuple[torch.Size, Tensor]]:
-    local, corner = local_of(tensor).detach().to_dense(), _corner(tensor)
+    local, corner = local_of(tensor).detach().to_dense(), corner_of(tensor)
     if not local.dim() or not local.numel():
         yield corner, local
         return

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..compiler.capture import captured_methods
 from ..sharding.group import ShardGroup
-from ..tables.weight import sharded_weights
+from ..tables.weight import wrapped_weights
 
 
 class CheckpointGroup:
@@ -21,7 +21,7 @@ class CheckpointGroup:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Expected the model, an nn.Module, but got {type(model).__name__}.")
-        spans = [weight.table.group for weight in sharded_weights(model)] + [
+        spans = [weight.store.group for weight in wrapped_weights(model)] + [
             e.group for e in captured_methods(model)
         ]
         found = [group for group in spans if group is not None and group.size > 1] or [
@@ -34,7 +34,8 @@ class CheckpointGroup:
                 f"Parts of the model span different ranks, {sorted(groups)}. Pass each by itself."
             )
         self._group = found[0] if found else None
-        self.rank, self.size = (found[0].rank, found[0].size) if found else (0, 1)
+        self.rank: int = found[0].rank if found else 0
+        self.size: int = found[0].size if found else 1
 
     @contextmanager
     def together(self) -> Iterator[None]:

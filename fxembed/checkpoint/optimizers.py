@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from ..optim.apply import UpdatesRowsItself
 from ..optim.state import fit_state
-from ..tables.weight import TableWeight, local_of
+from ..tables.weight import local_of, stored_shape, wrap_like
 from ..utils.format import differences
-from .weights import is_chunked, original_name, stored_shape
+from .weights import is_chunked, original_name
 
 SavedOptimizer = dict[str, Any]  # all of an optimizer but its state's tensors, which it names
 
@@ -71,13 +71,13 @@ class NamedOptimizer:
         for stored, (name, key) in record["tensors"].items():
             p, wanted = self._parameters[name], outlines[stored]
             device = p.device if wanted.dim() else torch.device("cpu")
-            cut = isinstance(p, TableWeight) and wanted.shape in (stored_shape(p), stored_shape(p)[:1])
+            cut = wanted.shape in (stored_shape(p), stored_shape(p)[:1])
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
             local = local_of(self._optimizer.state.get(p, {}).get(key))
             facts = (shape, wanted.dtype, device, torch.strided)
             if type(local) is not Tensor or (local.shape, local.dtype, local.device, local.layout) != facts:
                 local = _empty(shape, wanted.dtype, device, local_of(p), self._optimizer)
-            room[stored] = TableWeight(local, p.table) if cut else local
+            room[stored] = wrap_like(p, local) if cut else local
         return room
 
     def load(self, record: SavedOptimizer, tensors: Mapping[str, Tensor]) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..stores.pruned.pruner import Pruner
-from ..tables.weight import TableWeight, local_of, logical
+from ..tables.store import store_buffers
+from ..tables.weight import local_of, read, stored_shape
 from .group import CheckpointGroup
 
 
@@ -25,16 +25,10 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
         raise ValueError(f"rank={rank!r} is not one of the {group.size} that share the model.")
     device = torch.device("cpu" if rank is None or rank == group.rank else "meta")
     state, full = model.state_dict(), OrderedDict()
-    pruners = {
-        path for path, module in model.named_modules(remove_duplicate=False) if isinstance(module, Pruner)
-    }
+    for key in store_buffers(model):
+        state.pop(key, None)
     for key, value in state.items():
-        if key.rpartition(".")[0] in pruners:
-            continue
-        if isinstance(value, TableWeight):
-            value = logical(value, device)
-        elif isinstance(value, Tensor):
-            value = value.to(device, copy=True)
+        value = read(value, device) if isinstance(value, Tensor) else value
         full[original_name(model, key)] = value
     torch_internals.copy_module_versions(state, full, lambda path: original_name(model, path))
     return full if device.type == "cpu" else {}
@@ -49,12 +43,6 @@ def original_name(model: nn.Module, key: str) -> str:
     return ".".join(kept)
 
 
-def stored_shape(tensor: Tensor) -> torch.Size:
-    return torch.Size(
-        tensor.table.placement.shape[: tensor.dim()] if isinstance(tensor, TableWeight) else tensor.shape
-    )
-
-
 def is_chunked(name: str, value: Any) -> bool:
     """Whether it is stored as a tensor, and read in place. Anything else is pickled from rank 0."""
     if not isinstance(value, Tensor) or torch_internals.is_extra_state(name):
@@ -65,7 +53,7 @@ def is_chunked(name: str, value: Any) -> bool:
         raise ValueError(
             f"{name!r} is on the meta device. Call `fxembed.transform` first, to give it memory."
         )
-    return isinstance(value, TableWeight) or (value.layout == torch.strided and not value.is_quantized)
+    return value.layout == torch.strided and not value.is_quantized
 
 
 def outline(tensor: Tensor) -> str:

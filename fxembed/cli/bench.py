@@ -17,7 +17,7 @@ from ..inspection.explaining import explain
 from ..inspection.summary import headline
 from ..tables.init import on_meta
 from ..tables.modules import table_modules
-from ..tables.weight import sharded_weights
+from ..tables.weight import wrapped_weights
 from ..torch_internals import own_weight, unwrap
 from ..utils.format import counted, near
 from . import Result
@@ -45,7 +45,7 @@ def run(options: Namespace) -> Result:
     model, args, kwargs = load(*options.factory)
     if on_meta(model):
         raise ValueError("The model is on `meta`, so there is nothing to time. Build it on a real device.")
-    if any(weight.table.pruned for weight in sharded_weights(model)):
+    if any(weight.store.maps_ids for weight in wrapped_weights(model)):
         raise ValueError("The model is pruned, so no plain model computes the same. Return it untransformed.")
     if options.threads:
         torch.set_num_threads(options.threads)

@@ -22,7 +22,7 @@ from ..passes.prune import prune
 from ..passes.schedule import schedule
 from ..passes.shard import shard
 from ..passes.stage import stage
-from ..tables.table import register
+from ..tables.table import dry_run, register
 from ..torch_internals import dynamo, graphs
 from ..utils.reasons import Reason
 from ..utils.source import Source
@@ -95,7 +95,6 @@ def compile_graph(
     context.tensors.update(
         (node, value) for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)
     )
-    context.substitute(log.stand_ins or {})
     if model is not None and dynamo.is_whole_call(gm):
         context.whole_call, history.arguments = gm.graph, log.arguments
     if pipelined or context.has_sharded_tables():
@@ -112,7 +111,7 @@ def compile_graph(
         if isinstance(module, TableBatchedLookup):
             module.guarded = True
     dynamo.forget_counts(_id_lists(gm))
-    if options.inductor is not None and log.stand_ins is None:
+    if options.inductor is not None and not log.is_simulated:
         try:
             compile_dense_stage(gm, context.tensors, options.inductor)
             history.keep("inductor", gm, context.describe)
@@ -130,7 +129,7 @@ def compile_graph(
             )
             warnings.warn(f"fxembed: {note}", stacklevel=2)
     _file(history, log, context)
-    if log.stand_ins is not None:
+    if log.is_simulated:
         gm = history.stages["captured"].build()
     _checkpoint_eagerly(gm)
     gm.recompile()
@@ -151,7 +150,7 @@ def _file(history: History, log: CompileLog, context: Context) -> None:
     for name, (weight, stack_trace) in context.lookups.items():
         history.lookups[name] = stack_trace
         if context.model is None and isinstance(weight, nn.Parameter):  # the report has no other way to it
-            register(weight, name).log = log
+            register(weight, name).status.log = log
     seconds, tables = sum(history.seconds.values()), len(history.lookups)
     _logger.info("%s: compiled a graph with %d tables in %.2f s", log.method, tables, seconds)
     for name, reason, *_ in context.left_alone:
@@ -165,9 +164,10 @@ def _recording(
 
     def run(*args: Any) -> Any:
         results = forward(*args)
-        for _, reason, record, key in left_alone:
-            if record is not None:
-                record.left_alone[key] = reason
+        for _, reason, status, key in left_alone:
+            if status is not None:
+                status.left_alone[key] = reason
+                status.is_looked_up |= not dry_run.on
         if log.ran is not None:
             log.ran.append(history)
         return results

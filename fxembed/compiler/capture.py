@@ -22,8 +22,8 @@ from ..sharding.group import ShardGroup
 from ..sharding.lookup import sharded_forward, traced_forward
 from ..sharding.schedule import forward_pass
 from ..tables.modules import TableModule, table_modules
-from ..tables.table import record_of, register
-from ..tables.weight import TableWeight, sharded_weights
+from ..tables.table import register, table_of, tables_of
+from ..tables.weight import is_wrapped, wrapped_weights
 from ..torch_internals import own_weight
 from ..torch_internals.dynamo import Captured, trace_tables_directly
 from ..torch_internals.graphs import Interruption
@@ -86,9 +86,9 @@ def release(model: Model) -> Model:
                 and value.func in (_table_forward, collection_forward, regroup_forward)
             ):
                 del vars(module)[name]
-    for record in filter(None, map(record_of, model.parameters())):
-        record.call = record.eager_at = record.log = None
-        record.left_alone.clear()
+    for status in (table.status for table in tables_of(model)):
+        status.call = status.eager_at = status.log = None
+        status.left_alone.clear()
     return model
 
 
@@ -198,8 +198,8 @@ class CapturedMethod:
     def _note_uncaptured(self, tables: list[TableModule]) -> None:
         reasons = {}
         for weight in map(own_weight, tables):
-            if weight is not None and (record := record_of(weight)):
-                reasons[record.name] = record.left_alone[weight.device, weight.dtype] = _UNCAPTURED
+            if weight is not None and (table := table_of(weight)):
+                reasons[table.name] = table.status.left_alone[weight.device, weight.dtype] = _UNCAPTURED
         if self.options.strict:
             raise NotFusedError(reasons)
 
@@ -208,7 +208,7 @@ class CapturedMethod:
         trace_tables_directly(_passes_through)
         self._has_collections = any(map(is_collection, self.model.modules()))
         self._exchanges_with = next(
-            (w.table.group for w in sharded_weights(self.model) if w.table.is_shared), None
+            (w.store.group for w in wrapped_weights(self.model) if w.store.group), None
         )
         for path, table in table_modules(self.model):
             if (weight := own_weight(table)) is not None:
@@ -242,7 +242,7 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     captured = torch.compiler.is_dynamo_compiling() and _running.active
     if _running.active and not captured:
         _note_eager(table)
-    if isinstance(own_weight(table), TableWeight):
+    if is_wrapped(own_weight(table)):
         return (traced_forward if captured else sharded_forward)(table, *args, **kwargs)
     return type(table).forward(table, *args, **kwargs)
 
@@ -253,11 +253,11 @@ def _passes_through(table: Any) -> bool:
         _table_forward,
         (table,),
     )
-    return is_own and not isinstance(own_weight(table), TableWeight)
+    return is_own and not is_wrapped(own_weight(table))
 
 
 @torch_internals.outside_dynamo
 def _note_eager(table: TableModule) -> None:
     _running.uncaptured.append(table)
-    if (record := record_of(own_weight(table))) and record.eager_at is None:
-        record.eager_at = caller()
+    if (weight := own_weight(table)) is not None and (known := table_of(weight)):
+        known.status.eager_at = known.status.eager_at or caller()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 import random
@@ -10,6 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..tables.modules import table_modules
-from ..tables.table import counting, record_of
-from ..tables.weight import local_of, sharded_weights
+from ..tables.store import StoreState
+from ..tables.table import dry_run, set_table, table_of, tables_of
+from ..tables.weight import local_of
 from ..torch_internals import own_weight
 from .backend import Options
 from .capture import CapturedMethod, capture, captured_methods, release
@@ -32,7 +33,7 @@ _TABLE_BYTES = 1 << 28  # how much of the tables is copied, in case the forward 
 def contents(model: nn.Module, arguments: Any = ()) -> list[Any]:
     """The tensors, containers and objects that the modules and the arguments hold."""
     found: dict[int, Any] = {}
-    level = [vars(m) for m in model.modules() if not getattr(m, "keeps_state_in_explain", False)]
+    level = [vars(m) for m in model.modules() if not isinstance(m, StoreState)]
     level += arguments
     for _ in range(_DEPTH + 1):
         fresh = {id(value): value for value in level if id(value) not in found}
@@ -61,11 +62,11 @@ def preserve_state(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
         raise ValueError("The batch would initialise this model's lazy modules. Call the model once first.")
     too_large = _too_large(model)
     with ExitStack() as stack:
-        stack.enter_context(counting.paused())
+        stack.enter_context(dry_run())
         stack.enter_context(torch.random.fork_rng(list({p.device for p in model.parameters() if p.is_cuda})))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        for group in {weight.table.group for weight in sharded_weights(model) if weight.table.is_shared}:
+        for group in {table.store.group for table in tables_of(model)} - {None}:
             for counter in ("bytes_sent", "collectives"):
                 stack.callback(setattr, group, counter, getattr(group, counter))
         for value in contents(model, [*args, *kwargs.values()]):
@@ -154,17 +155,11 @@ def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[list[
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(_refill, vars(module), _items(vars(module)))
-        known = {id(p): copy.copy(record) for p in model.parameters() if (record := record_of(p))}
-        for record in known.values():
-            record.left_alone = dict(record.left_alone)
-        stack.callback(_put_back_records, model, known)
-        stack.callback(release, model)
+        for tensor in (*model.parameters(), *model.buffers()):
+            stack.callback(set_table, tensor, table := table_of(tensor))
+            if table is not None:
+                stack.callback(setattr, table, "status", table.status)
+                table.status = replace(table.status, left_alone={})
         yield captured_methods(
             release(model) if options is None else capture(model, sorted(methods), options, group)
         )
-
-
-def _put_back_records(model: nn.Module, known: dict[int, Any]) -> None:
-    for p in model.parameters():
-        if (record := record_of(p)) and id(p) in known:
-            vars(record).update(vars(known[id(p)]))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from ..utils.reasons import Reason
 
@@ -130,5 +130,4 @@ class CompileLog:
     ran: list[History] | None = None  # in the last call, if calls can be told apart
     eager_lookups: int = 0  # likewise
     exchanged: tuple[int, int] | None = None  # the last call's collectives and bytes, with its backward's
-    # For a rehearsal: what the passes see in place of a weight, by its id. The graph then runs as captured.
-    stand_ins: dict[int, Tensor] | None = None
+    is_simulated: bool = False  # the passes see stores that hold nothing, so each graph runs as captured

@@ -47,7 +47,7 @@ def _later_pass(reference: ReferenceRun, options: _Without) -> str | None:
     """Which of the passes that always run is at fault. They may have had nothing to work on until now."""
     if not reference.sharded:
         return None
-    shared = any(weight.table.is_shared for weight in reference.sharded.values())
+    shared = any(weight.store.group for weight in reference.sharded.values())
     if shared and not _fails(reference, replace(options, left_out=("schedule",))):
         return "schedule"
     if shared and not _fails(reference, replace(options, left_out=("stage", "schedule"))):

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..compiler.dry_run import preserve_state
-from ..tables.table import record_of
+from ..tables.store import StoreState
+from ..tables.table import table_of
 from ..tables.weight import local_of
 from ..torch_internals import tree_leaves, tree_map_only
 
@@ -36,7 +37,7 @@ def observe(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             raise ValueError(f"{type(model).__name__} returns no tensor that verify could compare.")
         seen = {name: _copy(output) for name, output in outputs.items()}
         for path, module in model.named_modules():
-            if not getattr(module, "keeps_state_in_explain", False):
+            if not isinstance(module, StoreState):
                 seen |= {f"the buffer {name!r}": _copy(b) for name, b in module.named_buffers(path, False)}
         roots = [outputs[name] for name in sorted(outputs) if _is_learned(outputs[name])]
         generator = torch.Generator().manual_seed(0)
@@ -152,6 +153,6 @@ def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
             for hooks in torch_internals.gradient_hooks(p):
                 stack.callback(hooks.update, hooks.copy())
                 hooks.clear()
-            if record := record_of(p):
-                stack.callback(setattr, record, "dense_because", record.dense_because)
+            if table := table_of(p):
+                stack.callback(setattr, table.status, "dense_because", table.status.dense_because)
         yield

@@ -15,7 +15,7 @@ from ..compiler.history import CompileLog
 from ..planner import Plan
 from ..tables.discovery import like_computed
 from ..tables.modules import table_modules, why_not_module
-from ..tables.table import TableStatus, record_of
+from ..tables.table import Table, table_of, tables_of
 from ..tables.weight import local_of
 from ..torch_internals import own_weight
 from ..utils.reasons import Reason
@@ -35,8 +35,7 @@ _NOT_LOOKED_UP = Reason(
 
 def compile_logs(model: nn.Module) -> list[CompileLog]:
     """Its captured methods'; or, if the "fxembed" backend serves it, those of its tables' last graphs."""
-    records = filter(None, map(record_of, model.parameters()))
-    served = {id(record.log): record.log for record in records if record.log}
+    served = {id(log): log for table in tables_of(model) if (log := table.status.log)}
     return [method.log for method in captured_methods(model)] or list(served.values())
 
 
@@ -73,7 +72,7 @@ def report_on(
     tables = {path: _describe(subject, calls) for path, subject in subjects.items()}
     for kernel in () if what_if else {table["kernel"] for table in tables.values()} - {None}:
         kernels.load(kernel).check()  # a GPU may not have told of a bad id yet
-    plan = plan or next((subject.record.plan for subject in subjects.values() if subject.record.plan), None)
+    plan = plan or next((subject.table.plan for subject in subjects.values() if subject.table.plan), None)
     planned = plan and plan.to_dict()
     ranks = _ranks(plan, planned, subjects)
     notes = {note: trace for log in logs for note, trace in log.notes.items()}
@@ -103,7 +102,7 @@ def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[fl
         weights[path] = (like_computed(module) if weight is None else weight, module)
     owned = {id(weight) for weight, _ in weights.values()}
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if id(tensor) not in owned and record_of(tensor):
+        if id(tensor) not in owned and table_of(tensor):
             weights[path] = (tensor, None)
     reads = {
         op.name: user.row.meta.get("stack_trace")
@@ -113,15 +112,16 @@ def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[fl
     }
     subjects = {}
     for path, (weight, owner) in weights.items():
-        record = record_of(weight) or TableStatus(path)
+        table = table_of(weight) or Table(path)
+        status = table.status
         # A graph knows a computed weight only by the end of its module's path.
-        trace = lookups.get(record.name) or (None if record_of(weight) else _by_ending(lookups, path))
-        at = source_in(trace or record.eager_at)
-        reason = (None if owner is None else why_not_module(owner)) or record.left_alone.get(
+        trace = lookups.get(table.name) or (None if table_of(weight) else _by_ending(lookups, path))
+        at = source_in(trace or status.eager_at)
+        reason = (None if owner is None else why_not_module(owner)) or status.left_alone.get(
             (weight.device, weight.dtype)
         )
-        reason = reason or (_NOT_LOOKED_UP if record.call is None else None)
-        subjects[path] = Subject(weight, owner, record, reason, at, source_in(reads.get(record.name)))
+        reason = reason or (_NOT_LOOKED_UP if status.call is None else None)
+        subjects[path] = Subject(weight, owner, table, reason, at, source_in(reads.get(table.name)))
     return subjects
 
 
@@ -130,25 +130,25 @@ def _by_ending(lookups: dict[str, str | None], path: str) -> str | None:
 
 
 def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
-    weight, record, reason = subject.weight, subject.record, subject.reason
+    weight, status, reason = subject.weight, subject.table.status, subject.reason
     fused = reason is None
-    update_reason = reason if record.update_fused is False and reason else record.update_reason
+    update_reason = reason if status.update_fused is False and reason else status.update_reason
     return {
         "shape": list(weight.shape),
         "dtype": str(weight.dtype).removeprefix("torch."),
         "fused": fused,
         "reason": reason and reason.text,
         "source": findings.described(subject.looked_up_at),
-        "call": calls.setdefault(record.call, len(calls) + 1) if fused else None,
-        "kernel": record.kernel if fused else None,
-        "kernel_reason": record.kernel_reason if fused else None,
+        "call": calls.setdefault(status.call, len(calls) + 1) if fused else None,
+        "kernel": status.kernel if fused else None,
+        "kernel_reason": status.kernel_reason if fused else None,
         "trained": weight.requires_grad,
-        "update_fused": record.update_fused,
+        "update_fused": status.update_fused,
         "update_reason": update_reason and update_reason.text,
-        "sharding": record.sharding,
-        "overlapped": record.overlap_reason is None,
-        "overlap_reason": record.overlap_reason and record.overlap_reason.text,
-        "pruning": record.pruning and record.pruning(),
+        "sharding": status.sharding,
+        "overlapped": status.overlap_reason is None,
+        "overlap_reason": status.overlap_reason and status.overlap_reason.text,
+        "pruning": subject.table.store.figures(weight),
     }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..planner import hardware
-from ..tables.table import DENSE_ELSEWHERE, NO_PIPELINE, TableStatus
+from ..tables.table import DENSE_ELSEWHERE, NO_PIPELINE, Table
 from ..tables.weight import local_of
 from ..utils.reasons import Reason
 from ..utils.source import Source, source_in
@@ -30,7 +30,7 @@ class Subject:
 
     weight: Tensor
     module: nn.Module | None
-    record: TableStatus
+    table: Table
     reason: Reason | None  # why its lookups are not fused
     looked_up_at: Source | None
     read_at: Source | None = None  # where a graph also reads the weight as a whole
@@ -76,16 +76,16 @@ def described(source: Source | None) -> dict[str, Any] | None:
 
 
 def _troubles(subject: Subject) -> Iterator[tuple[str, Reason, Source | None]]:
-    record, why = subject.record, subject.record.update_reason
+    status, why = subject.table.status, subject.table.status.update_reason
     if subject.reason:
-        yield "lookup", subject.reason, source_in(record.eager_at)
+        yield "lookup", subject.reason, source_in(status.eager_at)
         return
-    if subject.read_at and not record.update_fused and why in (None, record.dense_because):
+    if subject.read_at and not status.update_fused and why in (None, status.dense_because):
         yield "update", _READ_DIRECTLY, subject.read_at
     elif why:
-        yield "update", why, source_in(record.stepped_at)
-    if record.sharding not in (None, "replicated") and record.overlap_reason:
-        yield "overlap", record.overlap_reason, None
+        yield "update", why, source_in(status.stepped_at)
+    if status.sharding not in (None, "replicated") and status.overlap_reason:
+        yield "overlap", status.overlap_reason, None
 
 
 def _cost(topic: str, subject: Subject) -> float:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..compiler.backend import NotFusedError, Options
 from ..compiler.dry_run import captured_afresh
 from ..kernels import UnsupportedError
-from ..tables.store import part_of
-from ..tables.weight import TableWeight, logical, sharded_weights
+from ..tables.table import group_of
+from ..tables.weight import is_wrapped, read, wrapped_weights
 from ..torch_internals import is_plain
 from .comparison import GRADIENT, differences, observe, spread
 
@@ -26,8 +26,8 @@ class ReferenceRun:
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any, tolerance: float | None) -> None:
         self.model, self._call = model, (args, kwargs)
-        self.sharded = {name: p for name, p in model.named_parameters() if isinstance(p, TableWeight)}
-        self._group = next((weight.table.group for weight in self.sharded.values()), None)
+        self.sharded: dict[str, Any] = {name: p for name, p in model.named_parameters() if is_wrapped(p)}
+        self._group = group_of(model)
         self.expected = self.on_whole_tables()
         self._precision = self._least_precise_dtype()
         self.tolerance = _TOLERANCES[self._precision] if tolerance is None else tolerance
@@ -55,14 +55,16 @@ class ReferenceRun:
                 error = caught
         if self._group is not None:
             self._group.raise_together(error)
-            for name, weight in self.sharded.items():
-                if (key := f"{GRADIENT}{name!r}") in seen:
-                    whole = seen[key] if seen[key] is not None else weight.local.new_zeros(weight.shape)
-                    if pruned := weight.table.pruned:  # ids that share a row add to its gradient
-                        rows = pruned.pruner.row_of_each_id().to(whole.device)
-                        whole = whole.new_zeros(weight.table.placement.shape).index_add_(0, rows, whole)
-                    self._group.all_reduce(whole := whole.contiguous())
-                    seen[key] = part_of(whole, weight.table.block) / self._group.size
+        for name, weight in self.sharded.items():
+            if (key := f"{GRADIENT}{name!r}") in seen:
+                store, whole = (
+                    weight.store,
+                    weight.local.new_zeros(weight.shape) if seen[key] is None else seen[key],
+                )
+                if (rows := store.row_of_each_id()) is not None:  # ids that share a row add to its gradient
+                    whole = whole.new_zeros(store.placement.shape).index_add_(0, rows.to(whole.device), whole)
+                store.all_reduce(whole := whole.contiguous(), torch.distributed.ReduceOp.SUM)
+                seen[key] = store.block.of(whole) / (store.group.size if store.group else 1)
         return seen
 
     def run(self) -> list[str]:
@@ -98,7 +100,7 @@ class ReferenceRun:
 
     def _least_precise_dtype(self) -> torch.dtype:
         tensors = [*self.model.parameters(), *(v for v in self.expected.values() if isinstance(v, Tensor))]
-        dtypes = {t.dtype for t in tensors} | {w.table.exchange_dtype for w in self.sharded.values()}
+        dtypes = {t.dtype for t in tensors} | {w.store.exchange_dtype for w in self.sharded.values()}
         for device in {t.device.type for t in tensors}:
             dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
         return next(dtype for dtype in _TOLERANCES if dtype in dtypes | {torch.float32})
@@ -106,7 +108,7 @@ class ReferenceRun:
 
 @contextmanager
 def _whole_tables(model: nn.Module) -> Iterator[None]:
-    wholes = {id(w): nn.Parameter(logical(w), w.requires_grad) for w in sharded_weights(model)}
+    wholes = {id(w): nn.Parameter(read(w), w.requires_grad) for w in wrapped_weights(model)}
     with ExitStack() as stack:
         for module in model.modules():
             for name, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):

@@ -24,11 +24,11 @@ from ..compiler.dry_run import captured_afresh, contents, preserve_state
 from ..compiler.history import CompileLog, Snapshot
 from ..planner import Plan, hardware
 from ..planner.planning import ShortOfMemoryError
-from ..stores.pruned.options import Prune
+from ..sharding.store import shard_stores
 from ..tables.modules import table_modules
-from ..tables.store import Store
-from ..tables.table import TableStatus, record_of, register
-from ..tables.weight import TableWeight, sharded_weights
+from ..tables.store import Store, StoreState
+from ..tables.table import Table, register, set_table, store_of, table_of
+from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight, tree_map_only
 from ..utils.format import in_bytes
 from . import flow
@@ -39,7 +39,7 @@ from .report import Report
 def simulate(
     model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], world_size: int | None, plan: Plan | None
 ) -> Report:
-    """The report on a stand-in, whose records are made to say what the ranks would do."""
+    """The report on a stand-in, whose tables are made to say what the ranks would do."""
     if not (args or kwargs):
         raise ValueError("To show other ranks, explain needs one rank's batch. `fxembed.plan` needs none.")
     if plan is not None and not isinstance(plan, Plan):
@@ -50,32 +50,23 @@ def simulate(
     methods = sorted(
         {method.name for method in captured_methods(model) if method.model is model} or {"forward"}
     )
-    caveat, pruned = None, _pruned_tables(model)
-    prune = {path: Prune(table.placement.shape[0]) for path, (table, _) in pruned.items()}
+    caveat = None
     with preserve_state(model, args, kwargs):  # the stand-in shares its tables, and may share more
         with captured_afresh(model, None):
             stand_in = _copy(model)
         if plan is not None:
-            plan.check(stand_in, prune)
+            plan.check(stand_in)
         elif world_size is not None:
-            plan, caveat = _plan(stand_in, args, kwargs, world_size=world_size, device=device, prune=prune)
-        sharded = _shard(stand_in, plan, options.kernel, pruned) if plan else {}
+            plan, caveat = _plan(stand_in, args, kwargs, world_size=world_size, device=device)
+        if plan is not None:
+            _shard(stand_in, plan)
         logs = [method.log for method in captured_methods(capture(stand_in, methods, options))]
         for log in logs:
-            log.stand_ins = sharded
+            log.is_simulated = True
         args, kwargs = tree_map_only(Tensor, lambda t: _zeros(t) if t.is_meta else t, (args, kwargs))
         stand_in(*args, **kwargs)
     _record_calls(stand_in, logs, options.kernel, device)
     return report_on(stand_in, what_if=True, plan=plan, caveat=caveat)
-
-
-def _pruned_tables(model: nn.Module) -> dict[str, tuple[Store, TableStatus]]:
-    weights = {path: own_weight(module) for path, module in table_modules(model)}
-    return {
-        path: (weight.table, register(weight, path))
-        for path, weight in weights.items()
-        if isinstance(weight, TableWeight) and weight.table.pruned
-    }
 
 
 def _copy(model: nn.Module) -> nn.Module:
@@ -85,13 +76,12 @@ def _copy(model: nn.Module) -> nn.Module:
         if isinstance(value, Optimizer) or not _can_be_copied(value):
             memo[id(value)] = value
         elif isinstance(value, Tensor) and (value.is_meta or id(value) in tables or not value.is_leaf):
-            data = _zeros(value) if value.is_meta or isinstance(value, TableWeight) else value.detach()
+            data = _zeros(value) if value.is_meta or is_wrapped(value) else value.detach()
             is_parameter = isinstance(value, nn.Parameter)
             memo[id(value)] = nn.Parameter(data, value.requires_grad) if is_parameter else data
-    for table in (weight.table for weight in sharded_weights(model)):
-        memo[id(table.group)] = None
-        if table.pruned:
-            memo[id(table.pruned.pruner)] = None
+            if (store := store_of(value)).maps_ids:  # under any plan, it keeps the rows that it has
+                set_table(memo[id(value)], Table(store.name, store))
+    memo |= {id(module): None for module in model.modules() if isinstance(module, StoreState)}
     return copy.deepcopy(model, memo)
 
 
@@ -137,33 +127,24 @@ def _plan(model: nn.Module, args: Any, kwargs: Any, **options: Any) -> tuple[Pla
         return plan_for_call(model, args, kwargs, **options, memory=error.enough), caveat
 
 
-def _shard(
-    model: nn.Module, plan: Plan, kernel: str, pruned: dict[str, tuple[Store, TableStatus]]
-) -> dict[int, Tensor]:
-    """A `TableWeight` with no values for each table that is sharded or pruned, by the id of its weight."""
-    group: Any = SimpleNamespace(rank=0, size=plan.world_size)
-    sharded: dict[int, Tensor] = {}
-    for number, (path, placement) in enumerate(plan.placements.items()):
-        module: Any = model.get_submodule(path)
-        if (weight := own_weight(module)) is None:
-            continue
-        record = register(weight, path or type(module).__name__)
-        record.sharding, record.plan = placement.kind, plan
-        rows = None
-        if path in pruned:
-            rows, record.pruning = pruned[path][0].pruned, pruned[path][1].pruning
-        if placement.kind != "replicated" or rows:
-            numbers = range(len(plan.placements))
-            table = Store(record.name, placement, group, number, kernel, plan.exchange_dtype, numbers, rows)
-            local = weight.new_empty(0, weight.shape[1])
-            sharded[id(weight)] = nn.Parameter(TableWeight(local, table), weight.requires_grad)
-    return sharded
+def _shard(model: nn.Module, plan: Plan) -> None:
+    """Give the tables stores that hold no values. The weights stay plain, so only the passes notice."""
+    group: Any = SimpleNamespace(rank=0, size=plan.world_size, tables_numbered=0)
+    tables, shards = {}, {}
+    for path, placement in plan.placements.items():
+        if (weight := own_weight(module := model.get_submodule(path))) is not None:
+            tables[path] = table = register(weight, path or type(module).__name__)
+            table.plan, table.status.sharding = plan, placement.kind
+            if table.store.maps_ids or placement.kind != "replicated":
+                shards[path] = table.store if table.store.maps_ids else Store(table.name, placement)
+    for path, store in shard_stores(shards, group, plan.exchange_dtype).items():
+        tables[path].store = store
 
 
 def _record_calls(model: nn.Module, logs: list[CompileLog], kernel: str, device: torch.device) -> None:
     """What each batched call would note of its tables, if it ran."""
     weights = {name.removesuffix(".weight"): p for name, p in model.named_parameters()}
-    weights |= {record.name: p for p in model.parameters() if (record := record_of(p))}
+    weights |= {table.name: p for p in model.parameters() if (table := table_of(p))}
     last: list[Snapshot] = [next(reversed(h.stages.values())) for j in logs for h in j.histories]
     for op in (op for snapshot in last for op in flow.operations(snapshot)):
         call: Any = getattr(op.module, "call", op.module)
@@ -171,5 +152,5 @@ def _record_calls(model: nn.Module, logs: list[CompileLog], kernel: str, device:
             weight = weights.get(name, weights.get(name.removesuffix(".weight")))
             if weight is not None:
                 backend, why = kernels.choose(kernel, device, weight.dtype)
-                record = register(weight, name)
-                record.call, record.kernel, record.kernel_reason = id(call), backend.name, why
+                status = register(weight, name).status
+                status.call, status.kernel, status.kernel_reason = id(call), backend.name, why

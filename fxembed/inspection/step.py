@@ -11,7 +11,8 @@ from .. import torch_internals
 from ..compiler.history import CompileLog
 from ..planner import Plan
 from ..tables.modules import table_modules
-from ..tables.table import TableStatus, record_of
+from ..tables.store import PLAIN
+from ..tables.table import store_of, tables_of
 from ..torch_internals import own_weight
 from .flow import Op
 
@@ -31,14 +32,13 @@ def count_step(
     size = plan.world_size if plan else 1
     measured = [log.exchanged for log in logs if log.exchanged]
     trained = [p for p in model.parameters() if p.requires_grad]
-    whole = [p for p in trained if (r := record_of(p)) is None or _is_all_reduced(r)]
+    whole = [p for p in trained if store_of(p) is PLAIN]
     if size == 1:
         exchanges, sent = 0, 0
     elif measured:
         exchanges, sent = map(sum, zip(*measured))
     else:
-        records = filter(None, map(record_of, model.parameters()))
-        alone = sum(bool(record.eager_at) and not _is_all_reduced(record) for record in records)
+        alone = sum(bool(t.status.eager_at) and t.store is not PLAIN for t in tables_of(model))
         exchanges = _exchanges(sides[1], alone, len(whole) < len(trained))
         sent = max(rank.get("bytes_sent", 0) for rank in ranks)
     sparse = {id(own_weight(module)) for _, module in table_modules(model) if module.sparse}
@@ -53,10 +53,6 @@ def count_step(
     }
     step = {key: dict(zip(("before", "after"), pair)) for key, pair in counts.items()}
     return {**step, "measured": bool(measured) or size == 1}
-
-
-def _is_all_reduced(record: TableStatus) -> bool:
-    return record.sharding in (None, "replicated") and record.pruning is None
 
 
 def _exchanges(calls: Sequence[Op], alone: int, trained: bool) -> int:

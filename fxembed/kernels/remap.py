@@ -1,7 +1,7 @@
 """From ids to a pruned table's rows, counting them on the way.
 
 An id's entry is `~row` if it has a row, whose count is then in `row_counts`; or else its count. Counts stop
-at `MOST`. The padding id has the row before the last and is not counted; ids with no row get the last.
+at `MOST_COUNT`. The padding id has the row before the last and is not counted; ids with no row get the last.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MOST = 2**31 - 1
+from .interface import MOST_COUNT
 
 
 def remap(
@@ -40,8 +40,8 @@ def remap(
         added, old = torch.zeros_like(each).index_add_(0, places, times * unit), entries[each]
         has_row = old < 0
         own_rows = ~old[has_row]
-        row_counts[own_rows] = (row_counts[own_rows] + added[has_row]).clamp(max=MOST).int()
-        entries[each] = torch.where(has_row, old, (old + added).clamp(max=MOST).int())
+        row_counts[own_rows] = (row_counts[own_rows] + added[has_row]).clamp(max=MOST_COUNT).int()
+        entries[each] = torch.where(has_row, old, (old + added).clamp(max=MOST_COUNT).int())
     seen, missed = torch.stack([times.sum(), (times * (found >= 0)).sum()]).tolist()
     rows.copy_(torch.where(found < 0, ~found, len(row_counts) - 1))
     return seen, missed

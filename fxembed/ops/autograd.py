@@ -15,7 +15,7 @@ from ..kernels import reference
 from ..kernels.interface import BagGradients, Bags, Piece
 from ..tables.gradient import ALL_REDUCED, ALREADY_DENSE, RowGradient, add_to_wrapper, require_plain_backward
 from ..tables.lazy_gradient import LazyGradient, materialize_all
-from ..tables.weight import TableWeight
+from ..tables.weight import is_wrapped, local_of
 from ..utils.reasons import Reason
 from .spec import LookupPlan
 
@@ -43,7 +43,7 @@ class _PoolRows(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, plan: LookupPlan, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
-        count = len(plan.records)
+        count = len(plan.statuses)
         ctx.rows = plan.rows_of(tensors[:count])
         outputs = plan.backend.lookup(bags, ctx.rows)
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
@@ -90,7 +90,7 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
         )
     for table, version in ctx.versions.items():
         if torch_internals.version(ctx.rows[table]) != version:
-            name = ctx.plan.records[table].name
+            name = ctx.plan.layout.names[table]
             raise RuntimeError(
                 f"Table {name!r} was modified by an inplace operation since its weighted lookup."
             )
@@ -123,14 +123,14 @@ def _deliver(
     own = len(tables) - len(plan.fetched)
     if plan.fetched:
         results[own : len(tables)] = _of_fetched_rows(plan, tables[own:], all_pieces[own:], needed[own:])
-    for at, table, record, shape, sparse, pieces, need in zip(
-        range(own), tables, plan.records, plan.shapes, all_sparse, all_pieces, needed
+    for at, table, status, shape, sparse, pieces, need in zip(
+        range(own), tables, plan.statuses, plan.shapes, all_sparse, all_pieces, needed
     ):
         if not (pieces and need and table.requires_grad):
             continue
-        lazy = LazyGradient(record, backend, shape, dtype, device, sparse, pieces)
-        if type(table) is TableWeight:
-            add_to_wrapper(table, replace(lazy, shape=table.local.shape, sparse=False))
+        lazy = LazyGradient(status, backend, shape, dtype, device, sparse, pieces)
+        if plan.has_wrappers and is_wrapped(table):
+            add_to_wrapper(table, replace(lazy, shape=local_of(table).shape, sparse=False))
         elif not plain:
             results[at] = lazy.materialize(_ASKED_FOR)
         elif torch_internals.is_watched(table):
@@ -150,12 +150,12 @@ def _of_fetched_rows(
     plan: LookupPlan, tables: Sequence[Tensor], all_pieces: Sequence[list[Piece]], needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """Their gradients are sent to other ranks, so they are real tensors."""
-    layout, records = plan.layout, plan.records[-len(tables) :]
+    layout, statuses = plan.layout, plan.statuses[-len(tables) :]
     gradients = [
         LazyGradient(
-            record, plan.backend, table.shape, layout.dtype, layout.device, False, pieces if need else []
+            status, plan.backend, table.shape, layout.dtype, layout.device, False, pieces if need else []
         )
-        for record, table, pieces, need in zip(records, tables, all_pieces, needed)
+        for status, table, pieces, need in zip(statuses, tables, all_pieces, needed)
     ]
     materialize_all([lazy for lazy, pooled in zip(gradients, plan.fetched) if lazy.pieces and not pooled])
     return [

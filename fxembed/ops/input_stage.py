@@ -110,8 +110,8 @@ class Prefetcher:
 
 
 def _report(stage: InputStage, why_not: Reason | None) -> None:
-    for record, reason in stage.reasons:
-        record.overlap_reason = reason or why_not
+    for status, reason in stage.reasons:
+        status.overlap_reason = reason or why_not
 
 
 class _ActivePrefetcher(threading.local):

@@ -12,7 +12,7 @@ from .. import kernels, torch_internals
 from ..kernels.interface import ID_DTYPES, Bags, Inputs, Pooling
 from ..optim.hooks import install_hooks
 from ..tables.modules import why_not_weight
-from ..tables.table import deaths, register
+from ..tables.table import dry_run, register, table_of
 from ..utils.reasons import Reason
 from .autograd import pool_rows
 from .spec import Lookup, LookupPlan, Output, lay_out
@@ -58,10 +58,11 @@ class TableBatchedLookup(nn.Module):
         # The kernels trust addresses and sizes, so all that is checked below is compared. Dynamo's guards
         # may overlook a table whose `.data` was replaced, as by `module.to()`.
         key = _key(inputs, self.guarded)
-        if (plan := self._plans[0]) is not None and plan.key == key and plan.is_for(tables):
+        plan, present = self._plans[0], [table and table.status for table in map(table_of, tables)]
+        if plan is not None and plan.key == key and plan.statuses == present and plan.is_for(tables):
             return plan
-        records = [register(table, name) for table, name in zip(tables, self.names)]
-        names = [record.name for record in records]
+        known = list(map(register, tables, self.names))
+        names, statuses = [table.name for table in known], [table.status for table in known]
         for lookup, ids, offsets, weights in zip(self.lookups, *inputs):  # only Dynamo guards against these
             table = tables[lookup.table]
             problem: object = why_not_weight(table) or why_not_inputs(lookup, table, ids, offsets, weights)
@@ -70,8 +71,9 @@ class TableBatchedLookup(nn.Module):
             if problem:
                 raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
         backend, why = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
-        for record in records:
-            record.call, record.kernel, record.kernel_reason = id(self), backend.name, why
+        for status in statuses:
+            status.call, status.kernel, status.kernel_reason = id(self), backend.name, why
+            status.is_looked_up |= not dry_run.on
         install_hooks()
         trained = [
             tables[lookup.table].requires_grad or (w is not None and w.requires_grad)
@@ -82,7 +84,7 @@ class TableBatchedLookup(nn.Module):
             torch_internals.unchanged(tables),
             backend,
             lay_out(self.lookups, self.outputs, names, tables, inputs),
-            records,
+            statuses,
             {at for at, lookup in enumerate(self.lookups) if not lookup.sparse},
             [at for at, output in enumerate(self.outputs) if not any(trained[i] for i in output.lookups)],
             [table.shape for table in tables],
@@ -91,7 +93,7 @@ class TableBatchedLookup(nn.Module):
 
 
 def _key(inputs: Inputs, guarded: bool) -> list[object]:
-    key: list[object] = [deaths()]
+    key: list[object] = [dry_run.on]
     last = shape = None
     for ids, offsets, weights in zip(*inputs):
         if (bags := ids if offsets is None else offsets) is not last:  # neighbours often share their offsets

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels, torch_internals
-from ..tables.weight import TableWeight
+from ..tables.weight import is_wrapped
 from ..utils.traverse import KeyPath, follow, tensors_in
 
 _SMALL = 1 << 16  # values
@@ -27,7 +27,7 @@ class Observed:
 
     def __init__(self, value: Any, from_batch: bool) -> None:
         self.value, self._copy, self._version = value, None, None
-        if isinstance(value, Tensor) and not (isinstance(value, TableWeight) or value.requires_grad):
+        if isinstance(value, Tensor) and not (is_wrapped(value) or value.requires_grad):
             if (
                 value.is_cpu
                 and type(value) is Tensor
@@ -96,7 +96,7 @@ class PrefetchPlan:
 
     def prefetch(self, batch: Sequence[Any]) -> Prefetched | None:
         """None if it fails. Should the batch be at fault, its own forward pass will raise."""
-        for kernel in {record.kernel for record, _ in self.stage.reasons} - {None}:
+        for kernel in {status.kernel for status, _ in self.stage.reasons} - {None}:
             kernels.load(kernel).check()  # a GPU's word of an earlier bad id must not be swallowed here
         try:
             inputs = [

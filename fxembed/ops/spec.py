@@ -1,4 +1,4 @@
-"""A batched call as the passes describe it, whatever the batch size; and its `LookupPlan` to one batch."""
+"""A batched call as the passes describe it, whatever the batch size; and its plan for one batch."""
 
 from __future__ import annotations
 
@@ -95,13 +95,13 @@ class LookupPlan:
     is_for: Callable[[Sequence[Tensor]], bool]
     backend: Backend
     layout: Layout
-    records: list[TableStatus]
+    statuses: list[TableStatus]
     dense: set[int]  # the lookups that do not ask for a sparse gradient
     frozen_outputs: list[int]
     shapes: list[torch.Size]  # of the tables
     # The last "tables" may be rows fetched from other ranks. For each: whether row i is simply bag i.
     fetched: Sequence[bool] = ()
-    has_wrappers: bool = False  # whether some tables are `Sharded`, around the rows that are read
+    has_wrappers: bool = False  # whether some tables are `TableWeight`s, around the rows that are read
 
     def rows_of(self, tables: Sequence[Tensor]) -> Sequence[Tensor]:
         return list(map(local_of, tables)) if self.has_wrappers else tables

@@ -31,9 +31,9 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
     batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)
     written: list[torch.Tensor] = []
     for lazy, target in updates:
-        state, record = target.state, lazy.record
+        state, status = target.state, lazy.status
         batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append(target)
-        record.update_fused, record.update_reason = True, None
+        status.update_fused, status.update_reason = True, None
         written += target.weight, *state
     for (backend, *_), targets in batches.items():
         with torch_internals.profiled("fxembed::update"):

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Adagrad, Optimizer, SparseAdam
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import torch_internals
 from ..kernels.interface import Piece, Target
-from ..tables.gradient import RowGradient
-from ..tables.lazy_gradient import LazyGradient, materialize_all
-from ..tables.table import record_of
-from ..tables.weight import TableWeight, local_of
+from ..tables.gradient import RowGradient, materialize_gradients
+from ..tables.lazy_gradient import LazyGradient
+from ..tables.table import table_of
+from ..tables.weight import is_wrapped, local_of
 from ..utils.reasons import Reason
 from ..utils.source import caller
 from .apply import Group, UpdatesRowsItself, run_updates
@@ -41,6 +41,29 @@ def install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+@functools.cache
+def install_store_hooks() -> None:
+    """Tell stores of each step. It waits for the first store, since it keeps a step from being one graph."""
+
+    def with_stores(optimizer: Optimizer) -> list[Any]:
+        return [p for group in optimizer.param_groups for p in group["params"] if is_wrapped(p)]
+
+    @torch_internals.outside_dynamo
+    def before(optimizer: Optimizer, *_: Any) -> None:
+        if weights := with_stores(optimizer):
+            fit_state(optimizer)
+        for weight in weights:
+            weight.store.before_step(weight, optimizer)
+
+    @torch_internals.outside_dynamo
+    def after(optimizer: Optimizer, *_: Any) -> None:
+        for weight in with_stores(optimizer):
+            weight.store.after_step(weight)
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(optimizer, UpdatesRowsItself) or torch.compiler.is_dynamo_compiling():
         return None
@@ -48,7 +71,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     prepare: Callable[[Optimizer], None] = (
         _update_tables if type(optimizer) in RULES else _materialize_gradients
     )
-    if not any(record_of(p) for group in optimizer.param_groups for p in group["params"]):
+    if not any(table_of(p) for group in optimizer.param_groups for p in group["params"]):
         return None
     if optimizer not in _fitted or torch_internals.is_distributed():
         fit_state(optimizer)
@@ -78,20 +101,14 @@ def _materialize_gradients(optimizer: Optimizer) -> None:
 
 def _leave_to_torch(parameters: list[_Left]) -> None:
     """Give the tables among them real gradients."""
-    tables = [(p, record, why) for p, why in parameters if (record := record_of(p)) and p.grad is not None]
-    if not tables:
-        return
-    wrapped = [(p, local.lazy) for p, _, _ in tables if isinstance(local := local_of(p.grad), RowGradient)]
-    materialize_all([lazy for _, lazy in wrapped if lazy.materialized is None])
-    for p, lazy in wrapped:
-        if isinstance(p.grad, TableWeight) and lazy.materialized is not None:
-            p.grad.local = lazy.materialized
-        else:
-            p.grad = lazy.materialized
-    for _, record, why in tables:
-        if record.update_fused is not False:
-            record.stepped_at = caller()
-        record.update_fused, record.update_reason = False, why or record.dense_because
+    tables = [
+        (p, table.status, why) for p, why in parameters if (table := table_of(p)) and p.grad is not None
+    ]
+    materialize_gradients(p for p, _, _ in tables)
+    for _, status, why in tables:
+        if status.update_fused is not False:
+            status.stepped_at = caller()
+        status.update_fused, status.update_reason = False, why or status.dense_because
 
 
 def _update_tables(optimizer: Optimizer) -> None:
@@ -168,8 +185,8 @@ def _update(optimizer: Optimizer, rule: OptimizerRule, chosen: list[tuple[Group,
         all_settings = rule.advance(optimizer, group, [table[0] for table in tables]) if tables else []
         for (p, _, lazy, pieces), settings in zip(tables, all_settings):
             state = tuple(map(optimizer.state[p].get, rule.matrices)) if rule.matrices else ()
-            if type(p) is TableWeight:
-                p, state = p.local, tuple(map(local_of, state))
+            if is_wrapped(p):
+                p, state = local_of(p), tuple(map(local_of, state))
             updates.append((lazy, Target(p, pieces, settings, state)))
     run_updates(rule.kernel, updates, rule.all_rows)
 

@@ -21,15 +21,14 @@ from torch.optim.optimizer import ParamsT
 from .. import torch_internals
 from ..kernels.interface import Rule, Settings, Target
 from ..kernels.reference import apply_rule
-from ..sharding.column_update import is_split_by_column, update_across_columns
 from ..tables.gradient import RowGradient
 from ..tables.modules import TableModule
-from ..tables.table import record_of
-from ..tables.weight import TableWeight, local_of
+from ..tables.table import store_of, table_of
+from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..torch_internals import own_weight
 from ..utils.reasons import Reason
 from .apply import Group, Update, UpdatesRowsItself, adam_settings, run_updates
-from .state import fit_state, shapes_of
+from .state import fit_state
 
 Tensors = list[Tensor]
 _Stepping = tuple[
@@ -93,7 +92,7 @@ class _RowOptimizer(UpdatesRowsItself):
         for p, state in loaded:
             shapes = self._state_shapes(p, state["is_table"])
             if any(
-                key not in state or state[key].shape not in shapes_of(p, len(shape))
+                key not in state or state[key].shape not in (shape, stored_shape(p)[: len(shape)])
                 for key, shape in zip(self._state_keys, shapes)
             ):
                 raise ValueError(f"This state does not fit {name} and a parameter of shape {list(p.shape)}.")
@@ -124,9 +123,9 @@ class _RowOptimizer(UpdatesRowsItself):
                     settings = self._settings(group, step := state["step"])
                 seed = zlib.crc32(f"{group['seed']} {position} {step}".encode()) // 2 | 1 if rounds else 0
                 weight, pieces = p, None
-                if type(p) is TableWeight:
-                    weight, gradient, tensors = p.local, local_of(gradient), tuple(map(local_of, tensors))
-                    if tensors[-1].dim() == 1 and is_split_by_column(p):
+                if is_wrapped(p):
+                    weight, gradient, tensors = local_of(p), local_of(gradient), tuple(map(local_of, tensors))
+                    if tensors[-1].dim() == 1 and store_of(p).splits_rows:
                         across.append((p, Target(weight, (), settings, tensors, seed)))
                         continue
                 if is_table and type(gradient) is RowGradient and gradient.lazy.fits(weight):
@@ -137,9 +136,9 @@ class _RowOptimizer(UpdatesRowsItself):
                     fused.append((gradient.lazy, Target(weight, pieces, settings, tensors, seed)))
         run_updates(self._table_rule, fused)
         if across:
-            update_across_columns(self._table_rule, across)
-            for record in filter(None, (record_of(p) for p, _ in across)):
-                record.update_fused, record.update_reason = False, _ACROSS
+            store_of(across[0][0]).update_split_rows(self._table_rule, across)
+            for table in filter(None, (table_of(p) for p, _ in across)):
+                table.status.update_fused, table.status.update_reason = False, _ACROSS
         for p, target, is_table in unfused:
             self._update_in_torch(p, target, is_table)
         for group, parameters in zip(self.param_groups, dense):
@@ -195,12 +194,13 @@ class _RowOptimizer(UpdatesRowsItself):
             )
 
     def _make_state(self, group: Group, p: Tensor, in_table_module: bool) -> None:
-        is_table = p.dim() == 2 and (in_table_module or bool(record_of(p)) or p.grad.is_sparse)  # type: ignore[union-attr]
+        is_looked_up = (table := table_of(p)) is not None and table.status.is_looked_up
+        is_table = p.dim() == 2 and (in_table_module or is_looked_up or p.grad.is_sparse)  # type: ignore[union-attr]
         self.state[p].update(step=0, is_table=is_table)
         start = group.get("initial_accumulator_value", 0.0)
         for key, shape in zip(self._state_keys, self._state_shapes(local_of(p), is_table)):
             tensor = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
-            self.state[p][key] = TableWeight(tensor, p.table) if isinstance(p, TableWeight) else tensor
+            self.state[p][key] = wrap_like(p, tensor)
 
     def _state_shapes(self, p: Tensor, is_table: bool) -> list[torch.Size]:
         rule = self._table_rule if is_table else self._dense_rule
@@ -225,8 +225,8 @@ class _RowOptimizer(UpdatesRowsItself):
             rows = moved.nonzero()[:, 0]
             values = gradient[rows]
         apply_rule(self._table_rule, target, rows, values.to(_state_dtype(weight)))
-        if record := record_of(p):
-            record.update_fused, record.update_reason = False, record.dense_because
+        if table := table_of(p):
+            table.status.update_fused, table.status.update_reason = False, table.status.dense_because
 
 
 class RowWiseAdagrad(_RowOptimizer):

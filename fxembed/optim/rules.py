@@ -12,7 +12,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 from .. import torch_internals
 from ..kernels.interface import Rule, Settings
 from ..tables.lazy_gradient import LazyGradient
-from ..tables.weight import TableWeight
+from ..tables.weight import is_wrapped
 from ..utils.reasons import Reason
 from .apply import Group, adam_settings
 
@@ -77,7 +77,7 @@ def _advance_adagrad(optimizer: Optimizer, group: Group, tables: list[Tensor]) -
 
 
 def _has_dense_gradient(p: Any) -> bool:
-    return p.grad is not None and not (p.grad.is_sparse or isinstance(p, TableWeight))
+    return p.grad is not None and not (p.grad.is_sparse or is_wrapped(p))
 
 
 def _has_sparse_gradient(p: Any) -> bool:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..tables.weight import TableWeight, cut
+from ..tables.weight import is_wrapped, shard_like
+
+_FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}  # state that does not start at 0
 
 
 def fit_state(optimizer: Optimizer) -> None:
@@ -14,19 +16,21 @@ def fit_state(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for p in group["params"]:
             for key, value in optimizer.state.get(p, {}).items():
-                if not isinstance(value, Tensor) or type(value) is TableWeight:
-                    continue
-                if value.is_meta and not p.is_meta:  # as Adagrad's, which is made in its `__init__`
+                if isinstance(value, Tensor) and value.is_meta and not p.is_meta:  # as Adagrad's
                     start = group.get("initial_accumulator_value", 0) if value.dim() else 0
                     like = p.detach() if value.dim() else torch.empty((), dtype=value.dtype, device=p.device)
                     optimizer.state[p][key] = torch.full_like(like, start)
-                elif type(p) is TableWeight and value.dim() and value.shape in shapes_of(p, value.dim()):
-                    optimizer.state[p][key] = cut(value, p.table)
+                elif isinstance(value, Tensor):
+                    optimizer.state[p][key] = shard_like(p, value)
 
 
-def shapes_of(weight: Tensor, dims: int) -> list[tuple[int, ...]]:
-    """The shapes that a whole matrix or vector of its state may have. A pruned table's is saved by row."""
-    shapes = (
-        [weight.shape, weight.table.placement.shape] if isinstance(weight, TableWeight) else [weight.shape]
-    )
-    return [tuple(shape[:dims]) for shape in shapes]
+def reset_rows(optimizer: Optimizer, weight: Tensor, rows: Tensor) -> None:
+    """Put the state of these local rows back to its first values."""
+    fit_state(optimizer)  # it may have been loaded since its last step
+    for key, value in optimizer.state.get(weight, {}).items():
+        if is_wrapped(value):
+            start = 0.0
+            if option := _FIRST_VALUES.get(key):
+                group = next(g for g in optimizer.param_groups if any(p is weight for p in g["params"]))
+                start = float(group.get(option, 0))
+            value.local.index_fill_(0, rows, start)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,8 +10,7 @@ from torch import Tensor, fx, nn
 
 from ..ops.regroup import RegroupOutcome
 from ..tables.modules import table_modules, why_not_module
-from ..tables.table import TableStatus, register
-from ..tables.weight import TableWeight
+from ..tables.table import TableStatus, register, store_of
 from ..torch_internals import own_weight
 from ..utils.reasons import Reason
 
@@ -24,7 +22,7 @@ class Refusal(NamedTuple):
 
     name: str  # of its table
     reason: Reason
-    record: TableStatus | None = None  # that is to be told, once the graph has run
+    status: TableStatus | None = None  # that is to be told, once the graph has run
     key: Any = None  # in `TableStatus.left_alone`
 
 
@@ -61,9 +59,7 @@ class Context:
         """A copy of a graph has other nodes and tensors, so it starts afresh."""
 
     def has_sharded_tables(self) -> bool:
-        return any(
-            isinstance(tensor, TableWeight) and tensor.table.is_shared for tensor in self.tensors.values()
-        )
+        return any(store_of(tensor).group for tensor in self.tensors.values())
 
     def name(self, weight: Tensor, default: str) -> str:
         return self._names.get(id(weight), default)
@@ -72,15 +68,6 @@ class Context:
         """What the report should know of an input that is the model's."""
         key = id(self.tensors.get(node, node))
         return {"parameter": self._names[key], "is_table": key in self._tables} if key in self._names else {}
-
-    def substitute(self, stand_ins: Mapping[int, Tensor]) -> None:
-        """Show the passes these tensors in place of the tables with those ids."""
-        self.tensors.update({node: stand_ins.get(id(real), real) for node, real in self.tensors.items()})
-        for key, stand_in in stand_ins.items():
-            self._tables.add(id(stand_in))
-            for known in (self._names, self._refusals):
-                if key in known:
-                    known[id(stand_in)] = known[key]  # type: ignore[assignment]
 
     def why_not_owner(self, weight: Tensor) -> Reason | None:
         """Why a module that has this weight is not covered."""
@@ -100,7 +87,7 @@ class Context:
             self.left_alone.append(Refusal(name, reason))
         else:
             self.left_alone.append(
-                Refusal(name, reason, register(weight, name), (weight.device, weight.dtype))
+                Refusal(name, reason, register(weight, name).status, (weight.device, weight.dtype))
             )
 
 

@@ -7,7 +7,8 @@ from torch import fx, nn
 
 from ..ops.lookup import TableBatchedLookup
 from ..sharding import lookup as steps
-from ..tables.weight import TableWeight
+from ..tables.store import PLAIN, Store
+from ..tables.table import store_of
 from .context import Context, context_of
 from .lookups import arguments, find_lookups
 from .nodes import calls_of
@@ -24,15 +25,15 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     A sharded lookup that no call covers gets an exchange of its own. This pass always runs, after the rest.
     """
     context = context_of(gm)
-    if not any(isinstance(tensor, TableWeight) for tensor in context.tensors.values()):
+    if all(store_of(tensor) is PLAIN for tensor in context.tensors.values()):
         return gm
-    for node, weights in sharded_calls(gm, context):
-        mapping = [(steps.map_ids,)] if any(weight.table.pruned for weight in weights) else []
+    for node, stores in calls_with_stores(gm, context):
+        mapping = [(steps.map_ids,)] if any(store.maps_ids for store in stores) else []
         start = [(steps.send_ids, False), (steps.wait_ids,), *mapping]
         rest = [(steps.look_up_shards,), (steps.send_rows,), (steps.wait_rows, node.args[0])]
         expand(gm, node, "route_ids", steps.RouteIds, [*start, *rest])
     for found in find_lookups(gm, context):
-        if isinstance(found.weight, TableWeight):
+        if found.weight is not None and store_of(found.weight) is not PLAIN:
             node, given, lookup = found.node, arguments(found.node), found.lookup
             inputs = (given.get(key) for key in ("weight", "input", "offsets", "per_sample_weights"))
             node.args, node.kwargs = ((0, int(lookup.pooling), *lookup[2:]), *inputs), {}
@@ -41,12 +42,12 @@ def shard(gm: fx.GraphModule) -> fx.GraphModule:
     return gm
 
 
-def sharded_calls(gm: fx.GraphModule, context: Context) -> Iterator[tuple[Any, list[TableWeight]]]:
-    """The batched calls that have sharded or pruned weights, each with those."""
+def calls_with_stores(gm: fx.GraphModule, context: Context) -> Iterator[tuple[Any, list[Store]]]:
+    """The batched calls in which some table is not plain, each with its tables' stores."""
     for node in calls_of(gm, TableBatchedLookup):
-        weights = map(context.tensors.get, node.args[0])
-        if sharded := [weight for weight in weights if isinstance(weight, TableWeight)]:
-            yield node, sharded
+        stores = [store_of(context.tensors[table]) for table in node.args[0] if table in context.tensors]
+        if any(store is not PLAIN for store in stores):
+            yield node, stores
 
 
 def expand(

@@ -48,7 +48,7 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     )
 
     wanted = {first[0]}
-    reasons: dict[int, tuple[TableStatus, Reason | None]] = {}
+    reasons: dict[TableStatus, Reason | None] = {}
     for node, module in calls.items():
         call = module if isinstance(module, TableBatchedLookup) else module.call
         for lookup, *inputs in zip(call.lookups, *node.args[1:]):
@@ -57,11 +57,11 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
             if node in routes and node is not first[0]:
                 reason = reason or _IN_ANOTHER
             wanted.update(source for source in inputs if source not in late)
-            record = register(context.tensors[node.args[0][lookup.table]], call.names[lookup.table])
-            reasons[id(record)] = record, reason or reasons.get(id(record), (None, None))[1]
+            status = register(context.tensors[node.args[0][lookup.table]], call.names[lookup.table]).status
+            reasons[status] = reason or reasons.get(status)
 
     early = _needed_by(wanted, effects, late)
-    last = _extract(gm, early, first[0], list(reasons.values()))
+    last = _extract(gm, early, first[0], list(reasons.items()))
     if units and first is not units[0]:
         for node in reversed(first[1:]):
             last.append(node)

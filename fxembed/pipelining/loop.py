@@ -92,7 +92,7 @@ class Pipeline(Generic[Batch]):
         for path, module in table_modules(self._method.model):
             weight = own_weight(module)
             if weight is not None and not self._prefetcher.plans:
-                register(weight, path or type(module).__name__).overlap_reason = _UNSEEN
+                register(weight, path or type(module).__name__).status.overlap_reason = _UNSEEN
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]

@@ -133,7 +133,7 @@ def _demand(table: TableSpec, state: State, device: torch.device, counts: Counte
     size, trained = table.weight.element_size(), table.weight.requires_grad
     state_size = trained * (max(size, 4) if state.float32 else size)
     per_value, per_row = state.per_value * state_size, state.per_row * state_size
-    map_bytes = 4 * (len(table.weight) + table.shape[0]) * table.pruned
+    map_bytes = 4 * (len(table.weight) + table.shape[0]) * table.maps_ids
     swept = (
         state.sweeps and device.type == "cpu" and table.weight.dtype == torch.float32 and not table.refusal
     )

@@ -46,7 +46,7 @@ class Plan:
             if placement.shape != table.shape:
                 raise ValueError(
                     f"Table {path!r} is {in_shape(placement.shape)} in the plan, "
-                    f"but {in_shape(table.shape)} in the model{', once pruned' * table.pruned}. "
+                    f"but {in_shape(table.shape)} in the model{', once pruned' * table.maps_ids}. "
                     "Plan again, with the same model and prune=."
                 )
             require_shardable(path, table, placement.kind)

@@ -1,4 +1,4 @@
-"""What optimizers need beyond a table's own part: state cut to fit it, and row statistics across columns."""
+"""Row-wise rules for tables that are sharded by column."""
 
 from __future__ import annotations
 
@@ -15,28 +15,23 @@ from ..tables.weight import TableWeight, local_of
 from .collectives import AllToAll
 
 
-def is_split_by_column(weight: Tensor) -> bool:
-    placement = weight.table.placement if isinstance(weight, TableWeight) else None
-    return placement is not None and placement.kind == "column_wise" and len(placement.ranks) > 1
-
-
 def update_across_columns(rule: Rule, updates: Sequence[tuple[TableWeight, Target]]) -> None:
     """A row-wise rule needs `mean(g**2)` of whole rows, so a table's holders share their sums of squares.
 
     They were sent the same ids, and so list the same rows. One all-to-all serves all tables.
     """
     with torch_internals.profiled("fxembed::update"):
-        group, found = updates[0][0].table.group, []
+        group, found = updates[0][0].store.group, []
         shares: list[list[Tensor]] = [[] for _ in range(group.size)]
         for weight, target in updates:
-            if group.rank in weight.table.placement.blocks:
+            if group.rank in weight.store.placement.blocks:
                 rows, values, occurring = _rows(local_of(weight.grad))
                 decayed = values + l2 * target.weight[rows] if (l2 := target.settings.l2) else values
                 share = decayed.square().sum(1)
                 if occurring is not None:
                     share = torch.cat([share, occurring.float()])
                 found.append((weight, target, rows, values))
-                for rank in weight.table.placement.ranks:
+                for rank in weight.store.placement.ranks:
                     shares[rank].append(share)
         sizes = [[len(share) for share in its_shares] for its_shares in shares]
         sent = torch.cat([torch.empty(0, device=updates[0][0].device), *(s for each in shares for s in each)])
@@ -46,7 +41,7 @@ def update_across_columns(rule: Rule, updates: Sequence[tuple[TableWeight, Targe
         )
         streams = [iter(part.split(its_sizes)) for part, its_sizes in zip(received, sizes)]
         for weight, target, rows, values in found:
-            total = torch.stack([next(streams[rank]) for rank in weight.table.placement.ranks]).sum(0)
+            total = torch.stack([next(streams[rank]) for rank in weight.store.placement.ranks]).sum(0)
             square, kept = total[: len(rows)] / weight.shape[1], total[len(rows) :] > 0
             if len(kept):
                 rows, values, square = rows[kept], values[kept], square[kept]

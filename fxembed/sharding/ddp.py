@@ -1,4 +1,4 @@
-"""Keeping `DistributedDataParallel` away from sharded and pruned tables."""
+"""Keeping `DistributedDataParallel` away from the tables that have stores."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_internals
-from ..stores.pruned.pruner import Pruner
-from ..tables.store import Store
-from ..tables.weight import TableWeight
+from ..tables.store import Store, store_buffers
+from ..tables.table import store_of
+from ..tables.weight import is_wrapped
 
 _wrappers: weakref.WeakKeyDictionary[nn.Module, set[Store]] = weakref.WeakKeyDictionary()
 
@@ -26,10 +26,10 @@ def watch_for_ddp() -> None:
     register_module_module_registration_hook(_on_submodule)
 
 
-def retire_wrappers(table: Store) -> None:
+def retire_wrappers(store: Store) -> None:
     """The table is to be whole again, so a wrapper that ignores it would let its copies drift apart."""
-    for wrapper, tables in list(_wrappers.items()):
-        if table in tables and table.group.size > 1:
+    for wrapper, stores in list(_wrappers.items()):
+        if store in stores and store.group.size > 1:
             del _wrappers[wrapper]
             wrapper.register_forward_pre_hook(_refuse_training)
 
@@ -45,17 +45,16 @@ def _refuse_training(wrapper: nn.Module, args: Any) -> None:
 def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or module is None:
         return
-    found = {n: p for n, p in module.named_parameters(remove_duplicate=False) if isinstance(p, TableWeight)}
+    found = {n: store_of(p) for n, p in module.named_parameters(remove_duplicate=False) if is_wrapped(p)}
     members = dist.get_process_group_ranks(parent.process_group)
-    for table in (weight.table for weight in found.values()):
-        if members != table.group.members and len(members) + table.group.size > 2:
+    for store in found.values():
+        its_members = store.group.members if store.group else [0]
+        if members != its_members and len(members) + len(its_members) > 2:
             raise ValueError(
-                f"Table {table.name!r} was transformed for ranks {table.group.members}, but "
+                f"Table {store.name!r} was transformed for ranks {its_members}, but "
                 f"DistributedDataParallel spans {members}. Call `transform` after `init_process_group`, and "
                 "give both the same `process_group`."
             )
-    pruners = ((path, m) for path, m in module.named_modules(remove_duplicate=False) if isinstance(m, Pruner))
-    buffers = {name for path, pruner in pruners for name, _ in pruner.named_buffers(path)}
     if found:
-        _wrappers[parent] = {weight.table for weight in found.values()}
-        torch_internals.keep_from_reducer(parent, {*found, *buffers})
+        _wrappers[parent] = set(found.values())
+        torch_internals.keep_from_reducer(parent, {*found, *store_buffers(module)})

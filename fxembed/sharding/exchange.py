@@ -56,11 +56,11 @@ class ExchangeRound:
         self._counted = _counted(request)
         head = [*status._replace(asks=request is not None), -1, -1, -1]
         if request:
-            table = request.weights[0].table
+            store = request.weights[0].store
             trained = any(part.trained for parts in request.parts for part in parts)
-            dtypes = table.exchange_dtype or request.dtype, table.exchange_dtype or torch.float32
+            dtypes = store.exchange_dtype or request.dtype, store.exchange_dtype or torch.float32
             head[_STATUS:] = (
-                table.number,
+                store.number,
                 TABLE_DTYPES.index(dtypes[0]),
                 TABLE_DTYPES.index(dtypes[1]) if trained else -1,
             )
@@ -149,7 +149,7 @@ class ExchangeRound:
         self.wait_ids()
         if self._lookups and not self._mapped:
             self._mapped = True
-            if any(self.group.weights[part.table].table.pruned for parts in self._given for part in parts):
+            if any(self.group.weights[part.table].store.maps_ids for parts in self._given for part in parts):
                 statuses = self.latest_statuses()  # a batch that has since changed must not be counted
                 self._lookups.map_ids([bool(status.asks) for status in statuses])
 
@@ -273,9 +273,8 @@ class ExchangeRound:
 
 
 def _counted(request: InputDist | None) -> set[int]:
-    """Its pruned tables that are in training."""
-    tables = [weight.table for weight in request.weights] if request else []
-    return {table.number for table in tables if table.pruned and table.pruned.counts_now()}
+    """Its tables that learn from their ids now."""
+    return {w.store.number for w in request.weights if w.store.is_learning()} if request else set()
 
 
 def _widest(codes: Iterable[int]) -> torch.dtype | None:

@@ -93,23 +93,6 @@ class ShardGroup:
         wait(dist.all_reduce(tensor, op, self.data, async_op=True))
 
 
-class SingleProcess(ShardGroup):
-    """For a table that is pruned in one process, which needs no process group."""
-
-    def __init__(self) -> None:
-        self.rank, self.size, self.members, self.backend = 0, 1, [0], ""
-        self.weights, self.tables_numbered, self.bytes_sent = weakref.WeakValueDictionary(), 0, 0
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-    def broadcast(self, tensor: Tensor, rank: int) -> None:
-        pass
-
-    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
-        pass
-
-
 def wait(work: Any) -> None:
     with among_ranks():
         work.wait()

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,14 +22,15 @@ from ..kernels.reference import bag_of_each_id, divisors
 from ..ops.autograd import pool_rows
 from ..ops.lookup import Packed
 from ..ops.spec import Lookup, LookupPlan
-from ..tables.store import Store
-from ..tables.weight import TableWeight
+from ..tables.table import store_of
+from ..tables.weight import is_wrapped
+from .store import ShardedStore
 
 
 class ShardRequest(NamedTuple):
     """What one rank asks of another's part of a table. Its offsets, ids and weights follow in that order."""
 
-    table: int  # `Store.number`
+    table: int  # `ShardedStore.number`
     pooling: int
     padding: int  # counted, as the ids are, from the part's first row
     bags: int
@@ -38,7 +39,7 @@ class ShardRequest(NamedTuple):
     weights: int  # 0, or as many as ids. With no offsets, they say how often each id occurs
     trained: int
     width: int
-    # A pruned table's ids go to every rank. One that holds none of it has a width of 0, and only counts them.
+    # Ids that are mapped go to every rank. One that holds no rows has a width of 0, and only counts them.
     answered: int = True
     counted: int = False
 
@@ -52,7 +53,7 @@ class ShardRequest(NamedTuple):
 class _Fetch:
     """One matrix that comes back, and the call's lookups that read it."""
 
-    table: Store
+    store: ShardedStore
     pooled: bool
     trained: bool
     features: list[int] = field(default_factory=list)
@@ -68,22 +69,21 @@ class InputDist:
         for index, (lookup, feature, weights) in enumerate(
             zip(lookups, bags.layout.features, inputs.weights)
         ):
-            if isinstance(weight := tables[lookup.table], TableWeight):
+            if is_wrapped(weight := tables[lookup.table]):
                 learned = weights is not None and weights.requires_grad
                 pooled = (lookup.pooling != Pooling.NONE or lookup.summed) and not learned
                 key = repeats[index] if pooled else (lookup.table, feature.padding)
                 if key not in fetches:
-                    fetches[key] = _Fetch(
-                        weight.table, pooled, weight.requires_grad and torch.is_grad_enabled()
-                    )
+                    store: Any = store_of(weight)
+                    fetches[key] = _Fetch(store, pooled, weight.requires_grad and torch.is_grad_enabled())
                 fetches[key].features.append(index)
         self._fetches, self._repeats = list(fetches.values()), repeats
         self._asked: list[
             tuple[int, ShardRequest, list[Tensor], int]
         ] = []  # of a rank, with its data, for a fetch
-        self._own = [at for at, table in enumerate(tables) if not isinstance(table, TableWeight)]
-        self.weights = [table for table in tables if isinstance(table, TableWeight)]
-        self.group, self.dtype = self.weights[0].table.group, bags.layout.dtype
+        self._own = [at for at, table in enumerate(tables) if not is_wrapped(table)]
+        self.weights: list[Any] = [table for table in tables if is_wrapped(table)]
+        self.group, self.dtype = self.weights[0].store.group, bags.layout.dtype
 
         # What `finish` looks up: it starts as the call itself.
         self._features = list(bags.layout.features)
@@ -118,9 +118,9 @@ class InputDist:
         ids: Tensor,
         weights: Tensor | None,
     ) -> None:
-        table = self._fetches[at].table
-        rows, columns = table.placement.block(rank)
-        padding = table.pruned.padding_row(like.padding, table.name) if table.pruned else like.padding
+        store = self._fetches[at].store
+        rows, columns = store.placement.block(rank)
+        padding = store.padding_row(like.padding)
         data = [tensor for tensor in (offsets, ids) if tensor is not None]
         if weights is not None:
             data.append(weights if offsets is None else weights.view(torch.int32))
@@ -134,19 +134,19 @@ class InputDist:
             0 if weights is None else count,
             like.trained and bool(rows),
             len(columns) if rows else 0,
-            rank == self.group.rank if table.placement.kind == "replicated" else bool(rows),
-            like.trained and table.pruned is not None,
+            rank == self.group.rank if store.placement.kind == "replicated" else bool(rows),
+            like.trained and store.maps_ids,
         )
         self._asked.append((rank, part, data, at))
 
     def _ask_for_sums(self, at: int, bags: Bags) -> None:
         fetch = self._fetches[at]
-        index, placement = fetch.features[0], fetch.table.placement
+        index, placement = fetch.features[0], fetch.store.placement
         feature, (ids, offsets, weights) = bags.layout.features[index], bags.of(index)
         like = _like(fetch, min(feature.pooling, Pooling.SUM), feature.padding)
         if feature.pooling == Pooling.MEAN:
             fetch.divisor = divisors(bags, index)  # type: ignore[assignment]
-        if _splits_ids(fetch.table):
+        if fetch.store.splits_ids:
             cuts, count = _constant(placement.cuts, ids.device), len(placement.ranks)
             holder = torch.bucketize(ids, cuts[1:], right=True)
             order = holder.to(torch.int16 if count < 2**15 else torch.int64).argsort(stable=True)
@@ -158,7 +158,7 @@ class InputDist:
             for rank, share in zip(placement.ranks, shares):
                 self._ask(at, rank, like, *share)
         else:
-            for rank in _asked_ranks(fetch.table):
+            for rank in fetch.store.destinations:
                 self._ask(at, rank, like, offsets, ids, weights)
         for index in fetch.features:
             plain = {"pooling": Pooling.NONE, "padding": NO_PADDING, "rows": feature.bags}
@@ -174,10 +174,10 @@ class InputDist:
         all_ids = [bags.ids[slice(*bags.id_starts[index : index + 2])] for index in indices]
         bases, cuts, base = [], [], 0
         for fetch in fetches:
-            placement = fetch.table.placement
+            placement = fetch.store.placement
             bases += [base] * len(fetch.features)
-            cuts += [base + cut for cut in (placement.cuts[:-1] if _splits_ids(fetch.table) else (0,))]
-            base += fetch.table.shape[0]
+            cuts += [base + cut for cut in (placement.cuts[:-1] if fetch.store.splits_ids else (0,))]
+            base += fetch.store.shape[0]
         counts = [ids.shape[0] for ids in all_ids]
         distinct, inverse = (torch.cat(all_ids) + _repeated(bases, counts, device)).unique(
             return_inverse=True
@@ -186,7 +186,7 @@ class InputDist:
         sizes = [end - start for start, end in pairwise(ends)]
         shares = iter(zip(ends, (distinct - _repeated(cuts, sizes, device)).split(sizes)))
         times = inverse[:0]
-        if any(fetch.table.pruned for fetch in fetches):
+        if any(fetch.store.maps_ids for fetch in fetches):
             new = [
                 part for index, part in zip(indices, inverse.split(counts)) if self._repeats[index] == index
             ]
@@ -194,10 +194,10 @@ class InputDist:
         firsts: list[int] = []
         places = iter(inverse.split(counts))
         for at, fetch in zip(chosen, fetches):
-            placement, padding = fetch.table.placement, bags.layout.features[fetch.features[0]].padding
-            taken = [next(shares) for _ in (placement.ranks if _splits_ids(fetch.table) else (0,))]
-            for rank, (start, ids) in zip(_asked_ranks(fetch.table), itertools.cycle(taken)):
-                its_times = times[start : start + len(ids)] if fetch.table.pruned else None
+            placement, padding = fetch.store.placement, bags.layout.features[fetch.features[0]].padding
+            taken = [next(shares) for _ in (placement.ranks if fetch.store.splits_ids else (0,))]
+            for rank, (start, ids) in zip(fetch.store.destinations, itertools.cycle(taken)):
+                its_times = times[start : start + len(ids)] if fetch.store.maps_ids else None
                 self._ask(at, rank, _like(fetch, Pooling.NONE, padding), None, ids, its_times)
             first, rows = taken[0][0], sum(ids.shape[0] for _, ids in taken)
             if padding != NO_PADDING:
@@ -224,32 +224,23 @@ class InputDist:
         self._plan = replace(
             call,
             layout=replace(call.layout, names=names, features=features, cache={}),
-            records=[call.records[at] for at in sources],
+            statuses=[call.statuses[at] for at in sources],
             shapes=[call.shapes[at] for at in own],
             fetched=[fetch.pooled for fetch in self._fetches],
         )
         self._bags = call.backend.pack(self._plan.layout, self._inputs)
 
 
-def _splits_ids(table: Store) -> bool:
-    """Whether an id tells which of several ranks has its row."""
-    return table.placement.kind == "row_wise" and len(table.placement.ranks) > 1 and not table.pruned
-
-
-def _asked_ranks(table: Store) -> Sequence[int]:
-    return range(table.group.size) if table.pruned else table.placement.ranks
-
-
 def _like(fetch: _Fetch, pooling: int, padding: int) -> ShardRequest:
-    return ShardRequest(fetch.table.number, pooling, padding, 0, 0, 0, 0, fetch.trained, 0)
+    return ShardRequest(fetch.store.number, pooling, padding, 0, 0, 0, 0, fetch.trained, 0)
 
 
 def _combine(fetch: _Fetch, blocks: list[Tensor]) -> Tensor:
     if len(blocks) == 1:
         matrix = blocks[0]
-    elif fetch.table.placement.kind == "column_wise":
+    elif fetch.store.placement.kind == "column_wise":
         matrix = torch.cat(blocks, 1)
-    elif fetch.pooled or fetch.table.pruned:
+    elif fetch.pooled or fetch.store.maps_ids:
         matrix = functools.reduce(torch.add, (block.float() for block in blocks))
     else:
         matrix = torch.cat(blocks)

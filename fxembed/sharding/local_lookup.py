@@ -14,11 +14,11 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels.interface import Backend, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling
+from ..ops.resolve import resolve
 from ..optim.hooks import install_hooks
-from ..stores.pruned.pruner import Ids
 from ..tables.gradient import add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient
-from ..tables.table import register
+from ..tables.store import Ids
 from ..tables.weight import TableWeight
 from .group import ShardGroup
 from .input_dist import ShardRequest
@@ -54,22 +54,19 @@ class LocalLookups:
         self._calls: dict[bool, list[_Call]] = {False: [], True: []}  # by whether they are its own
 
     def map_ids(self, wanted: Sequence[bool]) -> None:
-        """Put rows in place of pruned tables' ids. Those of a rank are counted only if still `wanted`."""
-        batches: dict[int, list[tuple[_Received, Ids]]] = defaultdict(list)
-        for asked in self._asked:
-            if asked.weight.table.pruned:
-                times = None
-                if asked.offsets is None:
-                    times, asked.weights = asked.weights, None
-                counted = wanted[asked.rank] and bool(asked.part.counted)
-                batches[asked.part.table].append((asked, Ids(asked.ids, counted, times)))
-        for batch in batches.values():
-            table = (weight := batch[0][0].weight).table
-            assert table.pruned is not None
-            for (asked, _), rows in zip(batch, table.pruned.map(weight, [ids for _, ids in batch])):
-                asked.ids = rows
-                if asked.part.width and len(table.block.rows) < table.placement.shape[0]:
-                    _keep_rows(asked, table.block.rows)
+        """Put rows in place of the ids that are mapped. A rank's are counted only if still `wanted`."""
+        mapped, batch = [asked for asked in self._asked if asked.weight.store.maps_ids], []
+        for asked in mapped:
+            times = None
+            if asked.offsets is None:
+                times, asked.weights = asked.weights, None
+            batch.append(
+                (asked.weight, Ids(asked.ids, wanted[asked.rank] and bool(asked.part.counted), times))
+            )
+        for asked, rows in zip(mapped, resolve(batch)):
+            asked.ids, store = rows, asked.weight.store
+            if asked.part.width and len(store.block.rows) < store.placement.shape[0]:
+                _keep_rows(asked, store.block.rows)
 
     def look_up(self, own: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The answers to this rank's own parts, or to all others', end to end."""
@@ -97,8 +94,7 @@ class LocalLookups:
         bags = backend.pack(layout, Inputs(*zip(*inputs)))
         calls.append(_Call(bags, [(asked.rank, asked.place, asked.part) for asked in group]))
         for at, asked in enumerate(group):
-            if asked.weight.table.pruned:
-                asked.weight.table.pruned.note_use(bags, at)
+            asked.weight.store.pin(bags, at)
         return backend.lookup(bags, [asked.weight.local for asked in group])[0][:answered]
 
     def pieces(self, own: Tensor, others: Tensor, present: Sequence[Sequence[int]]) -> dict[int, list[Piece]]:
@@ -128,9 +124,9 @@ def _take_gradients(bags: Bags, parts: list[ShardRequest], values: Tensor) -> Ba
 def add_gradient(weight: TableWeight, pieces: list[Piece]) -> None:
     """A rank that got no pieces has a gradient too, so that all ranks count the same steps."""
     install_hooks()
-    local, record = weight.local, register(weight, weight.table.name)
+    local, status = weight.local, weight.table.status
     add_to_wrapper(
-        weight, LazyGradient(record, _backend(weight), local.shape, local.dtype, local.device, False, pieces)
+        weight, LazyGradient(status, _backend(weight), local.shape, local.dtype, local.device, False, pieces)
     )
 
 

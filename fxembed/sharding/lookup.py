@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import Pooling
+from ..ops import resolve
 from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..ops.spec import Lookup, Output
-from ..stores.pruned import lookup as pruned
 from ..tables.weight import ShardedReadError, TableWeight
 from .exchange import ExchangeRound
 from .input_dist import InputDist
@@ -69,7 +69,7 @@ def look_up_alone(
     lookup: Sequence[Any], weight: TableWeight, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
 ) -> Tensor:
     """All the steps for one `Lookup`."""
-    table, lookup = weight.table, Lookup(0, Pooling(lookup[1]), *lookup[2:])
+    table, group, lookup = weight.table, weight.store.group, Lookup(0, Pooling(lookup[1]), *lookup[2:])
     if (jagged := torch_internals.jagged_parts(ids)) and jagged[2] is None:
         if lookup.pooling == Pooling.NONE:
             rows = look_up_alone(lookup, weight, jagged[0], None, None)
@@ -78,15 +78,15 @@ def look_up_alone(
         weights = None if weights is None else weights.values()
     if lookup not in table.calls:
         call = TableBatchedLookup([table.name], [lookup], [Output((0,))], table.kernel)
-        table.calls[lookup] = (RouteIds if table.is_shared else CheckIds)(call, [0])
+        table.calls[lookup] = (RouteIds if group else CheckIds)(call, [0])
     if weights is not None and lookup.pooling == Pooling.MEAN:
         raise NotImplementedError(f"Table {table.name!r} takes per-sample weights only with mode='sum'.")
-    if not table.is_shared:
-        return pruned.look_up_rows(
-            pruned.map_ids(table.calls[lookup]([weight], [ids], [offsets], [weights]))
+    if group is None:
+        return resolve.look_up_rows(
+            resolve.map_ids(table.calls[lookup]([weight], [ids], [offsets], [weights]))
         )[0]
-    alone = open_forward(table.group) is None
-    with forward_pass(table.group) if alone else nullcontext():
+    alone = open_forward(group) is None
+    with forward_pass(group) if alone else nullcontext():
         request = table.calls[lookup]([weight], [ids], [offsets], [weights])
         return wait_rows(send_ids(request, alone), [weight])[0]
 

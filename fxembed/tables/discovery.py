@@ -15,7 +15,7 @@ from ..torch_internals import own_weight
 from ..utils.format import near
 from .modules import TableModule, why_not_module
 from .placement import KINDS, Kind
-from .weight import TableWeight
+from .table import store_of
 
 
 class Pruning(Protocol):
@@ -30,7 +30,7 @@ class TableSpec:
     weight: Tensor  # if that is computed, a meta tensor like it
     shape: tuple[int, int]  # after pruning
     refusal: str | None = None  # why it can only be replicated
-    pruned: bool = False
+    maps_ids: bool = False
 
 
 def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) -> dict[str, TableSpec]:
@@ -41,8 +41,8 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
             own = own_weight(module)
             weight = like_computed(module) if own is None else own
             fresh = TableSpec({}, weight, (len(weight), weight.shape[1:].numel()))
-            if isinstance(weight, TableWeight) and weight.table.pruned:
-                fresh.shape, fresh.pruned = weight.table.placement.shape, True
+            if (store := store_of(weight)).maps_ids:
+                fresh.shape, fresh.maps_ids = store.placement.shape, True
             table = by_weight.setdefault(id(module if own is None else own), fresh)
             table.modules[path] = module
             if reason := why_not_module(module, hooks_count=False):  # the module is still called
@@ -60,7 +60,7 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
         if not hasattr(pruning, "rows_for"):
             raise TypeError(f"prune= needs a `fxembed.Prune` for {path!r}, but got {pruning!r}.")
         table = tables[names[path]]
-        table.shape, table.pruned = (int(pruning.rows_for(len(table.weight))), table.shape[1]), True
+        table.shape, table.maps_ids = (int(pruning.rows_for(len(table.weight))), table.shape[1]), True
     return tables
 
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from .. import torch_internals
 from ..torch_internals import operators, tree_map_only
 from ..utils.reasons import Reason
-from .lazy_gradient import LazyGradient
+from .lazy_gradient import LazyGradient, materialize_all
 from .table import DENSE_ELSEWHERE
-from .weight import TableWeight
+from .weight import TableWeight, local_of
 
 aten = torch.ops.aten
 _LEAVE_IT = "Leave its .grad alone between backward() and step(), but for clipping the norm"
@@ -149,7 +149,7 @@ def _materialized(tensor: Tensor, cause: str | Reason) -> Tensor:
     if not isinstance(tensor, RowGradient):
         return tensor
     if isinstance(cause, str):
-        by_ddp = torch_internals.backward_number() >= 0 and tensor.lazy.record.sharding == "replicated"
+        by_ddp = torch_internals.backward_number() >= 0 and tensor.lazy.status.sharding == "replicated"
         cause = ALL_REDUCED if by_ddp else Reason(f"its gradient was formed in full for {cause}", _LEAVE_IT)
     return tensor.lazy.materialize(cause)
 
@@ -160,11 +160,10 @@ def _on_materialized(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def add_to_wrapper(weight: TableWeight, lazy: LazyGradient) -> None:
-    """Add a gradient of its rows to a sharded or pruned weight's `.grad`."""
+def add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
+    """Add a gradient of its local rows to a `TableWeight`'s `.grad`."""
     TableWeight.writes[0] += 1
-    if weight.table.pruned:
-        weight.table.pruned.awaits_backward = False
+    weight.store.after_backward()
     if not isinstance(present := weight.grad, TableWeight):
         gradient = TableWeight(RowGradient.of(lazy), weight.table, True)
         weight.grad = gradient if present is None else gradient.add_(present)
@@ -176,15 +175,24 @@ def add_to_wrapper(weight: TableWeight, lazy: LazyGradient) -> None:
         present.local.add_(lazy.materialize(ALREADY_DENSE))
 
 
+def materialize_gradients(parameters: Iterable[Any]) -> None:
+    """Put real tensors in place of their row gradients."""
+    pending = [(p, local.lazy) for p in parameters if isinstance(local := local_of(p.grad), RowGradient)]
+    materialize_all([lazy for _, lazy in pending if lazy.materialized is None])
+    for p, lazy in pending:
+        if isinstance(p.grad, TableWeight):
+            p.grad.local = lazy.materialize()
+        else:
+            p.grad = lazy.materialize()
+
+
 def require_plain_backward(weights: Iterable[Tensor]) -> None:
     plain = torch_internals.backward_fills_every_grad() and not torch.is_grad_enabled()
     for weight in weights:
         if isinstance(weight, TableWeight) and (not plain or torch_internals.is_watched(weight)):
-            name = weight.table.name
-            what, remedy = "sharded", f"Plan with `sharding={{{name!r}: 'replicated'}}`"
-            if weight.table.pruned:
-                what, remedy = "pruned", "Leave it out of `prune=`"
+            store = weight.store
             raise RuntimeError(
-                f"Table {name!r} is {what}, so only a plain `backward()` gives it a gradient: gradient "
-                f"hooks, `autograd.grad`, `inputs=` and `create_graph` cannot have it. {remedy}."
+                f"Table {store.name!r} is {store.kind}, so only a plain `backward()` gives it a gradient: "
+                "gradient hooks, `autograd.grad`, `inputs=` and `create_graph` cannot have it. "
+                f"{store.remedy}."
             )

@@ -35,7 +35,7 @@ _ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
 class LazyGradient:
     """What all aliases of one gradient share."""
 
-    record: TableStatus
+    status: TableStatus
     backend: Backend
     shape: torch.Size
     dtype: torch.dtype
@@ -112,7 +112,7 @@ def materialize_all(gradients: Iterable[LazyGradient], why: Reason | None = None
     dense: dict[tuple[Backend, torch.device], list[LazyGradient]] = defaultdict(list)
     for lazy in gradients:
         lazy.backend.check()
-        lazy.record.dense_because = why or lazy.record.dense_because
+        lazy.status.dense_because = why or lazy.status.dense_because
         if lazy.sparse:
             empty = torch.zeros(0, lazy.shape[1], device=lazy.device)
             ids, values = occurrences(lazy.pieces) if lazy.pieces else (empty[:, 0].long(), empty)
@@ -133,6 +133,6 @@ def _piece(
 ) -> Piece:
     feature = Feature(0, rows or lazy.shape[0], lazy.shape[1], Pooling.SUM, NO_PADDING, len(values), 0)
     matrix = (feature.bags, feature.width)
-    layout = Layout((lazy.record.name,), (feature,), (matrix,), (matrix,), lazy.device, lazy.dtype)
+    layout = Layout(("",), (feature,), (matrix,), (matrix,), lazy.device, lazy.dtype)
     bags = Bags(layout, ids, starts([len(ids)]), offsets, weights, [weights is not None])
     return BagGradients(bags, values.view(-1)), 0

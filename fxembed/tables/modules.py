@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..kernels.interface import TABLE_DTYPES
 from ..torch_internals import has_hooks, is_plain, own_weight
 from ..utils.reasons import Reason
-from .weight import TableWeight
+from .weight import is_wrapped
 
 TableModule = nn.Embedding | nn.EmbeddingBag
 COMPUTED = Reason(
@@ -51,7 +51,7 @@ def why_not_options(max_norm: float | None, scale_grad_by_freq: bool, mode: str 
 
 
 def why_not_weight(weight: Tensor) -> Reason | None:
-    if not (is_plain(weight) or isinstance(weight, TableWeight)):
+    if not (is_plain(weight) or is_wrapped(weight)):
         text = f"its weight is a tensor subclass, {type(weight).__name__}"
         return Reason(text, "Give the table a plain nn.Parameter")
     if weight.dtype not in TABLE_DTYPES:

@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple, get_args
 
+from torch import Tensor
+
 Kind = Literal["replicated", "table_wise", "row_wise", "column_wise"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -14,6 +16,10 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 class Block(NamedTuple):
     rows: range
     columns: range
+
+    def of(self, whole: Tensor) -> Tensor:
+        """A view of this block of a table, or of a vector with a value for each row."""
+        return whole[tuple(slice(axis.start, axis.stop) for axis in self[: whole.dim()])]
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,19 @@
-"""What is known about each table: its name, whether it is covered, and what was done with it."""
+"""`Table`: a weight's name and store, and what was done with it. It lives and dies with the weight."""
 
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..utils.reasons import Reason
+from .store import PLAIN, Store
 
 NO_PIPELINE = Reason("no pipeline has fed it", "Loop over fxembed.pipeline(model, batches)")
 DENSE_ELSEWHERE = Reason(
@@ -21,67 +22,96 @@ DENSE_ELSEWHERE = Reason(
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class TableStatus:
-    """A table's entry in the report. Modules with tied weights share one."""
+    """What lookups and updates note for the report. Graphs keep it, so it holds no tensor."""
 
-    name: str
+    is_looked_up: bool = False  # other than in a dry run
     call: object = None  # the batched call that served it last
     kernel: str | None = None
     kernel_reason: str | None = None
     # Why a lookup of it runs as before, for each device and dtype that it has had.
     left_alone: dict[tuple[torch.device, torch.dtype], Reason] = field(default_factory=dict)
     sharding: str | None = None  # None in one process
-    overlap_reason: Reason | None = NO_PIPELINE  # None: its ids are prepared a batch early
-    pruning: Callable[[], dict[str, Any]] | None = None  # gives its figures, if it is pruned
+    overlap_reason: Reason | None = NO_PIPELINE  # None: its ids are prefetched
     # Stack traces: of a lookup outside the graphs, and of the optimizer step that was not fused.
     eager_at: str | None = None
     stepped_at: str | None = None
     log: Any = None  # of its last graph under the "fxembed" backend
-    plan: Any = None  # that placed it
     update_fused: bool | None = None  # None until its first step
     update_reason: Reason | None = None
     dense_because: Reason = DENSE_ELSEWHERE  # or why its gradient was materialized
 
 
-class _Counting(threading.local):
-    """Whether pruning may change its state: not while the model runs only to be looked at."""
+@dataclass(eq=False)
+class Table:
+    """Modules with tied weights share one."""
+
+    name: str
+    store: Store = PLAIN
+    kernel: str = "auto"  # for what no graph describes, such as other ranks' lookups
+    plan: Any = None  # that placed it
+    status: TableStatus = field(default_factory=TableStatus)
+    calls: dict[Any, Any] = field(default_factory=dict)  # for lookups outside the batched calls
+
+    def __deepcopy__(self, memo: Any) -> Table:
+        return self
+
+
+class _Attributes(dict[str, Any]):
+    """A weight's `__dict__`. The table is no entry, so copies and pickles of the weight are plain."""
+
+    __slots__ = ("table",)
+    table: Table
+
+    def __reduce__(self) -> Any:
+        return OrderedDict, (list(self.items()),)
+
+
+def table_of(weight: Tensor) -> Table | None:
+    return getattr(weight.__dict__, "table", None)
+
+
+def set_table(weight: Tensor, table: Table | None) -> None:
+    weight.__dict__ = dict(vars(weight))
+    if table is not None:
+        weight.__dict__ = attributes = _Attributes(vars(weight))
+        attributes.table = table
+
+
+def register(weight: Tensor, name: str) -> Table:
+    """The weight's table, which is made if need be."""
+    if (table := table_of(weight)) is None:
+        set_table(weight, table := Table(name))
+    return table
+
+
+def tables_of(model: nn.Module) -> list[Table]:
+    return list(filter(None, map(table_of, model.parameters())))
+
+
+def store_of(weight: Tensor) -> Store:
+    return table.store if (table := table_of(weight)) else PLAIN
+
+
+def group_of(model: nn.Module) -> Any:
+    """The `ShardGroup` that its lookups go through, or None."""
+    return next((table.store.group for table in tables_of(model) if table.store.group), None)
+
+
+class _DryRun(threading.local):
+    """Whether the model runs only to be looked at, which must change nothing about its training."""
 
     def __init__(self) -> None:
-        self.on = True
+        self.on = False
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self.on = self.on, False
+    def __call__(self) -> Iterator[None]:
+        before, self.on = self.on, True
         try:
             yield
         finally:
             self.on = before
 
 
-counting = _Counting()
-_records: dict[int, TableStatus] = {}
-_deaths = 0
-
-
-def record_of(weight: Tensor) -> TableStatus | None:
-    return _records.get(id(weight))
-
-
-def register(weight: Tensor, name: str) -> TableStatus:
-    """The weight's record, which is made if need be and lives as long as the weight."""
-    if id(weight) not in _records:
-        _records[id(weight)] = TableStatus(name)
-        weakref.finalize(weight, _forget, id(weight))
-    return _records[id(weight)]
-
-
-def _forget(identity: int) -> None:
-    global _deaths
-    del _records[identity]
-    _deaths += 1
-
-
-def deaths() -> int:
-    """How many tables have died, each leaving an `id` that another may get."""
-    return _deaths
+dry_run = _DryRun()

@@ -1,4 +1,4 @@
-"""A sharded or pruned `weight`, and its gradient and state: the whole shape outside, this rank's rows inside.
+"""A `weight` that has a store, and its gradient and state: the whole shape outside, this rank's rows inside.
 
 What works element by element runs on the part, which is all that most optimizers need. The gradient's norm
 and `GradScaler`'s check are agreed among the ranks. Anything else raises, so nothing takes a part for the
@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..sharding.norms import whole_norm
 from ..torch_internals import dynamo, operators, tree_leaves, tree_map_only
-from .store import Store, part_of
+from .store import PLAIN, Store
+from .table import Table, set_table, table_of
 
 aten = torch.ops.aten
 _LOCAL = {
@@ -36,31 +36,32 @@ class TableWeight(Tensor):
     """A matrix with a value for each of the table's, or a vector with one for each of its rows."""
 
     local: Tensor
-    table: Store
+    table: Table
+    store: Store
     is_gradient: bool
     known_norm: tuple[int, float, Tensor] | None = None  # `writes` at the time, its order, and the norm
     writes: ClassVar[list[int]] = [0]  # to any sharded tensor
 
-    def __new__(cls, local: Tensor, table: Store, is_gradient: bool = False) -> TableWeight:
+    def __new__(cls, local: Tensor, table: Table, is_gradient: bool = False) -> TableWeight:
         if torch.is_inference_mode_enabled():  # views of a parameter share its version counter
             with torch.inference_mode(False):
                 return cls(local, table, is_gradient)
-        shape = table.shape[: local.dim()]
+        shape = table.store.shape[: local.dim()]
         self = torch_internals.wrapper(cls, shape, dtype=local.dtype, device=local.device)
-        self.local, self.table, self.is_gradient = local, table, is_gradient
+        self.local, self.table, self.store, self.is_gradient = local, table, table.store, is_gradient
         return self
 
     def __init__(self, *args: Any) -> None:
         pass
 
     def __repr__(self) -> str:  # type: ignore[override]
-        kind = self.table.placement.kind
+        kind = self.store.placement.kind
         return f"TableWeight({self.table.name!r}, {kind}, {list(self.shape)}, here {list(self.local.shape)})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.table.is_shared or isinstance(self, nn.Parameter):
+        if self.store.group or isinstance(self, nn.Parameter):
             raise ShardedReadError(
-                f"Table {self.table.name!r} is {'sharded' if self.table.is_shared else 'pruned'}, so it "
+                f"Table {self.table.name!r} is {self.store.kind}, so it "
                 "cannot be pickled or copied with its model. On every rank, call `fxembed.save(path, model, "
                 "optimizer)`, `fxembed.full_state_dict(model)` or `fxembed.restore(model)`."
             )
@@ -77,11 +78,11 @@ class TableWeight(Tensor):
     def data(self, value: Tensor) -> None:
         _refuse(self, "setting `.data`")
 
-    def __tensor_flatten__(self) -> tuple[list[str], Store]:
+    def __tensor_flatten__(self) -> tuple[list[str], Table]:
         return ["local"], self.table
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], table: Store, *_: Any) -> TableWeight:
+    def __tensor_unflatten__(inner: dict[str, Tensor], table: Table, *_: Any) -> TableWeight:
         return TableWeight(inner["local"], table)
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
@@ -109,10 +110,10 @@ class TableWeight(Tensor):
             return _by_list(func, args, kwargs)
         if func is operators.unscale_each:
             func([local_of(tensor) for tensor in args[0]], *args[1:])
-            return first.table.group.all_reduce(args[1], dist.ReduceOp.MAX)
+            return first.store.all_reduce(args[1], dist.ReduceOp.MAX)
         if func is aten.linalg_vector_norm.default and first.is_gradient and len(args) < 3:
             if (order := args[1] if len(args) > 1 else 2) > 0:
-                return whole_norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
+                return first.store.norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
         elif (
             func.overloadpacket in _LOOKUPS and torch_internals.is_fake(first.local) and dynamo.in_our_call()
         ):
@@ -123,55 +124,94 @@ class TableWeight(Tensor):
         _refuse(first, f"`{name}`")
 
 
-def sharded_weights(model: nn.Module) -> list[TableWeight]:
+def is_wrapped(tensor: object) -> bool:
+    """Whether only its store knows its values, so that torch's operators cannot read them."""
+    return isinstance(tensor, TableWeight)
+
+
+def wrapped_weights(model: nn.Module) -> list[TableWeight]:
     return [p for p in model.parameters() if isinstance(p, TableWeight)]
 
 
+# The functions below take plain tensors too.
+
+
 def local_of(tensor: Any) -> Any:
+    """The values that this process has."""
     return tensor.local if type(tensor) is TableWeight else tensor
 
 
-def cut(whole: Tensor, table: Store) -> TableWeight:
-    """This rank's part of a tensor that every rank has, with a row for each of the table's rows or ids."""
-    stored = whole.shape == table.placement.shape[: whole.dim()]
-    part = part_of(whole.detach(), table.block) if stored else table.part_of(whole.detach())
-    return TableWeight(part.clone(memory_format=torch.contiguous_format), table)
+def wrap_like(like: Tensor, local: Tensor) -> Tensor:
+    """The inverse of `local_of`, for a tensor that is stored as `like` is."""
+    return TableWeight(local, like.table, like.is_gradient) if isinstance(like, TableWeight) else local
 
 
-def joined(tensor: TableWeight, device: torch.device | None = None) -> Tensor:
-    """The whole tensor, on every rank. All must call it."""
-    table, local = tensor.table, tensor.local.detach().to_dense()
-    whole = torch.empty(
-        table.placement.shape[: local.dim()], dtype=local.dtype, device=device or local.device
+def stored_shape(tensor: Tensor) -> torch.Size:
+    """Over all ranks."""
+    is_wrapper = isinstance(tensor, TableWeight)
+    return torch.Size(_store(tensor).placement.shape[: tensor.dim()] if is_wrapper else tensor.shape)
+
+
+def corner_of(tensor: Tensor) -> torch.Size:
+    """Where this process's values begin, within `stored_shape`."""
+    return torch.Size([*(axis.start for axis in _store(tensor).block), *[0] * tensor.dim()][: tensor.dim()])
+
+
+def is_first_holder(tensor: Tensor, rank: int) -> bool:
+    """Whether it has values that no lower rank has. `rank` is this process's, among all with the model."""
+    store = _store(tensor)
+    if store.placement.kind == "replicated":
+        return rank == 0
+    alike = store.placement.kind == "column_wise" and tensor.dim() == 1
+    return store.group.rank in store.placement.ranks[: 1 if alike else None]
+
+
+def shard_like(like: Tensor, whole: Tensor) -> Tensor:
+    """Of a tensor that every rank has, with a row for each stored row or id. Any other is returned."""
+    if not isinstance(like, TableWeight) or isinstance(whole, TableWeight) or not whole.dim():
+        return whole
+    if whole.shape == stored_shape(like)[: whole.dim()]:
+        part = like.store.block.of(whole.detach())
+    elif whole.shape == like.shape[: whole.dim()]:
+        part = like.store.part_of(whole.detach())
+    else:
+        return whole
+    return wrap_like(like, part.clone(memory_format=torch.contiguous_format))
+
+
+def gather(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """A copy of all the stored rows. Every rank must call it."""
+    local = tensor.local.detach().to_dense() if isinstance(tensor, TableWeight) else tensor
+    return _store(tensor).gather(local, device or tensor.device)
+
+
+def read(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """As `gather`, but with a row for each id."""
+    whole, rows = gather(tensor, device), _store(tensor).row_of_each_id()
+    return whole if rows is None else whole.index_select(0, rows.to(whole.device))
+
+
+def replace(tensor: Tensor, value: Tensor) -> None:
+    """Give a parameter or buffer other contents, so that optimizers and lists that hold it stay right."""
+    new, table = (
+        nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value,
+        table_of(tensor),
     )
-    if table.placement.kind == "replicated":
-        whole.copy_(local)
-    for rank, block in table.placement.blocks.items():
-        place = part_of(whole, block)
-        direct = place.is_contiguous() and place.device == local.device
-        part = place if direct else local.new_empty(place.shape)
-        table.group.broadcast(part.copy_(local) if rank == table.group.rank else part, rank)
-        place.copy_(part)
-    return whole
+    for name, attribute in torch_internals.attributes_of(tensor).items():
+        if name not in ("local", "table", "store", "is_gradient"):
+            setattr(new, name, attribute)
+    torch_internals.become(tensor, new)
+    set_table(tensor, table)
 
 
-def logical(tensor: TableWeight, device: torch.device | None = None) -> Tensor:
-    """As `joined`, but with a row for each id even if the table is pruned."""
-    whole, pruned = joined(tensor, device), tensor.table.pruned
-    return whole if pruned is None else whole.index_select(0, pruned.pruner.row_of_each_id().to(whole.device))
+def _store(tensor: Tensor) -> Store:
+    return tensor.store if isinstance(tensor, TableWeight) else PLAIN
 
 
 def _refuse(tensor: TableWeight, what: str) -> NoReturn:
-    name, kind = tensor.table.name, tensor.table.placement.kind
-    if tensor.table.pruned:
-        raise ShardedReadError(
-            f"Table {name!r} is pruned, so it has no row for each id, which {what} needs. Look ids up "
-            "through its module, or leave it out of `prune=`."
-        )
+    store = tensor.store
     raise ShardedReadError(
-        f"Table {name!r} is sharded ({kind}), so no rank has all of it, which {what} needs. To use its "
-        f"weight directly, pass `plan=fxembed.plan(model, sharding={{{name!r}: 'replicated'}})` to "
-        "`transform`; for a copy, call `fxembed.full_state_dict(model)` on every rank."
+        f"Table {store.name!r} is {store.kind}, so {store.lack}, which {what} needs. {store.remedy}."
     )
 
 
@@ -180,17 +220,17 @@ def _by_element(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
 
     def unwrap(tensor: Tensor) -> Tensor:
         if isinstance(tensor, TableWeight):
-            if (tensor.table.placement, tensor.shape) == (first.table.placement, first.shape):
+            if (tensor.store.placement, tensor.shape) == (first.store.placement, first.shape):
                 return tensor.local
         elif tensor is not written and tensor.dim() <= first.dim():
-            return first.table.part_of(tensor.expand(first.shape)) if tensor.dim() else tensor
+            return first.store.part_of(tensor.expand(first.shape)) if tensor.dim() else tensor
         _refuse(first, f"`{func.overloadpacket.__name__}` with a tensor that is not sharded alike")
 
     args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
     result = func(*args, **kwargs)
     if written is not None:
         return written
-    return tree_map_only(Tensor, lambda local: TableWeight(local, first.table, first.is_gradient), result)
+    return tree_map_only(Tensor, lambda local: wrap_like(first, local), result)
 
 
 def _is_mask(indices: Sequence[Tensor | None]) -> bool:
@@ -203,7 +243,7 @@ def _by_list(func: Any, args: Any, kwargs: Any) -> Any:
     for items in zip(*(arg for arg in args if isinstance(arg, list | tuple) and arg)):
         owners.append(owner := next((item for item in items if isinstance(item, TableWeight)), None))
         kinds = {
-            item.table.placement if isinstance(item, TableWeight) else None
+            item.store.placement if isinstance(item, TableWeight) else None
             for item in items
             if isinstance(item, Tensor) and item.dim()
         }
@@ -211,6 +251,5 @@ def _by_list(func: Any, args: Any, kwargs: Any) -> Any:
             _refuse(owner, f"`{func.overloadpacket.__name__}` with a tensor that is not sharded alike")
     results = func(*tree_map_only(TableWeight, local_of, args), **kwargs)
     return results and [
-        result if owner is None else TableWeight(result, owner.table, owner.is_gradient)
-        for result, owner in zip(results, owners)
+        result if owner is None else wrap_like(owner, result) for result, owner in zip(results, owners)
     ]

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+CONVERSION = "_apply"  # the method of a module behind `to()` and the like, which takes `function, recurse`
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -142,14 +143,6 @@ def has_hooks(module: Any) -> bool:
 
 def copy_hooks(module: Any, to: Any) -> None:
     vars(to).update(item for item in vars(module).items() if item[0].startswith(("_forward_", "_backward_")))
-
-
-def convert_with(module: Any, convert: Callable[..., Any] | None) -> None:
-    """Have `to()` and the like call `convert(module, function, recurse)`. None undoes that."""
-    if convert is None:
-        vars(module).pop("_apply", None)
-    else:
-        vars(module)["_apply"] = functools.partial(convert, module)
 
 
 def reset_method(module: Any) -> Callable[[], Any] | None:

@@ -248,10 +248,10 @@ _calls = _Calls()
 _serial_numbers = itertools.count()
 
 
-def _outside_our_calls(record: logging.LogRecord) -> bool:
+def _outside_our_calls(status: logging.LogRecord) -> bool:
     """Dynamo's warnings run to pages and advise settings that are ours. The report has their gist."""
-    if _calls.running is None or record.levelno < logging.WARNING:
+    if _calls.running is None or status.levelno < logging.WARNING:
         return True
-    if record.exc_info and record.levelno == logging.WARNING:
-        _calls.running.crash = f"Dynamo failed with {record.exc_info[1]!r}"
+    if status.exc_info and status.levelno == logging.WARNING:
+        _calls.running.crash = f"Dynamo failed with {status.exc_info[1]!r}"
     return False

@@ -8,8 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..tables.weight import TableWeight
-
 KeyPath = tuple[Any, ...]
 _DEPTH = 8
 
@@ -18,7 +16,7 @@ def tensors_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tensor
     """Through containers and attributes, with the way to each."""
     if isinstance(value, Tensor):
         yield path, value
-    if len(path) < _DEPTH and not isinstance(value, nn.Module | type | TableWeight):
+    if len(path) < _DEPTH and not isinstance(value, nn.Module | type | nn.Parameter):
         for key, part in _parts(value).items():
             if not isinstance(part, str | int | float):
                 yield from tensors_in(part, (*path, key))

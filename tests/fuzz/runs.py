@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.tables.weight import TableWeight, joined
+from fxembed.tables.weight import TableWeight, gather
 
 from .batches import draw_batch
 
@@ -117,7 +117,7 @@ def _copied(value):
     if isinstance(value, list | tuple):
         return dict(enumerate(map(_copied, value)))
     if isinstance(value, torch.Tensor):
-        return (joined(value) if isinstance(value, TableWeight) else value).detach().to_dense().clone()
+        return (gather(value) if isinstance(value, TableWeight) else value).detach().to_dense().clone()
     return value
 
 

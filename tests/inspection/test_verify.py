@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fxembed
 from fxembed.passes import DEFAULT, fuse_lookups
 from fxembed.passes.context import context_of
-from fxembed.tables.weight import TableWeight, sharded_weights
+from fxembed.tables.weight import TableWeight, wrapped_weights
 
 from ..helpers import Model, Recommender, batch
 from ..ranks import on_ranks
@@ -155,7 +155,7 @@ def inspect_on_a_rank(rank):
     plan = fxembed.plan(model, 2, sharding=dict(zip(TABLES, KINDS)), example=args)
     predicted = fxembed.explain(model, *args, plan=plan).to_dict()["step"]
     wrapped = DistributedDataParallel(fxembed.transform(model, plan=plan))
-    ranks = sharded_weights(model)[0].table.group
+    ranks = wrapped_weights(model)[0].store.group
 
     step = fxembed.explain(wrapped, *args).to_dict()["step"]
     assert fxembed.verify(wrapped, *args).gradients == len(list(model.parameters()))

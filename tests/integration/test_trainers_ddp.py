@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.tables.weight import sharded_weights
+from fxembed.tables.weight import wrapped_weights
 
 from ..helpers import assert_close
 from ..ranks import on_ranks
@@ -37,7 +37,7 @@ def train_with_accelerate(rank):
         [draw(seed) for seed in range(2 * ACCUMULATED * STEPS)], collate_fn=only
     )
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-    assert isinstance(model, DistributedDataParallel) and len(sharded_weights(model)) == 4
+    assert isinstance(model, DistributedDataParallel) and len(wrapped_weights(model)) == 4
 
     norms, expected = [], []
     for batch in loader:

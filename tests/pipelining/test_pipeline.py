@@ -76,7 +76,7 @@ def any_loop(rank, schedules):
         actual = run(model, start, epochs, lambda loader: fxembed.pipeline(model, loader))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=str(epochs))
     model.module(*draw(0))
-    ahead = prefetched_rounds(model.module.user.weight.table.group)
+    ahead = prefetched_rounds(model.module.user.weight.store.group)
     assert (ahead.ready, ahead.upcoming, threading.active_count()) == (None, [], threads)
 
 

@@ -32,7 +32,7 @@ def with_nothing(rank):
     plain, model = pair(
         dict.fromkeys(["user", "item", "tags", "clicks"], "replicated") | {"wide": "table_wise"}
     )
-    assert sorted(model.module.wide.weight.table.group.gather(len(model.module.wide.weight.local))) == [0, 30]
+    assert sorted(model.module.wide.weight.store.group.gather(len(model.module.wide.weight.local))) == [0, 30]
     assert_trains_alike(plain, model)
 
 

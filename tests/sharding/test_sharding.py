@@ -83,7 +83,7 @@ def scaling(model, optimizer):
         gradient = getattr(model, "module", model).user.weight.grad
         if step == 1 and not isinstance(gradient, TableWeight):
             gradient.mul_(torch.inf)
-        elif step == 1 and dist.get_rank() == gradient.table.placement.ranks[-1]:
+        elif step == 1 and dist.get_rank() == gradient.store.placement.ranks[-1]:
             gradient.local.mul_(torch.inf)
         scaler.step(optimizer)
         scaler.update()
@@ -367,7 +367,7 @@ def traffic(rank):
     sent = {}
     for dtype in (None, torch.bfloat16):
         plain, model = pair("row_wise", lambda: nn.Embedding(30, 16), dtype)
-        ids, ranks = torch.tensor([0, 29]).repeat(500), model.module.weight.table.group
+        ids, ranks = torch.tensor([0, 29]).repeat(500), model.module.weight.store.group
         before = ranks.bytes_sent
         (output := model(ids)).sum().backward()
         sent[dtype] = ranks.bytes_sent - before

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import fxembed
 from fxembed import Prune
 from fxembed.optim import LazyAdam, RowWiseAdagrad
-from fxembed.stores.pruned.pruner import Ids, Pruner
+from fxembed.stores.pruned.pruner import Pruner
+from fxembed.tables.store import Ids
 
 from ..helpers import Model, assert_close, lookups, tables
 from ..pruned import Rule
@@ -73,8 +74,8 @@ def test_the_compiled_loops_equal_plain_pytorch_at_size(threads, monkeypatch, re
         times = torch.randint(1, 4, ids.shape) if number % 2 else None
         if number == 5:
             times[:100] = 2**24  # enough to reach the highest count
-        (rows,), _ = compiled.map([Ids(ids.clone(), True, times)], plain=False, in_place=True)
-        assert torch.equal(rows, plain.map([Ids(ids, True, times)], plain=True)[0][0])
+        (rows,), _ = compiled.map([Ids(ids.clone(), True, times)], plain=False)
+        assert torch.equal(rows, plain.map([Ids(ids.clone(), True, times)], plain=True)[0][0])
         assert all(map(torch.equal, compiled.reassign(plain=False), plain.reassign(plain=True)))
         torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=0, atol=0)
         if number < 5:

@@ -12,7 +12,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from .. import buffers
-from ..remap import MOST
+from ..interface import MOST_COUNT
 from .runtime import EXTRA, RECORDS, jit, kernel, launch, share, tasks
 from .simd import advance, fetch_and_add, first_of, intrinsic, pointer, prefetch, record, zeros
 
@@ -93,7 +93,7 @@ def _remap(weighted: bool) -> Any:
 
 @jit
 def _add(counts: Any, at: int, amount: int) -> None:
-    counts[at] = min(counts[at] + amount, MOST)
+    counts[at] = min(counts[at] + amount, MOST_COUNT)
 
 
 @kernel

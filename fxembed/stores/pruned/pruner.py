@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ... import torch_internals
-from ...kernels.interface import NO_PADDING
-from ...kernels.remap import MOST, decayed, distinct, kth_largest, remap, scan
+from ...kernels.interface import MOST_COUNT, NO_PADDING
+from ...kernels.remap import decayed, distinct, kth_largest, remap, scan
+from ...tables.store import Ids, StoreState
 from .options import Prune
 
 FORMAT = 1
@@ -26,12 +27,6 @@ _CHUNK = 1 << 21  # ids
 _FORMAT, STEPS, _FREE_BELOW, _REASSIGNED, _SEEN, _MISSED, _SEEN_BEFORE, _MISSED_BEFORE = range(8)
 
 
-class Ids(NamedTuple):
-    values: Tensor
-    counted: bool
-    times: Tensor | None = None  # how often each occurs, if not once
-
-
 class Change(NamedTuple):
     """Rows that have gone to other ids."""
 
@@ -39,10 +34,9 @@ class Change(NamedTuple):
     ids: Tensor
 
 
-class Pruner(nn.Module):
-    """A submodule of its table, so that `state_dict` has it. `provisional`: the first ids have rows."""
+class Pruner(StoreState):
+    """`provisional`: the first ids have rows."""
 
-    keeps_state_in_explain = True
     entries: Tensor
     row_counts: Tensor
     progress: Tensor
@@ -57,9 +51,8 @@ class Pruner(nn.Module):
         self.register_buffer("row_counts", torch.from_numpy(np.zeros(rows, np.int32)))
         self.register_buffer("progress", torch.from_numpy(np.array([FORMAT, 0, self.usable, 0, 0, 0, 0, 0])))
         self._view = self.progress, self.progress.numpy()
-        torch_internals.convert_with(self, Pruner._convert)
         if options.counts is not None:
-            self.entries.copy_((torch.as_tensor(options.counts).double() * UNIT).ceil().clamp(max=MOST))
+            self.entries.copy_((torch.as_tensor(options.counts).double() * UNIT).ceil().clamp(max=MOST_COUNT))
         if padding is not None:
             self.entries[padding] = ~self.usable
         if options.counts is not None:
@@ -90,22 +83,18 @@ class Pruner(nn.Module):
         self.entries, self.row_counts = function(self.entries), function(self.row_counts)
         return self
 
+    vars()[torch_internals.CONVERSION] = _convert
+
     def check_format(self, progress: Tensor) -> None:
         if progress[_FORMAT] > FORMAT:
             raise ValueError("This pruning state was saved by a later fxembed. Upgrade fxembed to load it.")
 
-    def map(
-        self, batch: Sequence[Ids], plain: bool, in_place: bool = False
-    ) -> tuple[list[Tensor], Change | None]:
-        """Each id's row. Counted ids that have none first get the free rows, the smaller ids first.
-
-        `in_place`: the ids, which must then be contiguous int64, may be overwritten with the result.
-        """
+    def map(self, batch: Sequence[Ids], plain: bool) -> tuple[list[Tensor], Change | None]:
+        """Each id's row. Counted ids that have none first get the free rows, the smaller ids first."""
         progress, state = self.tallies, (self.padding, self.entries, self.row_counts, plain)
-        if not in_place:
-            batch = [Ids(_dense(ids), counted, _dense(times)) for ids, counted, times in batch]
+        batch = [Ids(_dense(ids), counted, _dense(times)) for ids, counted, times in batch]
         free, change = progress[_FREE_BELOW], None
-        results = [ids.values if in_place and not free else torch.empty_like(ids.values) for ids in batch]
+        results = [torch.empty_like(ids.values) if free else ids.values for ids in batch]
         totals = [
             remap(ids, times, rows, UNIT * counted, *state)
             for (ids, counted, times), rows in zip(batch, results)

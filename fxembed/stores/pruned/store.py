@@ -1,150 +1,186 @@
-"""A pruned table's rows as they change hands: fresh weights, fresh optimizer state, and the right moment."""
+"""`PrunedStore`: rows as they change hands, with fresh weights and optimizer state, at the right moment."""
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ... import torch_internals
 from ...kernels.interface import NO_PADDING, Bags
-from ...optim.state import fit_state
+from ...optim.state import reset_rows
 from ...tables.init import Init, seeded
-from ...tables.store import Store
-from ...tables.table import counting
-from ...tables.weight import TableWeight
-from .pruner import STEPS, Change, Ids, Pruner
+from ...tables.placement import Block, Placement
+from ...tables.store import Ids, Store
+from ...tables.table import dry_run
+from ...tables.weight import TableWeight, wrap_like
+from .plain import as_plain_module
+from .pruner import STEPS, Change, Pruner
 
 _STARTS = 61  # the vectors that fresh rows start from, by id
-_FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}  # state that does not start at 0
 
 
-class PrunedStore:
-    """What a pruned `Store` has beyond others. `init` is `transform`'s."""
+class PrunedStore(Store):
+    """`init` is `transform`'s."""
 
-    def __init__(self, pruner: Pruner, init: Init | None) -> None:
-        self.pruner, self._init = pruner, init
+    maps_ids = True
+    kind, lack = "pruned", "it has no row for each id"
+    remedy = "Look ids up through its module, or leave it out of `prune=`"
+
+    def __init__(self, name: str, placement: Placement, rank: int, pruner: Pruner, init: Init | None) -> None:
+        super().__init__(name, placement, rank)
+        self.pruner, self._init, self.shape = pruner, init, (len(pruner.entries), placement.shape[1])
         self._starts: Tensor | None = None
-        self.awaits_backward = False  # of a counted forward pass
+        self._awaits_backward = False  # of a counted forward pass
+        self._is_stepping = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._unreset: list[Tensor] = []  # rows that were given out before any optimizer was known
-        self._in_use: weakref.WeakKeyDictionary[Bags, list[int]] = weakref.WeakKeyDictionary()  # features
-        _install_hooks()
+        self._pinned: weakref.WeakKeyDictionary[Bags, list[int]] = weakref.WeakKeyDictionary()  # features
 
-    def counts_now(self) -> bool:
-        """Whether a lookup that needs a gradient is training. In backward it is a checkpoint's repeat."""
+    def is_learning(self) -> bool:
+        """In backward, a lookup is a checkpoint's repeat."""
         if self.pruner.training and torch_internals.in_reentrant_checkpoint():
             raise RuntimeError(
                 "A pruned table cannot learn its ids under a reentrant checkpoint, whose first pass looks "
                 "like evaluation. Pass `use_reentrant=False`."
             )
-        return self.pruner.training and counting.on and torch_internals.backward_number() < 0
+        return self.pruner.training and not dry_run.on and torch_internals.backward_number() < 0
 
-    def padding_row(self, padding: int, name: str) -> int:
+    def resolve(self, weight: TableWeight, batch: Sequence[Ids]) -> list[Tensor]:
+        rows, change = self.pruner.map(batch, weight.table.kernel == "reference")
+        self._awaits_backward |= any(ids.counted for ids in batch)
+        if change is not None:
+            self._start_afresh(weight, change)
+        return rows
+
+    def padding_row(self, padding: int) -> int:
         if padding not in (NO_PADDING, self.pruner.padding):
-            raise ValueError(f"Table {name!r} is pruned, so a lookup's padding_idx must be the module's own.")
+            raise ValueError(
+                f"Table {self.name!r} is pruned, so a lookup's padding_idx must be the module's own."
+            )
         return NO_PADDING if padding == NO_PADDING else self.pruner.usable
 
-    def map(self, weight: TableWeight, batch: Sequence[Ids], in_place: bool = False) -> list[Tensor]:
-        with torch_internals.profiled("fxembed::map_ids"):
-            rows, change = self.pruner.map(batch, weight.table.kernel == "reference", in_place)
-            self.awaits_backward |= any(ids.counted for ids in batch)
-            if change is not None:
-                self._start_afresh(weight, change)
-            return rows
+    def pin(self, bags: Bags, feature: int) -> None:
+        self._pinned.setdefault(bags, []).append(feature)
 
-    def note_use(self, bags: Bags, feature: int) -> None:
-        self._in_use.setdefault(bags, []).append(feature)
-
-    def fresh(self, table: Store, ids: Tensor) -> Tensor:
-        """The vectors that these ids start from, in this rank's columns."""
-        if self._starts is None:
-            rows, width = table.placement.shape
-            starts = torch.empty(_STARTS, width, dtype=torch.float32, device="cpu")
-            if self._init is None:
-                starts.uniform_(-(rows**-0.5), rows**-0.5, generator=torch.Generator().manual_seed(rows))
-            else:
-                with seeded(table.name, 0):
-                    self._init(table.name, starts)
-            self._starts = starts[:, table.block.columns.start : table.block.columns.stop].contiguous()
-        return self._starts.to(ids.device).index_select(0, ids % _STARTS)
-
-    def forget_changes(self) -> None:
-        """For a load, which undoes them. The optimizer state that comes with it must not be reset."""
-        self._unreset.clear()
+    def after_backward(self) -> None:
+        self._awaits_backward = False
 
     def before_step(self, weight: TableWeight, optimizer: Optimizer) -> None:
+        self._is_stepping = True
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             while self._unreset:
-                _reset_state(optimizer, weight, self._unreset.pop())
+                reset_rows(optimizer, weight, self._unreset.pop())
 
     def after_step(self, weight: TableWeight) -> None:
+        counts, self._is_stepping = self._is_stepping and weight.grad is not None, False
         progress = self.pruner.tallies
-        progress[STEPS] += 1
+        progress[STEPS] += counts
         # A forward pass that is still open gets a further interval to close, and then loses those gradients.
-        if progress[STEPS] >= self.pruner.interval * (1 + self.awaits_backward):
+        if counts and progress[STEPS] >= self.pruner.interval * (1 + self._awaits_backward):
             with torch_internals.profiled("fxembed::prune"):
                 change = self.pruner.reassign(weight.table.kernel == "reference")
                 moved = torch.zeros(len(weight.local) + 1, dtype=torch.bool, device=weight.device)
                 moved[self._start_afresh(weight, change)] = True
-                for bags, features in list(self._in_use.items()):
+                for bags, features in list(self._pinned.items()):
                     for index in features:
                         ids = bags.of(index)[0]
                         ids.masked_fill_(moved[ids], bags.layout.features[index].padding)
 
+    def row_of_each_id(self) -> Tensor:
+        return self.pruner.row_of_each_id()
+
+    def part_of(self, by_id: Tensor) -> Tensor:
+        owners = self.block.of(self.pruner.owners()).to(by_id.device)
+        return Block(range(len(owners)), self.block.columns).of(by_id[owners])
+
+    def first_rows(self, weight: Tensor, device: torch.device) -> Tensor:
+        """The fallback row starts as the mean of the vectors that it stands for."""
+        pruner, (rows, columns) = self.pruner.to(device), self.block
+        if weight.is_meta:
+            local = torch.zeros(len(rows), len(columns), dtype=weight.dtype, device=device)
+            start = self._fresh(torch.zeros(1, dtype=torch.int64, device=device))[0]
+        else:
+            local, total = self.part_of(weight.detach()).clone(), torch.zeros(weight.shape[1], device=device)
+            for vectors, entries in zip(weight.detach().split(1 << 16), pruner.entries.split(1 << 16)):
+                total += vectors[entries >= 0].float().sum(0)
+            start = total[columns.start : columns.stop] / (pruner.entries >= 0).sum().clamp(min=1)
+        if rows and rows.stop == self.placement.shape[0]:
+            local[-1] = start
+        return local
+
+    def attach(self, module: Any) -> None:
+        module.pruner = self.pruner.train(module.training)
+        module.register_load_state_dict_pre_hook(self._before_load)
+
+    def plain_module(self, module: Any) -> nn.Module:
+        return as_plain_module(module, self.row_of_each_id())
+
+    def figures(self, weight: Tensor) -> dict[str, Any]:
+        ids, rows = self.shape[0], self.placement.shape[0]
+        before, after = sizes(ids, rows, weight.shape[1] * weight.itemsize)
+        return {
+            "ids": ids,
+            "rows": rows,
+            "bytes_before": before,
+            "bytes_after": after,
+            **self.pruner.figures(),
+        }
+
+    def __deepcopy__(self, memo: Any) -> Store:
+        return self
+
+    def _before_load(self, module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Take the rows as one process saves them, or the whole table as the untransformed model does."""
+        weight, given = module.weight, state.get(key := f"{prefix}weight")
+        if given is None or torch_internals.is_plain(weight):
+            return
+        if (progress := state.get(f"{prefix}pruner.progress")) is not None:
+            self.pruner.check_format(progress)
+            self._unreset.clear()  # the optimizer state that comes with the load must not be reset
+            if torch_internals.is_plain(given) and given.shape == self.placement.shape:
+                state[key] = wrap_like(weight, self.block.of(given))
+        elif given.shape == weight.shape:
+            if torch_internals.is_plain(given):
+                self.pruner.lend_rows()
+                state[key] = wrap_like(weight, self.first_rows(given.to(weight.device), weight.device))
+            state.update(self.pruner.state_dict(prefix=f"{prefix}pruner."))
+
+    def _fresh(self, ids: Tensor) -> Tensor:
+        """The vectors that these ids start from, in this rank's columns."""
+        if self._starts is None:
+            rows, width = self.placement.shape
+            starts = torch.empty(_STARTS, width, dtype=torch.float32, device="cpu")
+            if self._init is None:
+                starts.uniform_(-(rows**-0.5), rows**-0.5, generator=torch.Generator().manual_seed(rows))
+            else:
+                with seeded(self.name, 0):
+                    self._init(self.name, starts)
+            self._starts = starts[:, self.block.columns.start : self.block.columns.stop].contiguous()
+        return self._starts.to(ids.device).index_select(0, ids % _STARTS)
+
     def _start_afresh(self, weight: TableWeight, change: Change) -> Tensor:
         """Returns those of the rows that this rank holds, counted from its first."""
-        local_rows, (rows, ids) = weight.table.block.rows, change
-        if len(local_rows) < weight.table.placement.shape[0]:
-            here = (rows >= local_rows.start) & (rows < local_rows.stop)
-            rows, ids = rows[here] - local_rows.start, ids[here]
+        own, (rows, ids) = self.block.rows, change
+        if len(own) < self.placement.shape[0]:
+            here = (rows >= own.start) & (rows < own.stop)
+            rows, ids = rows[here] - own.start, ids[here]
         piece = 1 << (12 if rows.is_cpu else 16)  # on the CPU, small enough to stay in the cache
         for some_rows, some_ids in zip(rows.split(piece), ids.split(piece)):
             # Through `.data`, since no lookup that awaits its backward has read these rows.
-            weight.local.data.index_copy_(0, some_rows, self.fresh(weight.table, some_ids).to(weight.dtype))
+            weight.local.data.index_copy_(0, some_rows, self._fresh(some_ids).to(weight.dtype))
         for optimizer in self._optimizers:
-            _reset_state(optimizer, weight, rows)
+            reset_rows(optimizer, weight, rows)
         if not self._optimizers:
             self._unreset.append(rows)
         return rows
 
 
-def _reset_state(optimizer: Optimizer, weight: TableWeight, rows: Tensor) -> None:
-    fit_state(optimizer)  # it may have been loaded since its last step
-    for key, value in optimizer.state.get(weight, {}).items():
-        if isinstance(value, TableWeight):
-            start = 0.0
-            if option := _FIRST_VALUES.get(key):
-                group = next(g for g in optimizer.param_groups if any(p is weight for p in g["params"]))
-                start = float(group.get(option, 0))
-            value.local.index_fill_(0, rows, start)
-
-
-@functools.cache
-def _install_hooks() -> None:
-    def stepping(optimizer: Optimizer) -> list[tuple[PrunedStore, TableWeight]]:
-        weights = (p for group in optimizer.param_groups for p in group["params"] if type(p) is TableWeight)
-        return [(weight.table.pruned, weight) for weight in weights if weight.table.pruned]
-
-    @torch_internals.outside_dynamo
-    def before(optimizer: Optimizer, *_: Any) -> None:
-        if pruned := stepping(optimizer):
-            fit_state(optimizer)
-        for rows, weight in pruned:
-            rows.before_step(weight, optimizer)
-
-    @torch_internals.outside_dynamo
-    def after(optimizer: Optimizer, *_: Any) -> None:
-        for rows, weight in stepping(optimizer):
-            if weight.grad is not None:
-                rows.after_step(weight)
-
-    register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
+def sizes(ids: int, rows: int, row_bytes: int) -> tuple[int, int]:
+    """The bytes of a table's weights: whole, and pruned with its bookkeeping."""
+    return ids * row_bytes, rows * row_bytes + 4 * (ids + rows)
