@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,6 +25,7 @@ from ..tables.store import PLAIN, Store
 from ..tables.table import Table, set_table
 from ..tables.weight import TableWeight, gather, is_wrapped, replace, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
+from ..utils.methods import InstanceMethod
 from .agreement import agree
 from .meta_init import MetaInitializer
 
@@ -146,7 +146,7 @@ def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
     replace(spec.weight, TableWeight(local, table))
     table.store.attach(next(iter(spec.modules.values())))
     for module in spec.modules.values():
-        vars(module)[torch_internals.CONVERSION] = functools.partial(_convert, module)
+        vars(module)[torch_internals.CONVERSION] = InstanceMethod(_convert, module)
     watch_for_ddp()
     install_store_hooks()
 

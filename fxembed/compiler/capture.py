@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import inspect
 import logging
@@ -27,6 +28,7 @@ from ..tables.weight import is_wrapped, wrapped_weights
 from ..torch_internals import own_weight
 from ..torch_internals.dynamo import Captured, trace_tables_directly
 from ..torch_internals.graphs import Interruption
+from ..utils.methods import InstanceMethod
 from ..utils.reasons import Reason
 from ..utils.source import caller
 from .backend import NotFusedError, Options, compile_graph, reason_for
@@ -41,9 +43,7 @@ from .torchrec import (
 )
 
 Model = TypeVar("Model", bound=nn.Module)
-PICKLE_FORMAT = (
-    1  # pickles also name `CapturedMethod`, the `forward`s that `release` lists, and `Options`' fields
-)
+PICKLE_FORMAT = 1  # pickles also name `CapturedMethod`, `Options`' fields and each `_forward_for`
 _UNCAPTURED = Reason(
     "it was looked up outside the captured graphs",
     "Mend what makes its caller run eagerly, or look it up elsewhere",
@@ -67,13 +67,15 @@ def capture(model: Model, methods: Sequence[str], options: Options, group: Shard
         vars(model)[name] = method = CapturedMethod(model, name, options, vars(model).get(name))
         method.group = group
     for module in model.modules():
-        if "forward" not in vars(module) and isinstance(module, TableModule):
-            vars(module)["forward"] = functools.partial(_table_forward, module)
-        elif "forward" not in vars(module) and is_collection(module):
-            vars(module)["forward"] = functools.partial(collection_forward, module)
-        elif "forward" not in vars(module) and is_regroup(module):
-            vars(module)["forward"] = functools.partial(regroup_forward, module)
+        if "forward" not in vars(module) and (forward := _forward_for(module)):
+            vars(module)["forward"] = InstanceMethod(forward, module)
     return model
+
+
+def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
+    if isinstance(module, TableModule):
+        return _table_forward
+    return collection_forward if is_collection(module) else regroup_forward if is_regroup(module) else None
 
 
 def release(model: Model) -> Model:
@@ -81,10 +83,7 @@ def release(model: Model) -> Model:
         for name, value in list(vars(module).items()):
             if isinstance(value, CapturedMethod) and value.previous is not None:
                 vars(module)[name] = value.previous
-            elif isinstance(value, CapturedMethod) or (
-                isinstance(value, functools.partial)
-                and value.func in (_table_forward, collection_forward, regroup_forward)
-            ):
+            elif isinstance(value, CapturedMethod) or _is_our_forward(value):
                 del vars(module)[name]
     for status in (table.status for table in tables_of(model)):
         status.call = status.eager_at = status.log = None
@@ -101,38 +100,37 @@ def captured_methods(model: nn.Module) -> list[CapturedMethod]:
     ]
 
 
-class CapturedMethod:
+class CapturedMethod(InstanceMethod):
     """Stands in for one method, as an attribute of the model. Copies and pickles stay fused."""
 
     def __init__(
         self, model: nn.Module, name: str, options: Options, previous: Callable[..., Any] | None
     ) -> None:
-        self.model, self.name, self.options = model, name, options
+        super().__init__(functools.partial(_call_original, name, previous), model)
+        self.name, self.options = name, options
         self.previous = previous  # the instance's own attribute of that name, if it had one
         self.log = CompileLog(f"{type(model).__name__}.{name}")  # for the report
-        self._captured: dict[
-            Any, Captured
-        ] = {}  # by whether the caller is under `torch.compile`, and by hooks
-        self.group: ShardGroup | None = None  # that share the model
+        # By whether the caller is under `torch.compile`, and by the global hooks.
+        self._captured: dict[Any, Captured] = {}
+        self.group: ShardGroup | None = None  # that shares the model
         self.prefetcher: Prefetcher | None = None  # once a pipeline has been made for it
         self._has_collections = self._has_warned = False
         self._exchanges_with: ShardGroup | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {"model": self.model, "name": self.name, "previous": self.previous}
-        return {**state, "options": vars(self.options), "format": PICKLE_FORMAT}
+    def __reduce__(self) -> Any:
+        state = {"model": self.owner, "name": self.name, "previous": self.previous, "format": PICKLE_FORMAT}
+        return copyreg.__newobj__, (CapturedMethod,), {**state, "options": vars(self.options)}  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > PICKLE_FORMAT:
             raise ValueError("This model was pickled with a later fxembed. Upgrade fxembed to load it.")
-        CapturedMethod.__init__(
-            self, state["model"], state["name"], Options(**state["options"]), state["previous"]
-        )
+        options = Options(**state["options"])
+        CapturedMethod.__init__(self, state["model"], state["name"], options, state["previous"])
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The method as it was. `inspect.signature` looks here, too."""
-        return self.previous or getattr(type(self.model), self.name).__get__(self.model)
+        return self.previous or getattr(type(self.owner), self.name).__get__(self.owner)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__code__", "__name__", "__qualname__"):  # `torch.export` and others expect a function
@@ -146,13 +144,8 @@ class CapturedMethod:
             or torch_internals.is_exporting()
             or (not compiling and torch_internals.under_another_tracer())
         ):
-            return self._original(*args, **kwargs)
+            return self.func(self.owner, *args, **kwargs)
         return self._run_outside_dynamo(args, kwargs) if compiling else self._run(False, args, kwargs)
-
-    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.previous is not None:
-            return self.previous(*args, **kwargs)
-        return getattr(type(self.model), self.name)(self.model, *args, **kwargs)
 
     @torch_internals.outside_dynamo
     def _run_outside_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -168,27 +161,29 @@ class CapturedMethod:
         _running.active, _running.uncaptured, self.log.ran = True, uncaptured, []
         try:
             if self._exchanges_with is None and self.prefetcher is None:
-                result = captured(*args, **kwargs)
+                result, interruption = captured(self.owner, args, kwargs)
             else:
-                result = self._run_staged(captured, args, kwargs)
+                result, interruption = self._run_staged(captured, args, kwargs)
         finally:
-            _running.active = False
+            _running.active, _running.uncaptured = False, []
+        if interruption:
+            self._fell_back(interruption)
         self.log.eager_lookups = len(uncaptured)
         if uncaptured:
             self._note_uncaptured(uncaptured)
         return result
 
     def _run_staged(self, captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        feeding = self.prefetcher.running(args, self.model.training) if self.prefetcher else nullcontext()
+        feeding = self.prefetcher.running(args, self.owner.training) if self.prefetcher else nullcontext()
         with (
             feeding,
             forward_pass(self._exchanges_with) if self._exchanges_with else nullcontext() as forward,
         ):
-            result = captured(*args, **kwargs)
+            result, interruption = captured(self.owner, args, kwargs)
         if forward is not None:
             forward.watch(result)
             self.log.exchanged = forward.exchanged()
-        return result
+        return result, interruption
 
     def prefetch_with(self, prefetcher: Prefetcher) -> None:
         if self.prefetcher is None and self._exchanges_with is None:
@@ -206,28 +201,28 @@ class CapturedMethod:
     def _capture(self, compiling: bool) -> Captured:
         recognise_functions()
         trace_tables_directly(_passes_through)
-        self._has_collections = any(map(is_collection, self.model.modules()))
+        self._has_collections = any(map(is_collection, self.owner.modules()))
         self._exchanges_with = next(
-            (w.store.group for w in wrapped_weights(self.model) if w.store.group), None
+            (w.store.group for w in wrapped_weights(self.owner) if w.store.group), None
         )
-        for path, table in table_modules(self.model):
+        for path, table in table_modules(self.owner):
             if (weight := own_weight(table)) is not None:
                 register(weight, path or type(table).__name__)
-        model, log = weakref.ref(self.model), self.log  # Dynamo keeps backends
-        options = replace(self.options, inductor={}) if compiling else self.options
-        pipelined = self.prefetcher is not None
+        compile_own = weakref.WeakMethod(self._compile)  # Dynamo keeps backends for good
 
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return compile_graph(gm, inputs, model(), options, log, pipelined)
+            return compile_own()(gm, inputs, compiling)  # type: ignore[misc]
 
-        function = self.__wrapped__
-        if self.name == "forward" and self.previous is None and is_collection(self.model):
-            function = functools.partial(collection_forward, self.model)
-        if self.name == "forward" and self.previous is None and is_regroup(self.model):
-            function = functools.partial(regroup_forward, self.model)
-        if inspect.ismethod(function) and (code := getattr(function, "__code__", None)):
-            log.arguments = code.co_varnames[1 : code.co_argcount]
-        return Captured(function, fxembed, self._fell_back)
+        function = self.func if self.previous else getattr(type(self.owner), self.name)
+        if self.name == "forward" and self.previous is None and not isinstance(self.owner, TableModule):
+            function = _forward_for(self.owner) or function
+        if inspect.ismethod(bound := self.__wrapped__) and (code := getattr(bound, "__code__", None)):
+            self.log.arguments = code.co_varnames[1 : code.co_argcount]
+        return Captured(function, fxembed)
+
+    def _compile(self, gm: fx.GraphModule, inputs: Sequence[Any], compiling: bool) -> Callable[..., Any]:
+        options = replace(self.options, inductor={}) if compiling else self.options
+        return compile_graph(gm, inputs, self.owner, options, self.log, self.prefetcher is not None)
 
     def _fell_back(self, interruption: Interruption) -> None:
         if not self._has_warned:
@@ -235,6 +230,12 @@ class CapturedMethod:
             warnings.warn(f"fxembed: {reason_for(what, interruption)}", stacklevel=2)
         self.log.notes[reason := reason_for("Some code runs eagerly", interruption)] = None
         _logger.info("%s", reason)
+
+
+def _call_original(name: str, previous: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return (
+        getattr(type(model), name)(model, *args, **kwargs) if previous is None else previous(*args, **kwargs)
+    )
 
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -247,13 +248,17 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(table).forward(table, *args, **kwargs)
 
 
+def _is_our_forward(value: Any) -> bool:
+    """Pickles of earlier releases hold a `partial`."""
+    is_bound = isinstance(value, InstanceMethod | functools.partial)
+    return is_bound and value.func in (_table_forward, collection_forward, regroup_forward)
+
+
 def _passes_through(table: Any) -> bool:
     forward = vars(table).get("forward")
-    is_own = isinstance(forward, functools.partial) and (forward.func, forward.args) == (
-        _table_forward,
-        (table,),
-    )
-    return is_own and not is_wrapped(own_weight(table))
+    if type(forward) is not InstanceMethod or is_wrapped(own_weight(table)):
+        return False
+    return forward.func is _table_forward and forward.owner is table
 
 
 @torch_internals.outside_dynamo

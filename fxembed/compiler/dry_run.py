@@ -150,7 +150,7 @@ def _refill(container: Any, items: list[Any]) -> None:
 @contextmanager
 def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[list[CapturedMethod]]:
     """For a while, have `forward` captured with these options alone; or with None, not at all."""
-    methods = {method.name for method in captured_methods(model) if method.model is model} or {"forward"}
+    methods = {method.name for method in captured_methods(model) if method.owner is model} or {"forward"}
     group = next((method.group for method in captured_methods(model)), None)
     with ExitStack() as stack:
         for module in model.modules():

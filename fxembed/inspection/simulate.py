@@ -48,7 +48,7 @@ def simulate(
         raise ValueError(f"The plan is for {plan.world_size} ranks, but world_size={world_size!r}.")
     options, device = replace(options_of(model), strict=False), hardware.device_of(model)
     methods = sorted(
-        {method.name for method in captured_methods(model) if method.model is model} or {"forward"}
+        {method.name for method in captured_methods(model) if method.owner is model} or {"forward"}
     )
     caveat = None
     with preserve_state(model, args, kwargs):  # the stand-in shares its tables, and may share more

@@ -89,7 +89,7 @@ class Pipeline(Generic[Batch]):
         self._prefetcher = next((method.prefetcher for method in found if method.prefetcher), Prefetcher())
         for method in found:
             method.prefetch_with(self._prefetcher)
-        for path, module in table_modules(self._method.model):
+        for path, module in table_modules(self._method.owner):
             weight = own_weight(module)
             if weight is not None and not self._prefetcher.plans:
                 register(weight, path or type(module).__name__).status.overlap_reason = _UNSEEN
@@ -159,7 +159,7 @@ class Pipeline(Generic[Batch]):
         cores_to_spare = 2 * torch.get_num_threads() <= (os.cpu_count() or 1)
         if not (inline or (cores_to_spare and self._prefetcher.work >= _WORTH_A_THREAD)):
             upcoming.why_not = _NO_GAIN
-        elif plan := self._prefetcher.plans.get(self._method.model.training):
+        elif plan := self._prefetcher.plans.get(self._method.owner.training):
             note_key_orders(arguments)
             upcoming.prefetched = (
                 plan.prefetch(arguments) if inline else worker.submit(plan.prefetch, arguments)

@@ -28,55 +28,47 @@ _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook added after the first call would never fire
     "use_lamba_guard_for_object_aliasing": False,  # that guard is slow, and each table has one
     "skip_tensor_guards_with_matching_dict_tags": False,  # or `module.to()` may go unnoticed
+    "invalidate_compile_context_weakrefs": True,  # or they would block `swap_tensors`
     "use_numpy_random_stream": True,  # or `np.random` would draw from torch's generator
     "suppress_errors": True,  # a frame that Dynamo fails on runs as before, and raises what it did before
 }
 
 
 class Captured:
-    """A function under Dynamo, with settings that hold only while its frames are compiled.
+    """A method's function under Dynamo, with settings that hold only while its frames are compiled."""
 
-    `on_fallback` is told whenever Dynamo gives up on some code, which then runs eagerly.
-    """
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        backend: Callable[..., Any],
-        on_fallback: Callable[[Interruption], None],
-    ) -> None:
-        self._function, self._backend, self._on_fallback = function, backend, on_fallback
+    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
+        self._function, self._backend = function, backend
         self._compiled = self._compile()
-        self.crash: str | None = None
         self.blind_to: set[str] = set()  # see `forget_counts`
         _fold_numpy_constants()
         for logger in ("_dynamo.convert_frame", "_dynamo.variables.tensor", "_subclasses.fake_tensor"):
             logging.getLogger(f"torch.{logger}").addFilter(_outside_our_calls)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, Interruption | None]:
+        """The result; and, if Dynamo gave up on some code in this call, which then ran eagerly, why."""
         outer, _calls.running, _calls.failure = _calls.running, self, None
         try:
-            result = self._compiled(*args, **kwargs)
+            return self._compiled(model, *args, **kwargs), _calls.failure
         except BaseException:
             if _calls.failure:  # Dynamo would give up for good over one bad batch
                 self._compiled = self._compile()
             raise
         finally:
             _calls.running = outer
-        if _calls.failure:
-            self._on_fallback(_calls.failure)
-        return result
 
     def _compile(self) -> Callable[..., Any]:
         from torch._dynamo import eval_frame
 
         # Dynamo keeps its graphs and verdicts by code object, so use ones that no other model shares.
         function = self._function
-        if isinstance(function, types.MethodType) and isinstance(function.__func__, types.FunctionType):
-            function = types.MethodType(_with_own_code(function.__func__), function.__self__)
+        if isinstance(function, types.FunctionType):
+            function = _with_own_code(function)
 
-        def call(*args: Any, **kwargs: Any) -> Any:  # torch's own modules are traced only from outside
-            return function(*args, **kwargs)
+        def call(
+            self: Any, /, *args: Any, **kwargs: Any
+        ) -> Any:  # torch's modules are traced only from outside
+            return function(self, *args, **kwargs)
 
         isolation: dict[str, Any] = {}
         if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
@@ -99,7 +91,7 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
         failures = frames["total"] - frames["ok"]
         result = convert(*args)
         if frames["total"] - frames["ok"] > failures:
-            crash, running.crash = running.crash, None
+            crash, _calls.crash = _calls.crash, None
             failure = Interruption(textwrap.shorten(crash, 300)) if crash else _last_failure()
             _calls.failure = failure._replace(
                 at_limit=result.frame_exec_strategy.cur_action.name == "RUN_ONLY"
@@ -242,6 +234,7 @@ class _Calls(threading.local):
     def __init__(self) -> None:
         self.running: Any = None  # a `Captured`
         self.failure: Interruption | None = None  # why Dynamo last gave up in that call
+        self.crash: str | None = None  # from its log, for the frame that it is compiling
 
 
 _calls = _Calls()
@@ -253,5 +246,5 @@ def _outside_our_calls(status: logging.LogRecord) -> bool:
     if _calls.running is None or status.levelno < logging.WARNING:
         return True
     if status.exc_info and status.levelno == logging.WARNING:
-        _calls.running.crash = f"Dynamo failed with {status.exc_info[1]!r}"
+        _calls.crash = f"Dynamo failed with {status.exc_info[1]!r}"
     return False

@@ -206,16 +206,6 @@ def test_dynamo_settings_are_left_as_they_were():
     assert torch._dynamo.config.get_config_copy() == before
 
 
-def test_a_dropped_model_is_freed():
-    model = fxembed.transform(Recommender())
-    model(*batch()).sum().backward()
-    torch.optim.Adagrad(model.parameters()).step()
-    weight = weakref.ref(model.item.weight)
-    del model
-    gc.collect()
-    assert weight() is None
-
-
 def test_a_graph_break_costs_only_speed_and_is_reported():
     def forward(self, ids):
         first = self.a(ids)
@@ -306,3 +296,61 @@ def test_other_tracers_see_the_plain_model():
     assert_close(gradient(fused), gradient(plain))
     assert_close(torch.export.export(fused, (ids,)).module()(ids), plain(ids))
     assert_close(torch.fx.symbolic_trace(fused)(ids), plain(ids))
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:fxembed. pruning saves no memory")
+@pytest.mark.parametrize("options", [{}, {"prune": {"item": fxembed.Prune(6)}}], ids=["plain", "pruned"])
+def test_a_dropped_model_is_freed_without_the_garbage_collector(options, no_collector):
+    torch.optim.SGD([torch.zeros(1)])  # the first one's imports leave a cycle through this frame
+    model = fxembed.transform(Recommender(), **options)
+    optimizer = torch.optim.Adagrad(model.parameters())
+    for size in (8, 5):
+        model(*batch(size=size)).sum().backward()
+        model.item(torch.arange(3)).sum().backward()
+        optimizer.step()
+    rows = [getattr(weight, "local", weight) for weight in model.tables()]
+    alive = [weakref.ref(thing) for thing in (*model.children(), *model.tables(), *rows)]
+    parts = list(map(weakref.ref, model.modules()))
+    del model, optimizer, rows
+    assert [ref() for ref in alive] == [None] * len(alive)
+    for _ in range(2):  # Dynamo's own cycles hold the graphs, which know each store
+        gc.collect()
+    assert [ref() for ref in parts] == [None] * len(parts)
+
+
+def test_a_method_that_is_kept_outlives_its_model():
+    plain, fused = twins(Recommender())
+    forward, look_up = fused.forward, copy.deepcopy(fused).user.forward
+    fused(*batch())
+    del fused
+    gc.collect()
+    assert_close(forward(*batch(size=3)), plain(*batch(size=3)))
+    assert lookups(forward, *batch()) == (1, 0)
+    assert_close(look_up(torch.arange(3)), plain.user(torch.arange(3)))
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_tensors_can_be_swapped(restored, request):
+    plain, model = twins(Recommender())
+    model(*batch())
+    model = fxembed.restore(model) if restored else model
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    assert_same(plain.double().float(), model.double().float(), *batch())
+    assert lookups(model, *batch()) == ((0, 4) if restored else (1, 0))
+
+
+def test_a_weight_pickles_and_copies_as_a_plain_parameter():
+    model = fxembed.transform(Recommender())
+    model.user.weight.note = "mine"
+    model(*batch())
+    torch.save(dict(model.named_parameters()), file := io.BytesIO())
+    assert b"fxembed" not in file.getvalue() and "table" not in vars(model.user.weight)
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True)["user.weight"].note == "mine"
