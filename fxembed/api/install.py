@@ -22,7 +22,7 @@ from ..tables.init import Init, on_meta
 from ..tables.modules import table_modules
 from ..tables.placement import Placement
 from ..tables.store import PLAIN, Store
-from ..tables.table import Table, set_table
+from ..tables.table import Table, set_table, store_of
 from ..tables.weight import TableWeight, gather, is_wrapped, replace, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
 from ..utils.methods import InstanceMethod
@@ -67,11 +67,8 @@ def place_tables(
     if group is None and not prune and not on_meta(model):
         return
     device = _device(model, group) if device is None else torch.device(device)
-    specs = {
-        path: spec
-        for path, spec in find_tables(model, prune).items()
-        if own_weight(spec.modules[path]) is not None
-    }
+    found = find_tables(model, prune)
+    specs = {path: spec for path, spec in found.items() if own_weight(spec.modules[path]) is not None}
     stores = _make_stores(model, specs, group, plan, prune, init)
 
     initializer, values, error = MetaInitializer(model, init, seed, device), {}, None
@@ -79,10 +76,9 @@ def place_tables(
         for path, spec in specs.items():
             if spec.weight.is_meta:
                 store = stores.get(path) or Store(path, Placement("replicated", spec.shape))
-                rows = store.first_rows(spec.weight, device)
-                values[path] = (
-                    initializer.table(path, spec.modules[path], store.block) if rows is None else rows
-                )
+                if (rows := store.first_rows(spec.weight, device)) is None:
+                    rows = initializer.table(path, spec.modules[path], store.block)
+                values[path] = rows
         if on_meta(model):
             initializer.fill_dense()
     except Exception as caught:
@@ -107,7 +103,7 @@ def place_tables(
 
 def gather_tables(model: nn.Module) -> nn.Module:
     """Give every rank all the rows of each table again, in plain modules. All must call it."""
-    stores = {m: m.weight.store for _, m in table_modules(model) if is_wrapped(own_weight(m))}  # type: ignore[attr-defined]
+    stores = {m: store_of(m.weight) for _, m in table_modules(model) if is_wrapped(own_weight(m))}
     for weight in wrapped_weights(model):
         weight.store.detach()
         replace(weight, gather(weight))

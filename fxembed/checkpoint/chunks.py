@@ -77,31 +77,26 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         super().__init__()
         self._tensors = tensors
         self._chunks = {
-            MetadataIndex(name, corner): chunk_values
+            MetadataIndex(name, corner): values
             for name, tensor in tensors.items()
             if is_first_holder(tensor, rank)
-            for corner, chunk_values in _chunks_of(tensor)
+            for corner, values in _chunks_of(tensor)
         }
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for index, chunk_values in self._chunks.items():
+        for index, values in self._chunks.items():
             assert index.offset is not None
-            chunk = dcp.ChunkStorageMetadata(index.offset, chunk_values.shape)
-            data = TensorWriteData(
-                chunk, TensorProperties(chunk_values.dtype), stored_shape(self._tensors[index.fqn])
-            )
+            chunk = dcp.ChunkStorageMetadata(index.offset, values.shape)
+            shape = stored_shape(self._tensors[index.fqn])
+            data = TensorWriteData(chunk, TensorProperties(values.dtype), shape)
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
         # The writer would copy a view, and keep each tensor's last copy. This alias has a storage that fits.
-        chunk_values = self._chunks[index]
-        return (
-            torch.from_dlpack(chunk_values.contiguous())
-            if chunk_values.is_cpu and chunk_values.numel()
-            else chunk_values
-        )
+        values = self._chunks[index]
+        return torch.from_dlpack(values.contiguous()) if values.is_cpu and values.numel() else values
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

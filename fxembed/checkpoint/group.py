@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..compiler.capture import captured_methods
 from ..sharding.group import ShardGroup
-from ..tables.weight import wrapped_weights
+from ..tables.table import tables_of
 
 
 class CheckpointGroup:
@@ -21,9 +21,7 @@ class CheckpointGroup:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Expected the model, an nn.Module, but got {type(model).__name__}.")
-        spans = [weight.store.group for weight in wrapped_weights(model)] + [
-            e.group for e in captured_methods(model)
-        ]
+        spans = [t.store.group for t in tables_of(model)] + [m.group for m in captured_methods(model)]
         found = [group for group in spans if group is not None and group.size > 1] or [
             ShardGroup.of(module.process_group)
             for module in model.modules()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..optim.apply import UpdatesRowsItself
+from ..optim.rules import parameters_of, rule_of
 from ..optim.state import fit_state
 from ..tables.weight import local_of, stored_shape, wrap_like
 from ..utils.format import differences
@@ -22,7 +22,7 @@ class NamedOptimizer:
     def __init__(self, optimizer: Optimizer, number: int, names: Mapping[int, str]) -> None:
         self._optimizer, self._number = optimizer, number
         self._kind = type(optimizer).__name__
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(optimizer)
         if strays := [p for p in parameters if id(p) not in names]:
             raise ValueError(
                 f"{self._kind} has a {list(strays[0].shape)} parameter that is not the model's, and so has "
@@ -90,7 +90,7 @@ class NamedOptimizer:
             groups.append({key: _beside(value, group.get(key)) for key, value in saved.items()})
             groups[-1]["params"] = [numbers[name] for name in names]
             groups[-1].pop("param_names", None)  # they follow the wrappers, so the optimizer keeps its own
-        ours = isinstance(optimizer, UpdatesRowsItself)  # its `load_state_dict` would copy the state
+        ours = rule_of(type(optimizer)).updates_rows  # its `load_state_dict` would copy the state
         given = {} if ours else {numbers[name]: values for name, values in state.items()}
         optimizer.load_state_dict(
             {**record["other"], "state": given | record["shared"], "param_groups": groups}
@@ -121,7 +121,7 @@ def _empty(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, p: Tensor, optimizer: Optimizer
 ) -> Tensor:
     """torch's fused steps need state with its parameter's strides."""
-    if shape == p.shape and not isinstance(optimizer, UpdatesRowsItself):
+    if shape == p.shape and not rule_of(type(optimizer)).updates_rows:
         return torch.empty_like(p, dtype=dtype, device=device)
     return torch.empty(shape, dtype=dtype, device=device)
 

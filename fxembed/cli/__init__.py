@@ -1,4 +1,4 @@
-"""The `fxembed` command. Nothing here imports torch, so that `--help` and mistakes answer at once."""
+"""The `fxembed` command. Each subcommand is a module, which is imported when it is run."""
 
 from __future__ import annotations
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import optim
 from ..api.transform import restore, transform
 from ..inspection.comparison import flatten
 from ..inspection.explaining import explain
 from ..inspection.summary import headline
+from ..optim.rules import RULES
 from ..tables.init import on_meta
 from ..tables.modules import table_modules
 from ..tables.weight import wrapped_weights
@@ -23,14 +23,7 @@ from ..utils.format import counted, near
 from . import Result
 from .factory import load
 
-_OPTIMIZERS: dict[str, Any] = {
-    kind.__name__: kind
-    for kinds in (
-        (torch.optim.SGD, torch.optim.Adagrad, torch.optim.Adam, torch.optim.AdamW, torch.optim.SparseAdam),
-        (optim.RowWiseAdagrad, optim.LazyAdam, optim.PartialRowWiseAdam),
-    )
-    for kind in kinds
-}
+_OPTIMIZERS = {kind.__name__: kind for kind, rule in RULES.items() if rule.kernel is not None}
 _WARM_UP = 3  # steps, after the first
 _RATE = 1e-4  # so low that the weights stay finite
 

@@ -16,12 +16,8 @@ from .. import kernels
 from ..jagged.convert import unpack_entries
 from ..ops.input_stage import InputStage
 from ..ops.lookup import CheckIds, TableBatchedLookup
-from ..passes import DEFAULT, Pass
+from ..passes import DEFAULT, REQUIRED, Pass
 from ..passes.context import Context, Refusal
-from ..passes.prune import prune
-from ..passes.schedule import schedule
-from ..passes.shard import shard
-from ..passes.stage import stage
 from ..tables.table import dry_run, register
 from ..torch_internals import dynamo, graphs
 from ..utils.reasons import Reason
@@ -55,7 +51,7 @@ class Options:
             kernels.load(self.kernel)
 
     def all_passes(self) -> list[Pass]:
-        return [*(DEFAULT if self.passes is None else self.passes), prune, shard, stage, schedule]
+        return [*(DEFAULT if self.passes is None else self.passes), *REQUIRED]
 
 
 def backend(

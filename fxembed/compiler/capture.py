@@ -22,25 +22,18 @@ from ..ops.input_stage import Prefetcher
 from ..sharding.group import ShardGroup
 from ..sharding.lookup import sharded_forward, traced_forward
 from ..sharding.schedule import forward_pass
-from ..tables.modules import TableModule, table_modules
-from ..tables.table import register, table_of, tables_of
-from ..tables.weight import is_wrapped, wrapped_weights
+from ..tables.modules import TableModule, own_weights
+from ..tables.table import group_of, register, table_of, tables_of
+from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight
 from ..torch_internals.dynamo import Captured, trace_tables_directly
 from ..torch_internals.graphs import Interruption
 from ..utils.methods import InstanceMethod
 from ..utils.reasons import Reason
 from ..utils.source import caller
+from . import torchrec
 from .backend import NotFusedError, Options, compile_graph, reason_for
 from .history import CompileLog
-from .torchrec import (
-    collection_forward,
-    is_collection,
-    is_regroup,
-    note_key_orders,
-    recognise_functions,
-    regroup_forward,
-)
 
 Model = TypeVar("Model", bound=nn.Module)
 PICKLE_FORMAT = 1  # pickles also name `CapturedMethod`, `Options`' fields and each `_forward_for`
@@ -75,7 +68,9 @@ def capture(model: Model, methods: Sequence[str], options: Options, group: Shard
 def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
     if isinstance(module, TableModule):
         return _table_forward
-    return collection_forward if is_collection(module) else regroup_forward if is_regroup(module) else None
+    if torchrec.is_collection(module):
+        return torchrec.collection_forward
+    return torchrec.regroup_forward if torchrec.is_regroup(module) else None
 
 
 def release(model: Model) -> Model:
@@ -92,12 +87,12 @@ def release(model: Model) -> Model:
 
 
 def captured_methods(model: nn.Module) -> list[CapturedMethod]:
-    return [
-        value
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, CapturedMethod)
-    ]
+    return [v for module in model.modules() for v in vars(module).values() if isinstance(v, CapturedMethod)]
+
+
+def method_names(model: nn.Module) -> list[str]:
+    """Those of the model's own that are captured, or would be."""
+    return sorted(name for name, v in vars(model).items() if isinstance(v, CapturedMethod)) or ["forward"]
 
 
 class CapturedMethod(InstanceMethod):
@@ -156,7 +151,7 @@ class CapturedMethod(InstanceMethod):
         if (captured := self._captured.get(key := (compiling, torch_internals.global_hooks()))) is None:
             captured = self._captured[key] = self._capture(compiling)
         if self._has_collections:
-            note_key_orders([*args, *kwargs.values()])
+            torchrec.note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []
         _running.active, _running.uncaptured, self.log.ran = True, uncaptured, []
         try:
@@ -175,10 +170,8 @@ class CapturedMethod(InstanceMethod):
 
     def _run_staged(self, captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         feeding = self.prefetcher.running(args, self.owner.training) if self.prefetcher else nullcontext()
-        with (
-            feeding,
-            forward_pass(self._exchanges_with) if self._exchanges_with else nullcontext() as forward,
-        ):
+        exchanging = forward_pass(self._exchanges_with) if self._exchanges_with else nullcontext()
+        with feeding, exchanging as forward:
             result, interruption = captured(self.owner, args, kwargs)
         if forward is not None:
             forward.watch(result)
@@ -199,15 +192,12 @@ class CapturedMethod(InstanceMethod):
             raise NotFusedError(reasons)
 
     def _capture(self, compiling: bool) -> Captured:
-        recognise_functions()
+        torchrec.recognise_functions()
         trace_tables_directly(_passes_through)
-        self._has_collections = any(map(is_collection, self.owner.modules()))
-        self._exchanges_with = next(
-            (w.store.group for w in wrapped_weights(self.owner) if w.store.group), None
-        )
-        for path, table in table_modules(self.owner):
-            if (weight := own_weight(table)) is not None:
-                register(weight, path or type(table).__name__)
+        self._has_collections = any(map(torchrec.is_collection, self.owner.modules()))
+        self._exchanges_with = None if self.log.is_simulated else group_of(self.owner)
+        for name, weight in own_weights(self.owner).items():
+            register(weight, name)
         compile_own = weakref.WeakMethod(self._compile)  # Dynamo keeps backends for good
 
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -233,9 +223,7 @@ class CapturedMethod(InstanceMethod):
 
 
 def _call_original(name: str, previous: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return (
-        getattr(type(model), name)(model, *args, **kwargs) if previous is None else previous(*args, **kwargs)
-    )
+    return previous(*args, **kwargs) if previous else getattr(type(model), name)(model, *args, **kwargs)
 
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -251,7 +239,7 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _is_our_forward(value: Any) -> bool:
     """Pickles of earlier releases hold a `partial`."""
     is_bound = isinstance(value, InstanceMethod | functools.partial)
-    return is_bound and value.func in (_table_forward, collection_forward, regroup_forward)
+    return is_bound and value.func in (_table_forward, torchrec.collection_forward, torchrec.regroup_forward)
 
 
 def _passes_through(table: Any) -> bool:

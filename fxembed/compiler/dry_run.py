@@ -22,8 +22,9 @@ from ..tables.store import StoreState
 from ..tables.table import dry_run, set_table, table_of, tables_of
 from ..tables.weight import local_of
 from ..torch_internals import own_weight
+from ..utils.traverse import Parts, walk
 from .backend import Options
-from .capture import CapturedMethod, capture, captured_methods, release
+from .capture import capture, captured_methods, method_names, release
 
 _DEPTH = 4  # of containers and objects inside one another, below a module or an argument
 _LONGEST = 10_000  # a longer container is put back, but is not searched
@@ -32,24 +33,19 @@ _TABLE_BYTES = 1 << 28  # how much of the tables is copied, in case the forward 
 
 def contents(model: nn.Module, arguments: Any = ()) -> list[Any]:
     """The tensors, containers and objects that the modules and the arguments hold."""
-    found: dict[int, Any] = {}
-    level = [vars(m) for m in model.modules() if not isinstance(m, StoreState)]
-    level += arguments
-    for _ in range(_DEPTH + 1):
-        fresh = {id(value): value for value in level if id(value) not in found}
-        found |= fresh
-        level = [part for value in fresh.values() for part in _parts(value)]
-    return list(found.values())
+    roots = [*(vars(m) for m in model.modules() if not isinstance(m, StoreState)), *arguments]
+    everything = walk(roots, lambda value: enumerate(value) if value is roots else _parts(value), _DEPTH + 1)
+    return list({id(value): value for _, value in everything}.values())
 
 
-def _parts(value: Any) -> Sequence[Any]:
+def _parts(value: Any) -> Parts:
     if isinstance(value, dict | list | tuple | deque):
         items = value.values() if isinstance(value, dict) else value
-        return [item for item in items if item is not None] if len(value) <= _LONGEST else ()
+        return enumerate(items) if len(value) <= _LONGEST else ()
     shared = callable(value) or type(value).__module__.partition(".")[0] in _NOT_THE_MODELS
     ours = type(value).__module__.startswith("fxembed.") and not hasattr(value, "keys")  # but for a batch
     own = getattr(value, "__dict__", None)
-    return [own] if type(own) is dict and not (shared or ours or isinstance(value, Tensor)) else ()
+    return [(0, own)] if type(own) is dict and not (shared or ours or isinstance(value, Tensor)) else ()
 
 
 _NOT_THE_MODELS = {"builtins", "concurrent", "logging", "multiprocessing", "queue", "threading", "torch"}
@@ -148,10 +144,9 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 @contextmanager
-def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[list[CapturedMethod]]:
+def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[None]:
     """For a while, have `forward` captured with these options alone; or with None, not at all."""
-    methods = {method.name for method in captured_methods(model) if method.owner is model} or {"forward"}
-    group = next((method.group for method in captured_methods(model)), None)
+    methods, group = method_names(model), next((method.group for method in captured_methods(model)), None)
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(_refill, vars(module), _items(vars(module)))
@@ -160,6 +155,7 @@ def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[list[
             if table is not None:
                 stack.callback(setattr, table, "status", table.status)
                 table.status = replace(table.status, left_alone={})
-        yield captured_methods(
-            release(model) if options is None else capture(model, sorted(methods), options, group)
-        )
+        release(model)
+        if options is not None:
+            capture(model, methods, options, group)
+        yield

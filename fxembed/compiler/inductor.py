@@ -15,6 +15,7 @@ from ..ops.lookup import TableBatchedLookup
 from ..ops.regroup import Permute, Regroup
 from ..passes.effects import Effects
 from ..passes.nodes import example, name_of, reshaped_in_place
+from ..passes.subgraph import outline
 from ..sharding.lookup import wait_rows
 from ..torch_internals.graphs import run_inductor
 
@@ -30,55 +31,18 @@ def compile_dense_stage(
     early, plain = _sparse_stage(gm)
     nodes = list(gm.graph.nodes)
     dense = [node for node in nodes if node not in early and node.op not in ("placeholder", "output")]
+    sizes = [n for n in gm.graph.find_nodes(op="placeholder") if isinstance(example(n), torch.SymInt)]
+
+    def compiled(subgraph: fx.GraphModule, inputs: list[fx.Node]) -> nn.Module:
+        return Calling(run_inductor(subgraph, [tensors.get(n, example(n)) for n in inputs], settings))
+
+    stages = [("dense_stage", dense, nodes[-1])]
     if plain and (waits := gm.graph.find_nodes(op="call_function", target=wait_rows)):
-        before = set(nodes[: nodes.index(waits[-1])])
-        _compile(
-            gm, [node for node in dense if node in before], "overlapped_stage", waits[-1], tensors, settings
-        )
-        dense = [node for node in dense if node not in before]
-    _compile(gm, dense, "dense_stage", nodes[-1], tensors, settings)
-
-
-def _compile(
-    gm: fx.GraphModule,
-    dense: list[fx.Node],
-    name: str,
-    before: fx.Node,
-    tensors: Mapping[fx.Node, Tensor],
-    settings: dict[str, Any],
-) -> None:
-    inside = set(dense)
-    sizes = [
-        node for node in gm.graph.find_nodes(op="placeholder") if isinstance(example(node), torch.SymInt)
-    ]
-    inputs = list(
-        dict.fromkeys([*sizes, *(n for node in dense for n in node.all_input_nodes if n not in inside)])
-    )
-    outputs = [node for node in dense if not inside.issuperset(node.users)]
-    if not outputs:
-        return
-
-    graph, copies = fx.Graph(), {}
-    for node in inputs:
-        copies[node] = graph.placeholder(node.name)
-        copies[node].meta.update(node.meta)
-    for node in dense:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(tuple(copies[node] for node in outputs))
-
-    compiled = run_inductor(
-        fx.GraphModule(gm, graph), [tensors.get(node, example(node)) for node in inputs], settings
-    )
-
-    gm.add_submodule(name, Calling(compiled))
-    with gm.graph.inserting_before(before):
-        call = gm.graph.call_module(name, tuple(inputs))
-        for at, node in enumerate(outputs):
-            node.replace_all_uses_with(
-                gm.graph.call_function(operator.getitem, (call, at)), propagate_meta=True
-            )
-    for node in reversed(dense):
-        gm.graph.erase_node(node)
+        count = len(set(dense).intersection(nodes[: nodes.index(waits[-1])]))
+        stages = [("overlapped_stage", dense[:count], waits[-1]), ("dense_stage", dense[count:], nodes[-1])]
+    for name, chosen, before in stages:
+        if not set(chosen).issuperset(user for node in chosen for user in node.users):
+            outline(gm, chosen, name, compiled, before, sizes)
 
 
 class Calling(nn.Module):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 from ..jagged.convert import td_to_kjt
 from ..jagged.tensor import KeyedJagged, has_one_batch_size, key_order
 from ..torch_internals import dynamo
+from ..utils.traverse import Parts, parts_of, walk
 
 _SEARCH_DEPTH = 3
 
@@ -95,17 +96,15 @@ def _from_kjt(kjt: Any) -> KeyedJagged:
     return features
 
 
-def note_key_orders(value: Any, depth: int = _SEARCH_DEPTH) -> None:
+def note_key_orders(batch: Any) -> None:
     """Put its keys' order on each `KeyedJaggedTensor` in a batch, so that no graph depends on that."""
-    if _is_kjt(value):
-        value._fxembed_order = key_order(tuple(value.keys()))
-    elif depth and not isinstance(value, Tensor | str | nn.Module):
-        if isinstance(value, dict):
-            value = value.values()
-        elif not isinstance(value, list | tuple):
-            value = () if isinstance(value, Mapping) else getattr(value, "__dict__", {}).values()
-        for part in value:
-            note_key_orders(part, depth - 1)
+    for _, value in walk(batch, _parts, _SEARCH_DEPTH):
+        if _is_kjt(value):
+            value._fxembed_order = key_order(tuple(value.keys()))
+
+
+def _parts(value: Any) -> Parts:
+    return () if isinstance(value, Tensor) or _is_kjt(value) or _is_tensordict(value) else parts_of(value)
 
 
 def _is_tensordict(value: Any) -> bool:

@@ -16,6 +16,7 @@ from ..tables.store import StoreState
 from ..tables.table import table_of
 from ..tables.weight import local_of
 from ..torch_internals import tree_leaves, tree_map_only
+from ..utils.traverse import Parts, parts_of, walk
 
 GRADIENT = "the gradient of "
 _DEPTH = 6  # of containers and objects in a result
@@ -113,22 +114,20 @@ def _largest(tensor: Tensor | None) -> float:
 
 def flatten(value: Any, name: str = "the output", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values in it, each with a name."""
-    parts: list[tuple[str, Any]] = []
-    if isinstance(value, Tensor) and value.is_nested:
-        parts = [(f"[{at}]", part) for at, part in enumerate(value.unbind())]
-    elif value is None or isinstance(value, Tensor | bool | int | float | str):
-        yield name, value
-    elif isinstance(value, Mapping):
-        parts = [(f"[{key!r}]", part) for key, part in value.items()]
-    elif isinstance(value, list | tuple):
-        parts = [(f"[{at}]", part) for at, part in enumerate(value)]
-    elif (leaves := tree_leaves(value)) and leaves[0] is not value:  # such as a batch of jagged features
-        parts = [(f"'s part {at}", part) for at, part in enumerate(leaves) if part is not None]
-    elif not callable(value):
-        keys = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-        parts = [(f".{key}", getattr(value, key, None)) for key in keys]
-    for suffix, part in parts if depth else ():
-        yield from flatten(part, name + suffix, depth - 1)
+    for path, part in walk(value, _parts, depth):
+        if (part is None or isinstance(part, Tensor | bool | int | float | str)) and not _parts(part):
+            yield name + "".join(path), part
+
+
+def _parts(value: Any) -> Parts:
+    if isinstance(value, Tensor):
+        return [(f"[{at}]", part) for at, part in enumerate(value.unbind())] if value.is_nested else ()
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return [(f"[{key!r}]", part) for key, part in items]
+    if (leaves := tree_leaves(value)) and leaves[0] is not value:  # such as a batch of jagged features
+        return [(f"'s part {at}", part) for at, part in enumerate(leaves) if part is not None]
+    return () if callable(value) else [(f".{key}", part) for key, part in parts_of(value)]
 
 
 def _is_learned(value: Any) -> bool:

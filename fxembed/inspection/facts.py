@@ -117,9 +117,8 @@ def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[fl
         # A graph knows a computed weight only by the end of its module's path.
         trace = lookups.get(table.name) or (None if table_of(weight) else _by_ending(lookups, path))
         at = source_in(trace or status.eager_at)
-        reason = (None if owner is None else why_not_module(owner)) or status.left_alone.get(
-            (weight.device, weight.dtype)
-        )
+        reason = None if owner is None else why_not_module(owner)
+        reason = reason or status.left_alone.get((weight.device, weight.dtype))
         reason = reason or (_NOT_LOOKED_UP if status.call is None else None)
         subjects[path] = Subject(weight, owner, table, reason, at, source_in(reads.get(table.name)))
     return subjects

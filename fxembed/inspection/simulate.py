@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import kernels, planner
-from ..compiler.capture import capture, captured_methods
+from ..compiler.capture import capture, captured_methods, method_names
 from ..compiler.dry_run import captured_afresh, contents, preserve_state
 from ..compiler.history import CompileLog, Snapshot
 from ..planner import Plan, hardware
@@ -47,10 +47,7 @@ def simulate(
     if plan is not None and world_size not in (None, plan.world_size):
         raise ValueError(f"The plan is for {plan.world_size} ranks, but world_size={world_size!r}.")
     options, device = replace(options_of(model), strict=False), hardware.device_of(model)
-    methods = sorted(
-        {method.name for method in captured_methods(model) if method.owner is model} or {"forward"}
-    )
-    caveat = None
+    methods, caveat = method_names(model), None
     with preserve_state(model, args, kwargs):  # the stand-in shares its tables, and may share more
         with captured_afresh(model, None):
             stand_in = _copy(model)
@@ -151,6 +148,4 @@ def _record_calls(model: nn.Module, logs: list[CompileLog], kernel: str, device:
         for name in call.names if op.is_lookup and call else ():
             weight = weights.get(name, weights.get(name.removesuffix(".weight")))
             if weight is not None:
-                backend, why = kernels.choose(kernel, device, weight.dtype)
-                status = register(weight, name).status
-                status.call, status.kernel, status.kernel_reason = id(call), backend.name, why
+                register(weight, name).status.note_call(call, kernels.choose(kernel, device, weight.dtype))

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from ..ops.regroup import RegroupOutcome
 from ..tables.table import NO_PIPELINE
-from ..utils.format import counted, in_bytes, in_ms, in_shape, named
-from ..utils.terminal import GroupKey, grouped
+from ..utils.format import GroupKey, counted, grouped, in_bytes, in_ms, in_shape, named
 
 Data = dict[str, Any]
 COLUMNS = ("table", "shape", "lookup", "kernel", "update", "sharding", "overlap", "pruning")

@@ -6,8 +6,7 @@ import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ..utils.format import counted, in_ms, named, place, printable
-from ..utils.terminal import grid
+from ..utils.format import counted, grid, in_ms, named, place, printable
 from . import findings, summary
 from .summary import Data
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .interface import Backend
+from .interface import Backend, Rule
 
 # How to get each back end's dependencies.
 _INSTALL = {
@@ -39,6 +39,14 @@ def load(name: str) -> Backend:
         return importlib.import_module(f".{name}", __name__).BACKEND
     except Exception as error:  # a library built for another torch fails in all sorts of ways
         raise UnsupportedError(f"The {name!r} kernel cannot be loaded ({error}). {_INSTALL[name]}") from error
+
+
+def can_sweep(device: torch.device, dtype: torch.dtype, rule: Rule) -> bool:
+    """Of the back end that "auto" picks."""
+    try:
+        return choose("auto", device, dtype).backend.can_sweep(rule, dtype)
+    except UnsupportedError:
+        return False
 
 
 def choose(kernel: str, device: torch.device, dtype: torch.dtype) -> Choice:

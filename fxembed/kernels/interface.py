@@ -170,6 +170,9 @@ class Settings(NamedTuple):
     sign: float = 1.0
 
 
+ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
+
+
 class Target(NamedTuple):
     """One table's part in an update. All tensors are contiguous."""
 
@@ -213,6 +216,12 @@ class Backend(Protocol):
         The targets are distinct tables whose states have like dtypes. Their pieces may stem from
         different calls.
         """
+
+    def can_sweep(self, rule: Rule, dtype: torch.dtype) -> bool:
+        """Whether it has a `sweep` that beats torch's step on a dense gradient."""
+
+    def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
+        """As `update`, but to every row, with a gradient of 0 where one does not occur."""
 
 
 def starts(sizes: Sequence[int]) -> np.ndarray:

@@ -8,7 +8,7 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from .interface import BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling, Rule, Target
+from .interface import ADD, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling, Rule, Target
 from .validation import validate
 
 
@@ -74,6 +74,15 @@ class Reference:
                 ids, values = occurrences(target.pieces)
                 rows, inverse = ids.unique(return_inverse=True)
                 apply_rule(rule, target, rows, _add_rows(len(rows), inverse, values))
+
+    def can_sweep(self, rule: Rule, dtype: torch.dtype) -> bool:
+        return False
+
+    def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
+        for target in targets:
+            gradient = torch.zeros_like(target.weight, dtype=torch.float32)
+            self.update(Rule.SGD, [Target(gradient, target.pieces, ADD)])
+            apply_rule(rule, target, ..., gradient)
 
 
 def _add_rows(count: int, places: Tensor, values: Tensor) -> Tensor:

@@ -56,9 +56,7 @@ class Prefetcher:
     """Stands between a model and its pipelines. It serves the first forward pass after each batch."""
 
     def __init__(self) -> None:
-        self.plans: dict[
-            bool, PrefetchPlan | None
-        ] = {}  # to prepare batches with, in training and in evaluation
+        self.plans: dict[bool, PrefetchPlan | None] = {}  # in training and in evaluation
         self.work = 0  # of the latest input stage: its operations, times the values that it reads
         self._known: dict[bool, PrefetchPlan] = {}
         self._expected: tuple[Sequence[Any], Prefetched | None, Reason | None] | None = None

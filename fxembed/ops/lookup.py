@@ -70,10 +70,9 @@ class TableBatchedLookup(nn.Module):
                 problem = "it has another device or dtype than the tables that it is batched with"
             if problem:
                 raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
-        backend, why = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
+        choice = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
         for status in statuses:
-            status.call, status.kernel, status.kernel_reason = id(self), backend.name, why
-            status.is_looked_up |= not dry_run.on
+            status.note_call(self, choice)
         install_hooks()
         trained = [
             tables[lookup.table].requires_grad or (w is not None and w.requires_grad)
@@ -82,7 +81,7 @@ class TableBatchedLookup(nn.Module):
         self._plans[0] = plan = LookupPlan(
             key,
             torch_internals.unchanged(tables),
-            backend,
+            choice.backend,
             lay_out(self.lookups, self.outputs, names, tables, inputs),
             statuses,
             {at for at, lookup in enumerate(self.lookups) if not lookup.sparse},

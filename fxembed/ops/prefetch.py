@@ -99,9 +99,7 @@ class PrefetchPlan:
         for kernel in {status.kernel for status, _ in self.stage.reasons} - {None}:
             kernels.load(kernel).check()  # a GPU's word of an earlier bad id must not be swallowed here
         try:
-            inputs = [
-                s if isinstance(s, Observed) else Observed(follow(batch, s), True) for s in self._sources
-            ]
+            inputs = [Observed(follow(batch, s), True) if isinstance(s, tuple) else s for s in self._sources]
             with ExitStack() as modes, torch_internals.profiled("fxembed::input_stage"):
                 modes.enter_context(torch.set_grad_enabled(self._grad))
                 for kind, dtype in self._autocast:

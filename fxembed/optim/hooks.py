@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Adagrad, Optimizer, SparseAdam
+from torch.optim import Adagrad, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import torch_internals
@@ -24,13 +24,24 @@ from ..tables.table import table_of
 from ..tables.weight import is_wrapped, local_of
 from ..utils.reasons import Reason
 from ..utils.source import caller
-from .apply import Group, UpdatesRowsItself, run_updates
-from .rules import RULES, OptimizerRule, why_not_all_rows
+from .apply import run_updates
+from .rules import RULES, Group, OptimizerRule, parameters_of, rule_of
 from .state import fit_state
 
 _Table = tuple[Tensor, Tensor, LazyGradient, list[Piece]]  # a weight, its gradient, and that in pieces
 _Left = tuple[Tensor, Reason | None]  # a parameter that torch updates, and why; None: its gradient is real
+
 _MOVE_FIRST = "Move the model before making the optimizer"
+_MOVED_STATE = Reason("its optimizer state has another shape, dtype or device than its gradient", _MOVE_FIRST)
+_MOVED_WEIGHT = Reason("its weight has another shape, dtype or device than its gradient", _MOVE_FIRST)
+_NO_STATE = Reason(
+    "Adagrad has yet to make the state of a group that was added to it", "Nothing: the next step is fused"
+)
+_REFUSED = Reason("the optimizer refuses a gradient", "Use SparseAdam with sparse=True, and Adam without")
+_UNUSUAL = Reason(
+    "the optimizer is differentiable, or lists a parameter twice",
+    "List each parameter once, and drop differentiable=True",
+)
 
 _fitted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
@@ -45,19 +56,16 @@ def install_hooks() -> None:
 def install_store_hooks() -> None:
     """Tell stores of each step. It waits for the first store, since it keeps a step from being one graph."""
 
-    def with_stores(optimizer: Optimizer) -> list[Any]:
-        return [p for group in optimizer.param_groups for p in group["params"] if is_wrapped(p)]
-
     @torch_internals.outside_dynamo
     def before(optimizer: Optimizer, *_: Any) -> None:
-        if weights := with_stores(optimizer):
+        if weights := list(filter(is_wrapped, parameters_of(optimizer))):
             fit_state(optimizer)
         for weight in weights:
             weight.store.before_step(weight, optimizer)
 
     @torch_internals.outside_dynamo
     def after(optimizer: Optimizer, *_: Any) -> None:
-        for weight in with_stores(optimizer):
+        for weight in filter(is_wrapped, parameters_of(optimizer)):
             weight.store.after_step(weight)
 
     register_optimizer_step_pre_hook(before)
@@ -65,12 +73,10 @@ def install_store_hooks() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if isinstance(optimizer, UpdatesRowsItself) or torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or (rule := rule_of(type(optimizer))).updates_rows:
         return None
     given = args[1] if len(args) > 1 else kwargs.get("closure")
-    prepare: Callable[[Optimizer], None] = (
-        _update_tables if type(optimizer) in RULES else _materialize_gradients
-    )
+    prepare: Callable[[Optimizer], None] = _materialize_gradients if rule.kernel is None else _update_tables
     if not any(table_of(p) for group in optimizer.param_groups for p in group["params"]):
         return None
     if optimizer not in _fitted or torch_internals.is_distributed():
@@ -96,14 +102,12 @@ def _materialize_gradients(optimizer: Optimizer) -> None:
         f"{name} is not one of torch's SGD, Adagrad, Adam, AdamW and SparseAdam, or of fxembed.optim",
         "Give the tables to SGD, Adagrad, Adam or an optimizer of fxembed.optim",
     )
-    _leave_to_torch([(p, why) for group in optimizer.param_groups for p in group["params"]])
+    _leave_to_torch([(p, why) for p in parameters_of(optimizer)])
 
 
 def _leave_to_torch(parameters: list[_Left]) -> None:
     """Give the tables among them real gradients."""
-    tables = [
-        (p, table.status, why) for p, why in parameters if (table := table_of(p)) and p.grad is not None
-    ]
+    tables = [(p, t.status, why) for p, why in parameters if (t := table_of(p)) and p.grad is not None]
     materialize_gradients(p for p, _, _ in tables)
     for _, status, why in tables:
         if status.update_fused is not False:
@@ -113,15 +117,10 @@ def _leave_to_torch(parameters: list[_Left]) -> None:
 
 def _update_tables(optimizer: Optimizer) -> None:
     rule = RULES[type(optimizer)]
+    if rule.sparse is not None and any(_refuses(rule, p) for p in parameters_of(optimizer)):
+        return _leave_to_torch([(p, _REFUSED) for p in parameters_of(optimizer)])
     left: list[_Left] = []
     chosen = [(group, _choose(optimizer, rule, group, left)) for group in optimizer.param_groups]
-    if any(rule.refuses(p) for p, _ in left):  # torch is about to raise, so change nothing first
-        left += [
-            (table[0], Reason("the optimizer refuses another gradient", "See its error"))
-            for _, tables in chosen
-            for table in tables
-        ]
-        chosen = []
     _leave_to_torch(left)
     hidden = [table[:2] for _, tables in chosen for table in tables]
     # `GradScaler` leaves unscaling and skipping to an optimizer made with `fused=True`.
@@ -138,57 +137,58 @@ def _update_tables(optimizer: Optimizer) -> None:
 
 def _choose(optimizer: Optimizer, rule: OptimizerRule, group: Group, left: list[_Left]) -> list[_Table]:
     """The group's tables that a kernel can update. The other parameters are added to `left`."""
-    parameters, why_not_group = group["params"], rule.why_not_group(group)
+    parameters, why_not_group = group["params"], rule.why_unsupported(group)
     if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
-        why_not_group = Reason(
-            "the optimizer is differentiable, or lists a parameter twice",
-            "List each parameter once, and drop differentiable=True",
-        )
-    tables, as_sparse = [], type(optimizer) is SparseAdam  # a shard's gradient is formed densely even so
+        why_not_group = _UNUSUAL
+    tables, names = [], [spec.name for spec in rule.kept(group)]
     for p in parameters:
         local = local_of(gradient := p.grad)
         if why_not_group or type(local) is not RowGradient:
             left.append((p, why_not_group))
-        elif (pieces := local.lazy.live_pieces(as_sparse)) is None:
+        # A shard's gradient is materialized densely even for an optimizer that takes sparse ones alone.
+        elif (pieces := local.lazy.live_pieces(bool(rule.sparse))) is None:
             left.append((p, None))
-        elif why := _why_not_table(optimizer, rule, p, local.lazy):
+        elif why := _why_not_table(optimizer, rule, names, p, local.lazy):
             left.append((p, why))
         else:
             tables.append((p, gradient, local.lazy, pieces))
     return tables
 
 
+def _refuses(rule: OptimizerRule, p: Tensor) -> bool:
+    """Whether torch is about to raise for this parameter's gradient."""
+    return p.grad is not None and p.grad.is_sparse != rule.sparse and not is_wrapped(p)
+
+
 def _why_not_table(
-    optimizer: Optimizer, rule: OptimizerRule, weight: Tensor, lazy: LazyGradient
+    optimizer: Optimizer, rule: OptimizerRule, names: list[str], weight: Tensor, lazy: LazyGradient
 ) -> Reason | None:
-    if rule.all_rows and (why := why_not_all_rows(optimizer, lazy)):
-        return why
-    if state := optimizer.state.get(weight):
-        for key in rule.matrices:
-            if not lazy.fits(local_of(state[key])):
-                return Reason(
-                    "its optimizer state has another shape, dtype or device than its gradient", _MOVE_FIRST
-                )
-    elif type(optimizer) is Adagrad:
+    if rule.all_rows and not lazy.backend.can_sweep(rule.kernel, lazy.dtype):  # type: ignore[arg-type]
         return Reason(
-            "Adagrad has yet to make the state of a group that was added to it",
-            "Nothing: the next step is fused",
+            f"{type(optimizer).__name__} also moves the rows that a batch lacks, which only the 'cpu' "
+            "kernel does, in float32; fxembed.optim.LazyAdam does not",
+            "Use fxembed.optim.LazyAdam if absent rows may stand still, or Adagrad",
         )
-    if not lazy.fits(local_of(weight)):
-        return Reason("its weight has another shape, dtype or device than its gradient", _MOVE_FIRST)
-    return None
+    if state := optimizer.state.get(weight):
+        for name in names:
+            if not lazy.fits(local_of(state[name])):
+                return _MOVED_STATE
+    elif type(optimizer) is Adagrad:
+        return _NO_STATE
+    return None if lazy.fits(local_of(weight)) else _MOVED_WEIGHT
 
 
 def _update(optimizer: Optimizer, rule: OptimizerRule, chosen: list[tuple[Group, list[_Table]]]) -> None:
     updates = []
     for group, tables in chosen:
+        names = [spec.name for spec in rule.kept(group)]
         all_settings = rule.advance(optimizer, group, [table[0] for table in tables]) if tables else []
         for (p, _, lazy, pieces), settings in zip(tables, all_settings):
-            state = tuple(map(optimizer.state[p].get, rule.matrices)) if rule.matrices else ()
+            state = tuple(map(optimizer.state[p].get, names)) if names else ()
             if is_wrapped(p):
                 p, state = local_of(p), tuple(map(local_of, state))
             updates.append((lazy, Target(p, pieces, settings, state)))
-    run_updates(rule.kernel, updates, rule.all_rows)
+    run_updates(rule.kernel, updates, rule.all_rows)  # type: ignore[arg-type]
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -6,14 +6,15 @@ parameter gets plain Adagrad or Adam with the same settings. State is kept in at
 
 from __future__ import annotations
 
-import gc
+import functools
 import zlib
 from collections.abc import Callable
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.adagrad import adagrad
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
@@ -22,44 +23,45 @@ from .. import torch_internals
 from ..kernels.interface import Rule, Settings, Target
 from ..kernels.reference import apply_rule
 from ..tables.gradient import RowGradient
-from ..tables.modules import TableModule
+from ..tables.modules import weights_of_all_table_modules
 from ..tables.table import store_of, table_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
-from ..torch_internals import own_weight
 from ..utils.reasons import Reason
-from .apply import Group, Update, UpdatesRowsItself, adam_settings, run_updates
+from . import rules
+from .apply import Update, run_updates
+from .rules import MOMENTS, RULES, Group, OptimizerRule, StateSpec
 from .state import fit_state
 
 Tensors = list[Tensor]
-_Stepping = tuple[
-    int, Tensor, Any, dict[str, Any], Any
-]  # a position, parameter, gradient, state, its tensors
+# A parameter's position, the parameter, its gradient, its state, and that state's tensors.
+_Stepping = tuple[int, Tensor, Any, dict[str, Any], Any]
 
 STATE_FORMAT = 1
 _ACROSS = Reason(
     "a row-wise rule needs sums from all of a table's column-wise parts",
     "Shard the table row_wise, with fxembed.plan(model, sharding=...)",
 )
-_FOREIGN_OPTIONS = (
-    "amsgrad",
-    "betas",
-    "decoupled_weight_decay",
-    "lr_decay",
-    "maximize",
-    "momentum",
-    "nesterov",
-)
+_FOREIGN_OPTIONS = "amsgrad betas decoupled_weight_decay lr_decay maximize momentum nesterov"
 
 
-class _RowOptimizer(UpdatesRowsItself):
-    _table_rule: ClassVar[Rule]
-    _dense_rule: ClassVar[Rule]
-    _state_keys: ClassVar[tuple[str, ...]]
+class _RowRule(OptimizerRule):
+    updates_rows = True
+
+    def __init__(self, kernel: Rule, dense: Rule, *state: StateSpec) -> None:
+        super().__init__(*state)
+        self.kernel, self.dense, self.names = kernel, dense, [spec.name for spec in state]
+
+
+class _RowOptimizer(Optimizer):
     _unchanged: Callable[[Tensors], bool] | None = None  # of the tensors that were last checked
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         seed = torch.initial_seed() % 2**31  # so that rounding follows `manual_seed`, yet draws nothing
         super().__init__(params, {**defaults, "seed": seed, "format": STATE_FORMAT})
+
+    @functools.cached_property
+    def _rule(self) -> Any:
+        return rules.rule_of(type(self))
 
     def _settings(self, group: Group, step: int) -> Settings:
         raise NotImplementedError
@@ -71,7 +73,7 @@ class _RowOptimizer(UpdatesRowsItself):
 
     def add_param_group(self, param_group: Group) -> None:
         name, options = type(self).__name__, {**self.defaults, **param_group}
-        for option in _FOREIGN_OPTIONS:
+        for option in _FOREIGN_OPTIONS.split():
             if option not in self.defaults and options.get(option):
                 raise ValueError(f"{name} has no option {option!r}.")
         for option in ("lr", "eps", "weight_decay", "initial_accumulator_value"):
@@ -86,19 +88,18 @@ class _RowOptimizer(UpdatesRowsItself):
         name, groups = type(self).__name__, state_dict["param_groups"]
         if any(group.get("format") != STATE_FORMAT for group in groups):
             raise ValueError(f"This state was not saved by {name}, or was saved by a later fxembed.")
-        parameters = [p for group in self.param_groups for p in group["params"]]
         saved = [state_dict["state"].get(key) for group in groups for key in group["params"]]
-        loaded = [(p, state) for p, state in zip(parameters, saved) if state]
+        loaded = [(p, state) for p, state in zip(rules.parameters_of(self), saved) if state]
         for p, state in loaded:
             shapes = self._state_shapes(p, state["is_table"])
             if any(
                 key not in state or state[key].shape not in (shape, stored_shape(p)[: len(shape)])
-                for key, shape in zip(self._state_keys, shapes)
+                for key, shape in zip(self._rule.names, shapes)
             ):
                 raise ValueError(f"This state does not fit {name} and a parameter of shape {list(p.shape)}.")
         super().load_state_dict(state_dict)
         for p, state in loaded:
-            for key in self._state_keys:
+            for key in self._rule.names:
                 self.state[p][key] = state[key].to(p.device, _state_dtype(p), copy=True).contiguous()
             self.state[p].update(step=int(state["step"]), is_table=bool(state["is_table"]))
         fit_state(self)
@@ -134,9 +135,9 @@ class _RowOptimizer(UpdatesRowsItself):
                     unfused.append((p, Target(weight, (), settings, tensors, seed), is_table))
                 else:
                     fused.append((gradient.lazy, Target(weight, pieces, settings, tensors, seed)))
-        run_updates(self._table_rule, fused)
+        run_updates(self._rule.kernel, fused)
         if across:
-            store_of(across[0][0]).update_split_rows(self._table_rule, across)
+            store_of(across[0][0]).update_split_rows(self._rule.kernel, across)
             for table in filter(None, (table_of(p) for p, _ in across)):
                 table.status.update_fused, table.status.update_reason = False, _ACROSS
         for p, target, is_table in unfused:
@@ -147,7 +148,7 @@ class _RowOptimizer(UpdatesRowsItself):
                     group,
                     parameters,
                     [p.grad.to_dense() for p in parameters],  # type: ignore[union-attr]
-                    [[state[key] for state in states] for key in self._state_keys],
+                    [[state[key] for state in states] for key in self._rule.names],
                     [torch.tensor(state["step"] - 1.0, device="cpu") for state in states],
                 )
         return loss
@@ -165,9 +166,9 @@ class _RowOptimizer(UpdatesRowsItself):
                 if (gradient := p.grad) is None:
                     continue
                 if not (state := self.state[p]):
-                    table_ids = _weights_of_table_modules() if table_ids is None else table_ids
+                    table_ids = weights_of_all_table_modules() if table_ids is None else table_ids
                     self._make_state(group, p, id(p) in table_ids)
-                tensors = tuple(map(state.get, self._state_keys))
+                tensors = tuple(map(state.get, self._rule.names))
                 groups[-1].append((position, p, gradient, state, tensors))
                 checked += p, *tensors
         if not (self._unchanged and self._unchanged(checked)):
@@ -185,10 +186,8 @@ class _RowOptimizer(UpdatesRowsItself):
                 raise RuntimeError(f"The state of a table of shape {list(p.shape)} is not contiguous.")
 
     def _check_rounding(self) -> None:
-        groups = self.param_groups
-        if any(group["stochastic_rounding"] for group in groups) and all(
-            p.element_size() > 2 for group in groups for p in group["params"]
-        ):
+        rounds = any(group["stochastic_rounding"] for group in self.param_groups)
+        if rounds and all(p.element_size() > 2 for p in rules.parameters_of(self)):
             raise ValueError(
                 "stochastic_rounding is for bfloat16 and float16, but no parameter has either dtype."
             )
@@ -197,34 +196,30 @@ class _RowOptimizer(UpdatesRowsItself):
         is_looked_up = (table := table_of(p)) is not None and table.status.is_looked_up
         is_table = p.dim() == 2 and (in_table_module or is_looked_up or p.grad.is_sparse)  # type: ignore[union-attr]
         self.state[p].update(step=0, is_table=is_table)
-        start = group.get("initial_accumulator_value", 0.0)
-        for key, shape in zip(self._state_keys, self._state_shapes(local_of(p), is_table)):
-            tensor = torch.full(shape, start, dtype=_state_dtype(p), device=p.device)
+        for key, shape in zip(self._rule.names, self._state_shapes(local_of(p), is_table)):
+            tensor = torch.full(shape, rules.first_value(group, key), dtype=_state_dtype(p), device=p.device)
             self.state[p][key] = wrap_like(p, tensor)
 
     def _state_shapes(self, p: Tensor, is_table: bool) -> list[torch.Size]:
-        rule = self._table_rule if is_table else self._dense_rule
-        last = p.shape[:1] if rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM) else p.shape
-        return [p.shape, last] if rule in (Rule.ADAM, Rule.ROW_WISE_ADAM) else [last]
+        return [p.shape[:1] if spec.per_row and is_table else p.shape for spec in self._rule.state]
 
     def _update_in_torch(self, p: Tensor, target: Target, is_table: bool) -> None:
         """For a 16-bit dense parameter, and for a table whose gradient is a real tensor."""
         weight, gradient = target.weight, local_of(p.grad)
         if not is_table:
-            return apply_rule(self._dense_rule, target, ..., gradient.to_dense().to(_state_dtype(weight)))
+            return apply_rule(self._rule.dense, target, ..., gradient.to_dense().to(_state_dtype(weight)))
         if gradient.is_sparse:
             gradient = gradient.coalesce()
             rows, values = gradient.indices()[0], gradient.values()
         else:
             moved = gradient.ne(0).any(1)
             # The ids that this rank saw say nothing about a gradient that is averaged over ranks.
-            if isinstance(gradient, RowGradient) and (
-                p is not weight or not torch_internals.is_distributed()
-            ):
+            is_averaged = p is weight and torch_internals.is_distributed()
+            if isinstance(gradient, RowGradient) and not is_averaged:
                 moved[gradient.lazy.ids()] = True
             rows = moved.nonzero()[:, 0]
             values = gradient[rows]
-        apply_rule(self._table_rule, target, rows, values.to(_state_dtype(weight)))
+        apply_rule(self._rule.kernel, target, rows, values.to(_state_dtype(weight)))
         if table := table_of(p):
             table.status.update_fused, table.status.update_reason = False, table.status.dense_because
 
@@ -235,8 +230,6 @@ class RowWiseAdagrad(_RowOptimizer):
     `weight_decay` adds `weight_decay * w` to `g`; with `decoupled_weight_decay`, it scales `w` by
     `1 - lr * weight_decay` instead. `stochastic_rounding` is for 16-bit parameters.
     """
-
-    _table_rule, _dense_rule, _state_keys = Rule.ROW_WISE_ADAGRAD, Rule.ADAGRAD, ("sum",)
 
     def __init__(
         self,
@@ -260,10 +253,7 @@ class RowWiseAdagrad(_RowOptimizer):
         )
 
     def _settings(self, group: Group, step: int) -> Settings:
-        lr, decay = float(group["lr"]), group["weight_decay"]
-        if group["decoupled_weight_decay"]:
-            return Settings(lr, group["eps"], shrink=1 - lr * decay)
-        return Settings(lr, group["eps"], l2=decay)
+        return rules.with_decay(Settings(float(group["lr"]), group["eps"]), group)
 
     def _update_dense(
         self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
@@ -285,8 +275,6 @@ class LazyAdam(_RowOptimizer):
     Bias is corrected by the table's number of steps. `stochastic_rounding` is for 16-bit parameters.
     """
 
-    _table_rule, _dense_rule, _state_keys = Rule.ADAM, Rule.ADAM, ("exp_avg", "exp_avg_sq")
-
     def __init__(
         self,
         params: ParamsT,
@@ -307,8 +295,7 @@ class LazyAdam(_RowOptimizer):
         )
 
     def _settings(self, group: Group, step: int) -> Settings:
-        shrink = 1 - float(group["lr"]) * group["weight_decay"]
-        return adam_settings(group, step, eps_first=False)._replace(shrink=shrink)
+        return rules.adam_settings(group, step)
 
     def _update_dense(
         self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
@@ -330,13 +317,12 @@ class LazyAdam(_RowOptimizer):
 class PartialRowWiseAdam(LazyAdam):
     """`LazyAdam` with one second moment to a row, of `mean(g**2)`, for half the state."""
 
-    _table_rule = Rule.ROW_WISE_ADAM
+
+_SUM = StateSpec("sum", per_row=True, start="initial_accumulator_value")
+RULES[RowWiseAdagrad] = _RowRule(Rule.ROW_WISE_ADAGRAD, Rule.ADAGRAD, _SUM)
+RULES[LazyAdam] = _RowRule(Rule.ADAM, Rule.ADAM, *MOMENTS)
+RULES[PartialRowWiseAdam] = _RowRule(Rule.ROW_WISE_ADAM, Rule.ADAM, MOMENTS[0], StateSpec("exp_avg_sq", True))
 
 
 def _state_dtype(p: Tensor) -> torch.dtype:
     return torch.promote_types(p.dtype, torch.float32)
-
-
-def _weights_of_table_modules() -> set[int]:
-    """A parameter does not know its module, and which rule it gets must not hang on `transform`."""
-    return {id(own_weight(thing)) for thing in gc.get_objects() if issubclass(type(thing), TableModule)}

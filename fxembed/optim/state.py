@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..tables.weight import is_wrapped, shard_like
-
-_FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}  # state that does not start at 0
+from .rules import first_value
 
 
 def fit_state(optimizer: Optimizer) -> None:
@@ -17,7 +16,7 @@ def fit_state(optimizer: Optimizer) -> None:
         for p in group["params"]:
             for key, value in optimizer.state.get(p, {}).items():
                 if isinstance(value, Tensor) and value.is_meta and not p.is_meta:  # as Adagrad's
-                    start = group.get("initial_accumulator_value", 0) if value.dim() else 0
+                    start = first_value(group, key) if value.dim() else 0
                     like = p.detach() if value.dim() else torch.empty((), dtype=value.dtype, device=p.device)
                     optimizer.state[p][key] = torch.full_like(like, start)
                 elif isinstance(value, Tensor):
@@ -29,8 +28,5 @@ def reset_rows(optimizer: Optimizer, weight: Tensor, rows: Tensor) -> None:
     fit_state(optimizer)  # it may have been loaded since its last step
     for key, value in optimizer.state.get(weight, {}).items():
         if is_wrapped(value):
-            start = 0.0
-            if option := _FIRST_VALUES.get(key):
-                group = next(g for g in optimizer.param_groups if any(p is weight for p in g["params"]))
-                start = float(group.get(option, 0))
-            value.local.index_fill_(0, rows, start)
+            group = next(g for g in optimizer.param_groups if any(p is weight for p in g["params"]))
+            value.local.index_fill_(0, rows, first_value(group, key))

@@ -86,9 +86,8 @@ class Context:
         if weight is None or self.why_not_owner(weight):  # the report asks the owner afresh
             self.left_alone.append(Refusal(name, reason))
         else:
-            self.left_alone.append(
-                Refusal(name, reason, register(weight, name).status, (weight.device, weight.dtype))
-            )
+            status = register(weight, name).status
+            self.left_alone.append(Refusal(name, reason, status, (weight.device, weight.dtype)))
 
 
 def context_of(gm: fx.GraphModule) -> Context:

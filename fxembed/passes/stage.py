@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from .dependencies import why_late
 from .effects import Effects
 from .nodes import calls_of, example
 from .schedule import exchanges
+from .subgraph import outline
 
 _IN_ANOTHER = Reason(
     "only one exchange of a forward pass goes early, and it is in another",
@@ -87,42 +87,23 @@ def _needed_by(wanted: set[Any], effects: Effects, late: dict[fx.Node, str]) -> 
 
 def _extract(gm: fx.GraphModule, early: list[fx.Node], route: fx.Node | None, reasons: list[Any]) -> fx.Node:
     """Returns the last of the nodes that take their place."""
-    graph, inside = fx.Graph(), set(early)
-    inputs: dict[fx.Node, fx.Node] = {}
-    copies: dict[fx.Node, fx.Node] = {}
-
-    def copy_of(node: fx.Node) -> fx.Node:
-        if node not in copies:
-            if size := next(_sizes_equal_to(node, [*inputs, *gm.graph.find_nodes(op="placeholder")]), None):
-                copies[node] = graph.call_method("size", (copy_of(size[0]), size[1]))
-            else:
-                with (
-                    graph.inserting_after(next(reversed(inputs.values())))
-                    if inputs
-                    else graph.inserting_before()
-                ):
-                    copies[node] = inputs[node] = graph.placeholder(node.name)
-                copies[node].meta.update(node.meta)
-        return copies[node]
-
-    for node in early:
-        for source in node.all_input_nodes:
-            copy_of(source)
-        copies[node] = graph.node_copy(node, copy_of)
-    outputs = sorted(
-        (node for node in early if not inside.issuperset(node.users)), key=lambda n: n is not route
+    given, sizes = list(gm.graph.find_nodes(op="placeholder")), []
+    start = next(node for node in gm.graph.nodes if node.op != "placeholder")
+    read = list(dict.fromkeys(s for node in early for s in node.all_input_nodes if s.op == "placeholder"))
+    for source in read:
+        if size := next(_sizes_equal_to(source, [*read, *given]), None):
+            with gm.graph.inserting_before(start):
+                sizes.append(gm.graph.call_method("size", size))
+            source.replace_all_uses_with(sizes[-1], early.__contains__)
+    is_routed = route is not None
+    last = outline(
+        gm,
+        [*sizes, *early],
+        "input_stage",
+        lambda g, _: InputStage(g, reasons, is_routed),
+        start,
+        [route] if route else [],
     )
-    graph.output(tuple(copies[node] for node in outputs))
-
-    gm.add_submodule("input_stage", InputStage(fx.GraphModule(gm, graph), reasons, route is not None))
-    with gm.graph.inserting_after(gm.graph.find_nodes(op="placeholder")[-1]):
-        last = call = gm.graph.call_module("input_stage", tuple(inputs))
-    for at, node in enumerate(outputs):
-        with gm.graph.inserting_after(last):
-            last = gm.graph.call_function(operator.getitem, (call, at))
-        node.replace_all_uses_with(last, propagate_meta=True)
-    for node in reversed(early):
-        gm.graph.erase_node(node)
     if route is not None:
         delattr(gm, str(route.target))
     return last

@@ -22,9 +22,8 @@ from ..ops.prefetch import Observed, Prefetched
 from ..sharding.collectives import Phase
 from ..sharding.exchange import ExchangeRound, RankStatus
 from ..sharding.schedule import prefetched_rounds
-from ..tables.modules import table_modules
+from ..tables.modules import own_weights
 from ..tables.table import register
-from ..torch_internals import own_weight
 from ..utils.reasons import Reason
 from ..utils.traverse import tensors_in
 from .streams import Copier
@@ -89,10 +88,8 @@ class Pipeline(Generic[Batch]):
         self._prefetcher = next((method.prefetcher for method in found if method.prefetcher), Prefetcher())
         for method in found:
             method.prefetch_with(self._prefetcher)
-        for path, module in table_modules(self._method.owner):
-            weight = own_weight(module)
-            if weight is not None and not self._prefetcher.plans:
-                register(weight, path or type(module).__name__).status.overlap_reason = _UNSEEN
+        for name, weight in () if self._prefetcher.plans else own_weights(self._method.owner).items():
+            register(weight, name).status.overlap_reason = _UNSEEN
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
@@ -106,9 +103,7 @@ class Pipeline(Generic[Batch]):
                 for count in itertools.count():
                     if not self._all_have(upcoming, source, count):
                         break
-                    first = (
-                        [] if count else [Observed(tensor, True) for _, tensor in tensors_in(upcoming.batch)]
-                    )
+                    first = [] if count else [Observed(t, True) for _, t in tensors_in(upcoming.batch)]
                     current, upcoming = upcoming, self._fetch(source, worker)
                     if not all(seen.equals(seen.value) for seen in first):
                         raise ValueError(
@@ -161,9 +156,8 @@ class Pipeline(Generic[Batch]):
             upcoming.why_not = _NO_GAIN
         elif plan := self._prefetcher.plans.get(self._method.owner.training):
             note_key_orders(arguments)
-            upcoming.prefetched = (
-                plan.prefetch(arguments) if inline else worker.submit(plan.prefetch, arguments)
-            )
+            run = plan.prefetch
+            upcoming.prefetched = run(arguments) if inline else worker.submit(run, arguments)
 
     def _all_have(self, upcoming: _Upcoming, source: Iterator[Batch], count: int) -> bool:
         """Whether every rank has this batch. If none of them is to go on, this says why."""
@@ -202,13 +196,9 @@ class Pipeline(Generic[Batch]):
         return f"{left} or more" if left == _MOST_COUNTED else str(left)
 
     def _hand_over(self, current: _Upcoming) -> None:
-        prefetched = (
-            current.prefetched.result() if isinstance(current.prefetched, Future) else current.prefetched
-        )
-        self._copier.take(
-            current.copied, (current.batch, current.arguments, prefetched and prefetched.outputs)
-        )
-        self._prefetcher.expect(current.arguments or (), prefetched, current.why_not)
+        ready = current.prefetched.result() if isinstance(current.prefetched, Future) else current.prefetched
+        self._copier.take(current.copied, (current.batch, current.arguments, ready and ready.outputs))
+        self._prefetcher.expect(current.arguments or (), ready, current.why_not)
         if self._group is not None and current.round is not None and current.round.goes_ahead:
             prefetched_rounds(self._group).ready = current.round
 

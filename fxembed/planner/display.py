@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from ..utils.format import in_bytes, in_shape, named, printable
-from ..utils.terminal import grid, grouped
+from ..utils.format import grid, grouped, in_bytes, in_shape, named, printable
 
 _TABLE_ROWS, _RANK_ROWS, _WIDTH = 30, 8, 120
 _LONG_STEM = 20  # characters that all paths start with; more are printed only once

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ..kernels import can_sweep
+from ..optim.rules import Group, class_named, rule_of
 from ..tables.discovery import Pruning, TableSpec, find_tables, require_shardable, resolve_overrides
 from ..tables.placement import Kind
 from ..torch_internals import is_distributed, unwrap
@@ -19,7 +21,6 @@ from ..utils.format import in_bytes
 from . import hardware
 from .costs import Cluster, Costs, Demand, id_bytes
 from .measure import expected_distinct, measure, traffic
-from .optimizers import State, state_of
 from .plans import Plan
 from .search import Candidate, search
 from .storage import Basis, check_exchange_dtype, check_world_size
@@ -73,7 +74,7 @@ def plan(
     _require_positive(numbers.Real, memory=memory, **links)
     check_world_size(world_size)
     check_exchange_dtype(exchange_dtype)
-    world_size, state, tables = int(world_size), state_of(optimizer), find_tables(model, prune)
+    world_size, tables, rules = int(world_size), find_tables(model, prune), _Optimizer(optimizer)
     overrides = resolve_overrides(tables, sharding or {})
 
     measured, read = ({}, set()) if example is None else measure(model, tables, example)
@@ -90,12 +91,12 @@ def plan(
     device = hardware.device_of(model) if device is None else torch.device(device)
     ranks_per_host = int(min(ranks_per_host or hardware.default_ranks_per_host(world_size), world_size))
     if memory is None:
-        memory = max(hardware.usable_memory(device, ranks_per_host) - _dense_memory(model, tables, state), 0)
+        memory = max(hardware.usable_memory(device, ranks_per_host) - _dense_memory(model, tables, rules), 0)
     speeds = hardware.speeds(device) | {key: float(speed) for key, speed in links.items() if speed}
     cluster = Cluster(world_size, ranks_per_host, int(memory), **speeds)
 
     demands = {
-        name: _demand(table, state, device, measured.get(name) or _assumed(table, int(batch_size)))
+        name: _demand(table, rules, device, measured.get(name) or _assumed(table, int(batch_size)))
         for name, table in tables.items()
     }
     width = id_bytes([table.shape[0] for table in tables.values() if not table.refusal])
@@ -129,25 +130,48 @@ def _assumed(table: TableSpec, batch_size: int) -> Counter[str]:
     return counts
 
 
-def _demand(table: TableSpec, state: State, device: torch.device, counts: Counter[str]) -> Demand:
-    size, trained = table.weight.element_size(), table.weight.requires_grad
-    state_size = trained * (max(size, 4) if state.float32 else size)
-    per_value, per_row = state.per_value * state_size, state.per_row * state_size
-    map_bytes = 4 * (len(table.weight) + table.shape[0]) * table.maps_ids
-    swept = (
-        state.sweeps and device.type == "cpu" and table.weight.dtype == torch.float32 and not table.refusal
-    )
-    fused = (state.fused and not table.refusal) or swept
+class _Optimizer:
+    """What `optimizer=` tells of each parameter."""
+
+    def __init__(self, given: Any) -> None:
+        kind = (
+            class_named(given)
+            if isinstance(given, str)
+            else given
+            if isinstance(given, type)
+            else type(given)
+        )
+        if not issubclass(kind, Optimizer):
+            raise TypeError(f"optimizer= takes an optimizer, its class or its name, but got {kind.__name__}.")
+        self.rule = rule = rule_of(kind)
+        groups = getattr(given, "param_groups", None) or [{}]
+        self._groups = {id(p): group for group in groups for p in group.get("params", ())}
+        self._costliest = max(groups, key=lambda g: (len(rule.kept(g)), bool(rule.why_unsupported(g))))
+
+    def group_of(self, p: torch.Tensor) -> Group:
+        """The optimizer may have been made for another copy of the model."""
+        return self._groups.get(id(p), self._costliest)
+
+
+def _demand(table: TableSpec, optimizer: _Optimizer, device: torch.device, counts: Counter[str]) -> Demand:
+    weight, rule, group = table.weight, optimizer.rule, optimizer.group_of(table.weight)
+    size, trained, state = weight.element_size(), weight.requires_grad, rule.kept(group)
+    state_size = trained * (max(size, 4) if rule.updates_rows else size)
+    per_row = sum(spec.per_row for spec in state) * state_size
+    map_bytes = 4 * (len(weight) + table.shape[0]) * table.maps_ids
+    fused = rule.kernel is not None and not (table.refusal or rule.why_unsupported(group))
+    fused = fused and (not rule.all_rows or can_sweep(device, weight.dtype, rule.kernel))  # type: ignore[arg-type]
+    per_value, swept = len(state) * state_size - per_row, fused and rule.all_rows
     return Demand(size, trained, fused, per_value, per_row, map_bytes, swept=swept, **counts)
 
 
-def _dense_memory(model: nn.Module, tables: Mapping[str, TableSpec], state: State) -> int:
+def _dense_memory(model: nn.Module, tables: Mapping[str, TableSpec], optimizer: _Optimizer) -> int:
     """The other parameters, each with its gradient, DDP's bucket and its state; and the buffers."""
     weights = {id(table.weight) for table in tables.values()}
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
-    copies = 2 + state.per_value + state.per_row
     return sum(
-        t.numel() * t.itemsize * (1 + t.requires_grad * copies) for t in tensors if id(t) not in weights
+        t.numel() * t.itemsize * (1 + t.requires_grad * (2 + len(optimizer.rule.kept(optimizer.group_of(t)))))
+        for t in (*model.parameters(), *model.buffers())
+        if id(t) not in weights and not nn.parameter.is_lazy(t)
     )
 
 

@@ -116,18 +116,16 @@ class ExchangeRound:
             return
         with profiled("fxembed::wait_ids"):
             sizes, self._sizes = self._sizes, None
-            all_metadata = sizes.result()
-        self.statuses = [RankStatus(*metadata[:_STATUS]) for metadata in all_metadata]
+            received = sizes.result()
+        self.statuses = [RankStatus(*metadata[:_STATUS]) for metadata in received]
         if not self.goes_ahead:
             return
-        tables, row_dtypes, gradient_dtypes = zip(
-            *(metadata[_STATUS : _STATUS + 3] for metadata in all_metadata)
-        )
+        tables, row_dtypes, gradient_dtypes = zip(*(metadata[_STATUS : _STATUS + 3] for metadata in received))
         self._device = self.group.weights[max(tables)].device
         self._row_dtype, self.gradient_dtype = _widest(row_dtypes), _widest(gradient_dtypes)
         self._given = [
             [ShardRequest(*metadata[at : at + _PART]) for at in range(_STATUS + 3, len(metadata), _PART)]
-            for metadata in all_metadata
+            for metadata in received
         ]
         with profiled("fxembed::exchange_ids"):
             if self.before_sending is not None:
@@ -221,15 +219,15 @@ class ExchangeRound:
                 by_rank.pop(self.group.rank),
             )
             message = self._average([pair for pairs in by_rank for pair in pairs])
-            all_to_all, self._gradients = self._send(_GRADIENTS, self.expect_gradients(), message), None
+            collective, self._gradients = self._send(_GRADIENTS, self.expect_gradients(), message), None
             own = self._average(own_pairs)
 
         def receive() -> None:
             with profiled("fxembed::wait_gradients"):
-                all_metadata, others = metadata.result(), all_to_all.result()
-            pieces = lookups.pieces(own.float(), others.float(), all_metadata)
+                received, others = metadata.result(), collective.result()
+            pieces = lookups.pieces(own.float(), others.float(), received)
             for table in {
-                table for parts, said in zip(self._given, all_metadata) for table in said[len(parts) :]
+                table for parts, said in zip(self._given, received) for table in said[len(parts) :]
             }:
                 if (weight := self.group.weights[table]).requires_grad:
                     add_gradient(weight, pieces[table])
@@ -261,10 +259,9 @@ class ExchangeRound:
         sizes = self._sizes_of(payload, self._given if payload.to_holders else self._asked)
         return AllToAll(self.group, 4 * self._number + payload.tag, sizes, dtype, self._device)
 
-    def _send(self, payload: _Payload, all_to_all: AllToAll, message: Tensor) -> AllToAll:
-        return all_to_all.send(
-            message, self._sizes_of(payload, self._asked if payload.to_holders else self._given)
-        )
+    def _send(self, payload: _Payload, collective: AllToAll, message: Tensor) -> AllToAll:
+        sizes = self._sizes_of(payload, self._asked if payload.to_holders else self._given)
+        return collective.send(message, sizes)
 
     def _sizes_of(self, payload: _Payload, by_rank: list[list[ShardRequest]]) -> list[int]:
         """Only ids go from a rank to itself."""

@@ -78,9 +78,7 @@ class InputDist:
                     fetches[key] = _Fetch(store, pooled, weight.requires_grad and torch.is_grad_enabled())
                 fetches[key].features.append(index)
         self._fetches, self._repeats = list(fetches.values()), repeats
-        self._asked: list[
-            tuple[int, ShardRequest, list[Tensor], int]
-        ] = []  # of a rank, with its data, for a fetch
+        self._asked: list[tuple[int, ShardRequest, list[Tensor], int]] = []  # rank, request, data, fetch
         self._own = [at for at, table in enumerate(tables) if not is_wrapped(table)]
         self.weights: list[Any] = [table for table in tables if is_wrapped(table)]
         self.group, self.dtype = self.weights[0].store.group, bags.layout.dtype

@@ -60,9 +60,8 @@ class LocalLookups:
             times = None
             if asked.offsets is None:
                 times, asked.weights = asked.weights, None
-            batch.append(
-                (asked.weight, Ids(asked.ids, wanted[asked.rank] and bool(asked.part.counted), times))
-            )
+            counted = wanted[asked.rank] and bool(asked.part.counted)
+            batch.append((asked.weight, Ids(asked.ids, counted, times)))
         for asked, rows in zip(mapped, resolve(batch)):
             asked.ids, store = rows, asked.weight.store
             if asked.part.width and len(store.block.rows) < store.placement.shape[0]:
@@ -125,9 +124,8 @@ def add_gradient(weight: TableWeight, pieces: list[Piece]) -> None:
     """A rank that got no pieces has a gradient too, so that all ranks count the same steps."""
     install_hooks()
     local, status = weight.local, weight.table.status
-    add_to_wrapper(
-        weight, LazyGradient(status, _backend(weight), local.shape, local.dtype, local.device, False, pieces)
-    )
+    lazy = LazyGradient(status, _backend(weight), local.shape, local.dtype, local.device, False, pieces)
+    add_to_wrapper(weight, lazy)
 
 
 def _keep_rows(asked: _Received, local_rows: range) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -81,14 +82,12 @@ def look_up_alone(
         table.calls[lookup] = (RouteIds if group else CheckIds)(call, [0])
     if weights is not None and lookup.pooling == Pooling.MEAN:
         raise NotImplementedError(f"Table {table.name!r} takes per-sample weights only with mode='sum'.")
+    first_step = functools.partial(table.calls[lookup], [weight], [ids], [offsets], [weights])
     if group is None:
-        return resolve.look_up_rows(
-            resolve.map_ids(table.calls[lookup]([weight], [ids], [offsets], [weights]))
-        )[0]
+        return resolve.look_up_rows(resolve.map_ids(first_step()))[0]
     alone = open_forward(group) is None
     with forward_pass(group) if alone else nullcontext():
-        request = table.calls[lookup]([weight], [ids], [offsets], [weights])
-        return wait_rows(send_ids(request, alone), [weight])[0]
+        return wait_rows(send_ids(first_step(), alone), [weight])[0]
 
 
 @torch_internals.outside_dynamo

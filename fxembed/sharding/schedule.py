@@ -31,12 +31,8 @@ from .input_dist import InputDist
 class PrefetchedRounds:
     """What pipelines have started. It changes only at points that are the same on every rank."""
 
-    ready: ExchangeRound | None = (
-        None  # for the batch just yielded; the next forward pass takes it, wanted or not
-    )
-    upcoming: list[ExchangeRound] = field(
-        default_factory=list
-    )  # their ids are sent once a forward pass has its rows
+    ready: ExchangeRound | None = None  # of the batch just yielded; the next pass takes it, wanted or not
+    upcoming: list[ExchangeRound] = field(default_factory=list)  # these send ids once a pass has its rows
     abandoned: bool = False  # on this rank, which tells the others
 
 
@@ -142,10 +138,8 @@ class ForwardPass:
                 ahead.ready, self._round = None, early
                 self._before[0] -= 1  # its sizes were posted before this pass began
                 wanted = request is not None and early.still_stands_for(request)
-                claim = (
-                    status._replace(asks=True) if wanted else RankStatus(more=True, abandoned=ahead.abandoned)
-                )
-                early.claim(claim)
+                unwanted = RankStatus(more=True, abandoned=ahead.abandoned)
+                early.claim(status._replace(asks=True) if wanted else unwanted)
                 if wanted:
                     return early
                 self._end(next(_clock))

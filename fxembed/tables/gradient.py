@@ -91,20 +91,13 @@ class RowGradient(Tensor):
             return results if func is operators.norm_of_each else None
         if func is aten.zero_.default:
             first.lazy.pieces = []
-        if (
-            is_lazy(first)
-            and (result := _without_materializing(func, first, *args[1:], **kwargs)) is not None
-        ):
+        if is_lazy(first) and (result := _on_rows(func, first, *args[1:], **kwargs)) is not None:
             return result
-        if (
-            func is aten.add_.Tensor
-            and isinstance(first, RowGradient)
-            and first.is_sparse
-            and not _is_sparse(args[1])
-        ):
+        is_ours = isinstance(first, RowGradient)
+        if func is aten.add_.Tensor and is_ours and first.is_sparse and not _is_sparse(args[1]):
             first.lazy.materialized = first.lazy.materialize(_ADDED_TO).to_dense()
         result = _on_materialized(func, args, kwargs)
-        return first if isinstance(first, RowGradient) and result is first.lazy.materialized else result
+        return first if is_ours and result is first.lazy.materialized else result
 
 
 _LEFT_TO_DISPATCH = {
@@ -116,15 +109,12 @@ _LEFT_TO_DISPATCH = {
 }
 
 
-def _without_materializing(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> Tensor | None:
+def _on_rows(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> Tensor | None:
     lazy, packet = gradient.lazy, func.overloadpacket
     if packet is aten.zero_:
         return gradient
-    if (
-        packet in (aten.mul_, aten.div_)
-        and not kwargs
-        and (not isinstance(args[0], Tensor) or args[0].numel() == 1)
-    ):
+    scales = packet in (aten.mul_, aten.div_) and not kwargs
+    if scales and (not isinstance(args[0], Tensor) or args[0].numel() == 1):
         for values in lazy.values():
             func(values, args[0])
         return gradient

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import (
+    ADD,
     NO_PADDING,
     Backend,
     BagGradients,
@@ -20,15 +21,12 @@ from ..kernels.interface import (
     Piece,
     Pooling,
     Rule,
-    Settings,
     Target,
     starts,
 )
 from ..kernels.reference import occurrences
 from ..utils.reasons import Reason
 from .table import TableStatus
-
-_ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
 
 
 @dataclass(eq=False, slots=True)
@@ -102,7 +100,7 @@ class LazyGradient:
     def _sum(self, rows: int, pieces: Sequence[Piece]) -> Tensor:
         matrix = torch.zeros(rows, self.shape[1], dtype=torch.float32, device=self.device)
         if pieces:
-            self.backend.update(Rule.SGD, [Target(matrix, pieces, _ADD)])
+            self.backend.update(Rule.SGD, [Target(matrix, pieces, ADD)])
         return matrix
 
 
@@ -123,7 +121,7 @@ def materialize_all(gradients: Iterable[LazyGradient], why: Reason | None = None
             dense[lazy.backend, lazy.device].append(lazy)
     for (backend, device), group in dense.items():
         sums = [torch.zeros(lazy.shape, dtype=torch.float32, device=device) for lazy in group]
-        backend.update(Rule.SGD, [Target(total, lazy.pieces, _ADD) for total, lazy in zip(sums, group)])
+        backend.update(Rule.SGD, [Target(total, lazy.pieces, ADD) for total, lazy in zip(sums, group)])
         for total, lazy in zip(sums, group):
             lazy.materialized = total.to(lazy.dtype)
 

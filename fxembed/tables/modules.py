@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ..kernels.interface import TABLE_DTYPES
 from ..torch_internals import has_hooks, is_plain, own_weight
 from ..utils.reasons import Reason
+from ..utils.traverse import live_objects
 from .weight import is_wrapped
 
 TableModule = nn.Embedding | nn.EmbeddingBag
@@ -21,6 +23,17 @@ COMPUTED = Reason(
 
 def table_modules(model: nn.Module) -> Iterator[tuple[str, TableModule]]:
     return ((path, module) for path, module in model.named_modules() if isinstance(module, TableModule))
+
+
+def own_weights(model: nn.Module) -> dict[str, Any]:
+    """The weights of its table modules, but for computed ones, by the names that errors give them."""
+    weights = {path or type(module).__name__: own_weight(module) for path, module in table_modules(model)}
+    return {name: weight for name, weight in weights.items() if weight is not None}
+
+
+def weights_of_all_table_modules() -> set[int]:
+    """Their ids, in the whole process. A parameter does not know its module, and no hook sees all copies."""
+    return {id(own_weight(thing)) for thing in live_objects() if issubclass(type(thing), TableModule)}
 
 
 def why_not_module(module: TableModule, hooks_count: bool = True) -> Reason | None:

@@ -31,10 +31,8 @@ class StoreState(nn.Module):
 
 def store_buffers(model: nn.Module) -> set[str]:
     """The names of those."""
-    states = (
-        (path, m) for path, m in model.named_modules(remove_duplicate=False) if isinstance(m, StoreState)
-    )
-    return {name for path, state in states for name, _ in state.named_buffers(path)}
+    modules = model.named_modules(remove_duplicate=False)
+    return {name for path, m in modules if isinstance(m, StoreState) for name, _ in m.named_buffers(path)}
 
 
 class Store:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..kernels import Choice
 from ..utils.reasons import Reason
 from .store import PLAIN, Store
 
@@ -41,6 +42,10 @@ class TableStatus:
     update_fused: bool | None = None  # None until its first step
     update_reason: Reason | None = None
     dense_because: Reason = DENSE_ELSEWHERE  # or why its gradient was materialized
+
+    def note_call(self, call: object, choice: Choice) -> None:
+        self.call, self.kernel, self.kernel_reason = id(call), choice.backend.name, choice.why
+        self.is_looked_up |= not dry_run.on
 
 
 @dataclass(eq=False)

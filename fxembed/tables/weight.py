@@ -7,6 +7,7 @@ whole.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn
 
@@ -37,7 +38,6 @@ class TableWeight(Tensor):
 
     local: Tensor
     table: Table
-    store: Store
     is_gradient: bool
     known_norm: tuple[int, float, Tensor] | None = None  # `writes` at the time, its order, and the norm
     writes: ClassVar[list[int]] = [0]  # to any sharded tensor
@@ -48,7 +48,7 @@ class TableWeight(Tensor):
                 return cls(local, table, is_gradient)
         shape = table.store.shape[: local.dim()]
         self = torch_internals.wrapper(cls, shape, dtype=local.dtype, device=local.device)
-        self.local, self.table, self.store, self.is_gradient = local, table, table.store, is_gradient
+        self.local, self.table, self.is_gradient = local, table, is_gradient
         return self
 
     def __init__(self, *args: Any) -> None:
@@ -71,6 +71,10 @@ class TableWeight(Tensor):
         return self.__reduce_ex__(None) if isinstance(self, nn.Parameter) else self.detach().clone()
 
     @property
+    def store(self) -> Store:
+        return self.table.store
+
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -83,7 +87,9 @@ class TableWeight(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], table: Table, *_: Any) -> TableWeight:
-        return TableWeight(inner["local"], table)
+        if torch_internals.is_fake(local := inner["local"]) and type(table) is Table:
+            table = weakref.proxy(table)  # torch's caches keep fake tensors for good
+        return TableWeight(local, table)
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
@@ -141,7 +147,7 @@ def local_of(tensor: Any) -> Any:
     return tensor.local if type(tensor) is TableWeight else tensor
 
 
-def wrap_like(like: Tensor, local: Tensor) -> Tensor:
+def wrap_like(like: Tensor | None, local: Tensor) -> Tensor:
     """The inverse of `local_of`, for a tensor that is stored as `like` is."""
     return TableWeight(local, like.table, like.is_gradient) if isinstance(like, TableWeight) else local
 
@@ -198,7 +204,7 @@ def replace(tensor: Tensor, value: Tensor) -> None:
         table_of(tensor),
     )
     for name, attribute in torch_internals.attributes_of(tensor).items():
-        if name not in ("local", "table", "store", "is_gradient"):
+        if name not in ("local", "table", "is_gradient"):
             setattr(new, name, attribute)
     torch_internals.become(tensor, new)
     set_table(tensor, table)
@@ -250,6 +256,4 @@ def _by_list(func: Any, args: Any, kwargs: Any) -> Any:
         if owner is not None and len(kinds) > 1:
             _refuse(owner, f"`{func.overloadpacket.__name__}` with a tensor that is not sharded alike")
     results = func(*tree_map_only(TableWeight, local_of, args), **kwargs)
-    return results and [
-        result if owner is None else wrap_like(owner, result) for result, owner in zip(results, owners)
-    ]
+    return results and list(map(wrap_like, owners, results))

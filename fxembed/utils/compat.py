@@ -1,44 +1,32 @@
-"""The names in the pickles of earlier releases, and where those things are now."""
-
-from __future__ import annotations
+"""The modules that the pickles of earlier releases name, and where their contents are now."""
 
 import functools
 import pkgutil
 import sys
 from types import ModuleType
 
-# By former module, below `fxembed`. A module that is still there keeps such names itself.
 _MOVED = {
-    "call": {"Axis": "ops.spec:Axis", "Lookup": "ops.spec:Lookup", "Output": "ops.spec:Output"},
-    "capture": {
-        "Entry": "compiler.capture:CapturedMethod",
-        "_table_forward": "compiler.capture:_table_forward",
-    },
-    "convert": {"td_to_kjt": "jagged:td_to_kjt"},
-    "lookup": {"TableBatchedLookup": "ops.lookup:TableBatchedLookup"},
-    "pruning": {},
-    "pruning.options": {"Prune": "stores.pruned.options:Prune"},
-    "regrouping": {
-        "Outcome": "ops.regroup:RegroupOutcome",
-        "Permute": "ops.regroup:Permute",
-        "Regroup": "ops.regroup:Regroup",
-    },
-    "sharding.placement": {"Block": "tables.placement:Block", "Placement": "tables.placement:Placement"},
-    "torchrec_modules": {
-        "collection_forward": "compiler.torchrec:collection_forward",
-        "regroup_forward": "compiler.torchrec:regroup_forward",
-    },
+    "call": "ops.spec",
+    "capture": "compiler.capture",
+    "convert": "jagged.convert",
+    "lookup": "ops.lookup",
+    "pruning": "stores.pruned",
+    "pruning.options": "stores.pruned.options",
+    "regrouping": "ops.regroup",
+    "sharding.placement": "tables.placement",
+    "torchrec_modules": "compiler.torchrec",
 }
+_RENAMED = {"Entry": "CapturedMethod", "Outcome": "RegroupOutcome"}
 
 
 def install_aliases() -> None:
-    """Put a stub for each former module where `pickle` looks first. It imports only what is asked of it."""
-    for former in _MOVED:
+    """Put a stub for each former module where `pickle` looks first."""
+    for former, present in _MOVED.items():
         stub = sys.modules[f"fxembed.{former}"] = ModuleType(f"fxembed.{former}")
-        vars(stub)["__getattr__"] = functools.partial(_find, former)
+        vars(stub)["__getattr__"] = functools.partial(_find, present)
 
 
-def _find(former: str, name: str) -> object:
-    if name not in _MOVED[former]:
-        raise AttributeError(f"module 'fxembed.{former}' has no attribute {name!r}")
-    return pkgutil.resolve_name(f"fxembed.{_MOVED[former][name]}")
+def _find(module: str, name: str) -> object:
+    if name.startswith("__"):  # as when a tool looks through all modules for a file
+        raise AttributeError(name)
+    return pkgutil.resolve_name(f"fxembed.{module}:{_RENAMED.get(name, name)}")

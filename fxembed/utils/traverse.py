@@ -1,38 +1,71 @@
-"""Finding the tensors in a batch or an output, whatever its class."""
+"""Finding what a batch, an output or a model holds, whatever its class."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 KeyPath = tuple[Any, ...]
-_DEPTH = 8
+Parts = Iterable[tuple[Any, Any]]
 
 
-def tensors_in(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Tensor]]:
-    """Through containers and attributes, with the way to each."""
-    if isinstance(value, Tensor):
-        yield path, value
-    if len(path) < _DEPTH and not isinstance(value, nn.Module | type | nn.Parameter):
-        for key, part in _parts(value).items():
-            if not isinstance(part, str | int | float):
-                yield from tensors_in(part, (*path, key))
+class Attribute(str):
+    """In a path, the name of an attribute and not a key."""
 
 
-def _parts(value: Any) -> dict[Any, Any]:
+def parts_of(value: Any) -> Parts:
+    """A container's items, or an object's attributes."""
     if isinstance(value, dict):
-        return value
+        return value.items()
     if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return getattr(value, "__dict__", {})
+        return enumerate(value)
+    if isinstance(value, str | int | float | type | nn.Module | nn.Parameter):
+        return ()
+    attributes = getattr(value, "__dict__", {})
+    slots = [
+        (name, getattr(value, name, None)) for name in getattr(value, "__slots__", ()) if name[:2] != "__"
+    ]
+    return [(Attribute(name), part) for name, part in (*attributes.items(), *slots)]
+
+
+def walk(
+    value: Any, parts: Callable[[Any], Parts] = parts_of, depth: int = 8
+) -> Iterator[tuple[KeyPath, Any]]:
+    """The value and all within it, each with its path, the nearest first. Nothing is opened twice."""
+    level: list[tuple[KeyPath, Any]] = [((), value)]
+    opened: dict[int, Any] = {}
+    while level:
+        yield from level
+        inner = []
+        for path, each in level if len(level[0][0]) < depth else ():
+            if id(each) not in opened:
+                opened[id(each)] = each
+                inner += [((*path, key), part) for key, part in parts(each)]
+        level = inner
+
+
+def tensors_in(value: Any) -> list[tuple[KeyPath, Tensor]]:
+    return [(path, part) for path, part in walk(value) if isinstance(part, Tensor)]
 
 
 def follow(value: Any, path: KeyPath) -> Any:
     for key in path:
-        value = value[key] if isinstance(value, dict | list | tuple) else getattr(value, key)
+        value = getattr(value, key) if isinstance(key, Attribute) else value[key]
     return value
+
+
+def live_objects() -> Iterable[Any]:
+    """As `gc.get_objects()`, with those that `gc.freeze()` hides from it."""
+    if not gc.get_freeze_count():
+        return gc.get_objects()
+    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+    found, level = {}, [*gc.get_objects(), sys.modules, *(v for f in frames for v in f.f_locals.values())]
+    while level := [thing for thing in level if gc.is_tracked(thing) and id(thing) not in found]:
+        found.update(fresh := {id(thing): thing for thing in level})
+        level = gc.get_referents(*fresh.values())
+    return found.values()

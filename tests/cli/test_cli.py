@@ -54,12 +54,17 @@ def run(tmp_path, monkeypatch, capsys):
     sys.modules.pop("factories", None)
 
 
-def test_help_imports_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "fxembed", "--help"]
+def test_it_runs_as_a_module():
+    command = [sys.executable, "-m", "fxembed", "--help"]
     result = subprocess.run(
         command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=True
     )
-    assert "doctor" in result.stdout and "fxembed.cli" in result.stderr and "torch" not in result.stderr
+    assert "doctor" in result.stdout
+
+
+def test_a_script_of_the_commands_name_gets_the_operators():
+    program = "import sys; sys.argv[0] = 'fxembed'; import fxembed, torch; torch.ops.fxembed.td_to_kjt"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_a_saved_plan_is_explained(run):

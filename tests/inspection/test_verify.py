@@ -110,7 +110,7 @@ def test_a_pruned_model_is_verified_and_explained_without_being_counted():
 
 def spoil(monkeypatch, name):
     """Make one of the passes that always run wrong, once it has a batched call to work on."""
-    right = getattr(sys.modules["fxembed.compiler.backend"], name)
+    right, backend = getattr(fxembed.passes, name), sys.modules["fxembed.compiler.backend"]
 
     def wrong(gm):
         sharded = any(isinstance(t, TableWeight) for t in context_of(gm).tensors.values())
@@ -119,7 +119,7 @@ def spoil(monkeypatch, name):
         return right(gm)
 
     wrong.__name__ = name
-    monkeypatch.setattr(sys.modules["fxembed.compiler.backend"], name, wrong)
+    monkeypatch.setattr(backend, "REQUIRED", [wrong if run is right else run for run in backend.REQUIRED])
 
 
 def blamed(prune=None, plan=None, passes=(fuse_lookups,)):

@@ -81,7 +81,7 @@ def test_good_batches_stay_in_bounds(drawn, rule):
         check(BACKEND, case, scale=10)
         updates = [(rule, lambda targets: BACKEND.update(rule, targets))]
         if case.layout.dtype == torch.float32:
-            updates.append((Rule.ADAM, BACKEND.sweep_adam))
+            updates.append((Rule.ADAM, lambda targets: BACKEND.sweep(Rule.ADAM, targets)))
         for kind, update in updates:
             states = [tuple(map(fence.copy, make_state(kind, t, torch.float32))) for t in case.tables]
             pieces, numbers = case.backward(BACKEND), Settings(0.1, 0.05, 0.1, 0.3, l2=0.1)

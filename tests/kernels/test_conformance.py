@@ -191,7 +191,7 @@ def stepped(rule, s, weight, state, gradient, occurring):
     return [torch.where(occurring[:, None], after, before).squeeze(1) for after, before in pairs]
 
 
-def check_update(backend, cases, rule, state_dtype, alike=False):
+def check_update(backend, cases, rule, state_dtype, alike=False, all_rows=False):
     tables = cases[0].tables
     pieces = [case.backward(backend) for case in cases]
     gradients = [case.expected()[1] for case in cases]
@@ -202,9 +202,9 @@ def check_update(backend, cases, rule, state_dtype, alike=False):
         s = Settings(0.1, 0.05, 0.1, 0.3) if alike else s
         state = make_state(rule, table, state_dtype)
         targets.append(Target(table, [piece for p in pieces for piece in p[t]], s, state))
-        occurring = torch.stack([case.occurring(t) for case in cases]).any(0)
+        occurring = torch.stack([case.occurring(t) for case in cases]).any(0) | all_rows
         expected.append(stepped(rule, s, table, state, sum(g[t] for g in gradients), occurring))
-    backend.update(rule, targets)
+    (backend.sweep if all_rows else backend.update)(rule, targets)
     for target, wanted in zip(targets, expected):
         for actual, value in zip([target.weight, *target.state], wanted, strict=True):
             assert_near(actual.squeeze(-1), value)
@@ -219,6 +219,10 @@ def test_each_row_is_updated_once_with_its_summed_gradient(backend, device, rule
     first = Case(shapes, EVERYTHING, device, dtype=dtype, joined=True)
     second = Case(shapes, EVERYTHING[2:6], device, batch=4, dtype=dtype, tables=first.tables)
     check_update(backend, [first, second], rule, torch.float32)
+
+
+def test_a_sweep_moves_every_row(backend, device):
+    check_update(backend, [Case(SHAPES, EVERYTHING, device)], Rule.ADAM, torch.float32, all_rows=True)
 
 
 @pytest.mark.parametrize("rule", [Rule.ADAGRAD, Rule.ADAM], ids=lambda rule: rule.name)

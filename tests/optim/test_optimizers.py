@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.optim import lr_scheduler
 import fxembed
 from fxembed.optim import LazyAdam, PartialRowWiseAdam, RowWiseAdagrad
 
-from ..helpers import Recommender, assert_close, batch, loss_of, tables, twins
+from ..helpers import Model, Recommender, assert_close, batch, loss_of, tables, twins
 
 
 def row_wise_adagrad(
@@ -200,3 +201,35 @@ def test_state_that_does_not_fit_is_refused(saver, rows):
     with pytest.raises(ValueError, match="does not fit"):
         optimizer.load_state_dict(saved.state_dict())
     assert not optimizer.state
+
+
+def bare_table():
+    return Model(lambda self, ids: nn.functional.embedding(ids, self.w), w=nn.Parameter(torch.randn(9, 4)))
+
+
+@pytest.mark.parametrize("look", [fxembed.explain, fxembed.verify])
+@pytest.mark.parametrize("transformed", [False, True])
+def test_looking_at_a_model_makes_no_parameter_a_table(look, transformed):
+    model = fxembed.transform(bare_table()) if transformed else bare_table()
+    look(model, torch.arange(3))
+    model.w.square().sum().backward()
+    (optimizer := RowWiseAdagrad(model.parameters())).step()
+    assert optimizer.state[model.w]["sum"].shape == (9, 4)
+
+    model.zero_grad()
+    model(torch.arange(3)).sum().backward()
+    (optimizer := RowWiseAdagrad(model.parameters())).step()
+    assert optimizer.state[model.w]["sum"].shape == ((9,) if transformed else (9, 4))
+
+
+@pytest.mark.parametrize("early", [False, True], ids=["after the optimizer is made", "before"])
+def test_a_table_is_one_after_gc_freeze(early, request):
+    model = copy.deepcopy(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)))
+    request.addfinalizer(gc.unfreeze)
+    if early:
+        gc.freeze()
+    optimizer = LazyAdam(model.parameters())
+    gc.freeze()
+    model(torch.arange(3)).sum().backward()
+    optimizer.step()
+    assert [state["is_table"] for state in optimizer.state.values()] == [True, False, False]

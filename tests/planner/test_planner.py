@@ -1,6 +1,7 @@
 """The planner: its choices, its arithmetic, what it sees in an example batch, and plan files."""
 
 import copy
+import inspect
 import json
 import pickle
 import random
@@ -14,6 +15,7 @@ from torch import nn
 
 import fxembed
 from fxembed import Plan, plan
+from fxembed.optim.rules import RULES
 from fxembed.tables.placement import KINDS, Placement
 
 PLENTY = 1e15
@@ -173,6 +175,39 @@ def test_the_error_says_by_how_much_and_what_cannot_be_split():
 def test_memory_of_a_row(optimizer, per_row):
     result = plan(model_of((1000, 10)), 2, sharding={"t0": "row_wise"}, optimizer=optimizer, device="cpu")
     assert per_rank(result, "memory") == [500 * per_row] * 2
+
+
+def test_each_table_is_charged_for_its_own_group():
+    model = model_of((1000, 10), (1000, 10))
+    groups = [{"params": model.t0.parameters()}, {"params": model.t1.parameters(), "momentum": 0.9}]
+    result = plan(model, 2, sharding={"*": "row_wise"}, optimizer=torch.optim.SGD(groups), device="cpu")
+    demands = result.basis.demands
+    assert [(demands[name].state_per_value, demands[name].fused) for name in ("t0", "t1")] == [
+        (0, True),
+        (4, False),
+    ]
+
+
+OPTIMIZERS = [
+    (kind, options)
+    for kind in RULES
+    for options in ({}, {"momentum": 0.9}, {"amsgrad": True}, {"centered": True}, {"eps": 0})
+    if kind is not torch.optim.SparseAdam and options.keys() <= inspect.signature(kind).parameters.keys()
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), OPTIMIZERS, ids=lambda value: getattr(value, "__name__", str(value))
+)
+def test_the_planner_predicts_the_state_and_the_update_of_a_real_step(kind, options):
+    model = fxembed.transform(nn.Sequential(nn.Embedding(100, 10)))
+    optimizer = kind(model.parameters(), **options)
+    demand = plan(model, 2, optimizer=optimizer, device="cpu").basis.demands["0"]
+    model(torch.arange(100)).sum().backward()
+    optimizer.step()
+    state = [t for t in optimizer.state[model[0].weight].values() if torch.is_tensor(t) and t.dim()]
+    assert sum(t.nbytes for t in state) == 1000 * demand.state_per_value + 100 * demand.state_per_row
+    assert demand.fused == fxembed.explain(model).to_dict()["tables"]["0"]["update_fused"]
 
 
 def test_adam_needs_a_gradient_wherever_the_cpu_kernel_does_not_sweep():

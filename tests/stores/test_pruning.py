@@ -182,6 +182,31 @@ def test_a_reassigned_row_starts_afresh(make):
     }
 
 
+class Logged(optim.Adagrad):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Wrapper(optim.Optimizer):
+    def __init__(self, params, lr):
+        self.inner = optim.Adagrad(params, lr)
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+@pytest.mark.parametrize("kind", [optim.Adagrad, Logged, Wrapper])
+def test_a_step_counts_once_however_many_optimizers_pass_it_on(kind):
+    optim.Adagrad([torch.zeros(1)])  # from here on, torch runs the hooks around the base class's step too
+    model, optimizer = small(lambda p: kind(p, 0.1), interval=4)
+    reassigned = []
+    for number in range(1, 9):
+        step(model, optimizer, [number + 10] * 3**number + [1])
+        reassigned.append(tables(model)[""]["pruning"]["reassigned"])
+    assert reassigned == [0, 0, 0, 2, 2, 2, 2, 4]
+
+
 def test_no_row_changes_hands_under_an_open_forward_pass():
     model, optimizer = small(lambda p: optim.SGD(p, 0.1), interval=1)
     step(model, optimizer, [10, 11, 11])

@@ -63,8 +63,10 @@ class Cpu:
         records, pieces = descriptors.targets(targets)
         _launch_by_width(update.update, constants, records, "count", address(pieces))
 
-    def sweep_adam(self, targets: Sequence[Target]) -> None:
-        """`Rule.ADAM` for all rows of float32 tables, with a gradient of 0 where a row does not occur."""
+    def can_sweep(self, rule: Rule, dtype: torch.dtype) -> bool:
+        return rule == Rule.ADAM and dtype is torch.float32
+
+    def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
         records, pieces = descriptors.targets(targets)
         launch(sweep.sweep(_SWEEP_LANES), records, "rows", address(pieces))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..interface import TABLE_DTYPES
+from ..reference import Reference
 from .faults import check
 from .lookups import gather, lookup, weight_gradients
 from .packing import pack
@@ -12,7 +13,7 @@ from .primitives import INTERPRETED
 from .updates import update
 
 
-class Triton:
+class Triton(Reference):
     name = "triton"
 
     pack = staticmethod(pack)

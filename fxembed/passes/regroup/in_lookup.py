@@ -49,16 +49,16 @@ def lay_out(chains: Chains, group: Sequence[Chain], spent: Collection[fx.Node]) 
         return "it casts"
     outputs, starting = [], {chains.span(source, lead).start: source for source in sources}
     for chain in group:
-        members = [
+        parts = [
             starting[column] for column in chain.columns[np.isin(chain.columns, list(starting))].tolist()
         ]
-        if not np.array_equal(chain.columns, [c for source in members for c in chains.span(source, lead)]):
+        if not np.array_equal(chain.columns, [c for source in parts for c in chains.span(source, lead)]):
             return "it cuts through a lookup's rows"
-        if example(chain.root).requires_grad != any(example(source).requires_grad for source in members):
+        if example(chain.root).requires_grad != any(example(source).requires_grad for source in parts):
             return "a group has frozen tables alone"
-        outputs.append(members)
+        outputs.append(parts)
 
-    uses = Counter(source for members in outputs for source in members)
+    uses = Counter(source for parts in outputs for source in parts)
     again = sum((count - (s in spent)) * _work(chains, s, lead) for s, count in uses.items())
     if again * _COPIES_PER_ID > sum(len(chain.columns) for chain in group):
         return "copying the features that are used more than once is cheaper than looking them up again"
@@ -66,13 +66,12 @@ def lay_out(chains: Chains, group: Sequence[Chain], spent: Collection[fx.Node]) 
     reach = [set(chain.sources) for chain in group]
     unused = [source for source in sources if source not in uses]
     outputs += by_reach(group, unused)
-    reach += [set(members) for members in outputs[len(reach) :]]
+    reach += [set(parts) for parts in outputs[len(reach) :]]
     # Only Dynamo has a graph of its own for inference.
     if "example_value" in root.meta and not any(example(chain.root).requires_grad for chain in group):
-        return OutputLayout(outputs, [set(members) for members in outputs])
+        return OutputLayout(outputs, [set(parts) for parts in outputs])
     if any(
-        reached != {s for members in outputs if reached.issuperset(members) for s in members}
-        for reached in reach
+        reached != {s for parts in outputs if reached.issuperset(parts) for s in parts} for reached in reach
     ):
         return "its groups draw on different joins, whose tables get their gradients together"
     return OutputLayout(outputs, reach)
@@ -82,13 +81,11 @@ def write_layout(gm: fx.GraphModule, group: Sequence[Chain], layout: OutputLayou
     """Add the layout to its call, and return what stands for each root."""
     lead, (outputs, reach) = group[0].lead, layout
     shapes = [row_shape(chain.root, lead) for chain in group]
-    results = [side_by_side(members, lead, shape) for members, shape in zip(outputs, shapes)]
-    results += [side_by_side(members, lead) for members in outputs[len(group) :]]
-    if all(reached == set(members) for members, reached in zip(outputs, reach)):
+    results = [side_by_side(parts, lead, shape) for parts, shape in zip(outputs, shapes)]
+    results += [side_by_side(parts, lead) for parts in outputs[len(group) :]]
+    if all(reached == set(parts) for parts, reached in zip(outputs, reach)):
         return results[: len(group)]
-    bit = {
-        source: 1 << at for at, source in enumerate(dict.fromkeys(s for members in outputs for s in members))
-    }
+    bit = {source: 1 << at for at, source in enumerate(dict.fromkeys(s for parts in outputs for s in parts))}
     holds, reached = ([sum(bit[s] for s in set(sources)) for sources in sets] for sets in layout)
     with gm.graph.inserting_before(results[0].next):  # each later one went in before it
         return results_of(gm.graph.call_function(tie, (results, holds, reached)), len(group))
