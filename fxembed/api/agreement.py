@@ -1,7 +1,5 @@
 """Making sure, before anything is changed, that all ranks have the same model and plan."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping
 

@@ -3,16 +3,13 @@
 A table is filled in chunks of rows. Each has a seed of its own, so the values do not depend on the plan.
 """
 
-from __future__ import annotations
-
 import math
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compiler.torchrec import is_collection
+from ..compiler.torchrec import init_functions, is_collection
 from ..tables.init import Init, seeded
 from ..tables.modules import TableModule, table_modules
 from ..tables.placement import Block
@@ -25,14 +22,7 @@ _CHUNK = 1 << 18  # values. Changing it changes what a seed gives
 class MetaInitializer:
     def __init__(self, model: nn.Module, init: Init | None, seed: int, device: torch.device) -> None:
         self._model, self._init, self._seed, self._device = model, init, seed, device
-        self._defaults: dict[nn.Module, Any] = {}  # a TorchRec collection has its own rule for each table
-        for module in filter(is_collection, model.modules()):
-            parts: Any = module
-            bags = hasattr(module, "embedding_bags")
-            for config in parts.embedding_bag_configs() if bags else parts.embedding_configs():
-                self._defaults[(parts.embedding_bags if bags else parts.embeddings)[config.name]] = (
-                    config.init_fn
-                )
+        self._defaults = dict(init_functions(model))
 
     def table(self, path: str, module: TableModule, block: Block) -> Tensor:
         """The values of one block of a table."""
@@ -49,9 +39,8 @@ class MetaInitializer:
             if module.padding_idx is not None and 0 <= module.padding_idx - start < height:
                 chunk[module.padding_idx - start] = 0
             first, end = max(start, rows.start), min(start + height, rows.stop)
-            result[first - rows.start : end - rows.start] = chunk[
-                first - start : end - start, columns.start : columns.stop
-            ]
+            part = Block(range(first - start, end - start), columns)
+            result[first - rows.start : end - rows.start] = part.of(chunk)
         return result
 
     def fill_dense(self) -> None:
@@ -82,9 +71,9 @@ class MetaInitializer:
         versions = {path: version(weight) for path, weight in tables.items()}
         for path, module in reversed(list(self._model.named_modules())):  # as in `__init__`, the parts first
             if (
-                not (reset := reset_method(module))
-                or isinstance(module, TableModule)
+                isinstance(module, TableModule)
                 or is_collection(module)
+                or not (reset := reset_method(module))
             ):
                 continue
             if not path or any(name.startswith(f"{path}.") for name in (*blank, *tables)):

@@ -5,8 +5,6 @@ writer and reader are driven here, so that a rank's error stays the ordinary exc
 Importing it is slow, so this module is imported on first use.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from pathlib import Path

@@ -3,8 +3,6 @@
 A save is written to a fresh subfolder, and counts from the moment that a rename replaces the manifest.
 """
 
-from __future__ import annotations
-
 import errno
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The processes that save or load a model together."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

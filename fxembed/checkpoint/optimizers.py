@@ -1,7 +1,5 @@
 """An optimizer's state and settings by its parameters' names, and back."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

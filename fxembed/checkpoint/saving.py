@@ -1,7 +1,5 @@
 """`save` and `load`."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A model's state under the names that it has without `torch.compile` and DDP around it, or its parts."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from typing import Any
 
@@ -25,11 +23,10 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
         raise ValueError(f"rank={rank!r} is not one of the {group.size} that share the model.")
     device = torch.device("cpu" if rank is None or rank == group.rank else "meta")
     state, full = model.state_dict(), OrderedDict()
-    for key in store_buffers(model):
-        state.pop(key, None)
+    skipped = store_buffers(model)
     for key, value in state.items():
-        value = read(value, device) if isinstance(value, Tensor) else value
-        full[original_name(model, key)] = value
+        if key not in skipped:
+            full[original_name(model, key)] = read(value, device) if isinstance(value, Tensor) else value
     torch_internals.copy_module_versions(state, full, lambda path: original_name(model, path))
     return full if device.type == "cpu" else {}
 

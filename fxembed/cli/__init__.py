@@ -1,7 +1,5 @@
 """The `fxembed` command. Each subcommand is a module, which is imported when it is run."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib

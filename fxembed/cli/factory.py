@@ -1,7 +1,5 @@
 """From `package.module:factory` or `file.py:factory` to a model and its example arguments."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import inspect

@@ -1,7 +1,5 @@
 """The Dynamo backend: runs the passes on each captured graph."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Callable, Sequence
@@ -55,11 +53,7 @@ class Options:
 
 
 def backend(
-    gm: fx.GraphModule,
-    inputs: Sequence[Any],
-    *,
-    mode: str | None = None,
-    options: dict[str, Any] | None = None,
+    gm: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="fxembed")`. The `options` that are not `transform`'s are Inductor's."""
     settings = dict(options or {})
@@ -88,9 +82,7 @@ def compile_graph(
     context = Context(model, options.kernel, notes=log.notes, regroups=log.regroups)
     context.inductor = options.inductor is not None
     placeholders = gm.graph.find_nodes(op="placeholder")
-    context.tensors.update(
-        (node, value) for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)
-    )
+    context.tensors = {node: value for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)}
     if model is not None and dynamo.is_whole_call(gm):
         context.whole_call, history.arguments = gm.graph, log.arguments
     if pipelined or context.has_sharded_tables():
@@ -163,7 +155,7 @@ def _recording(
         for _, reason, status, key in left_alone:
             if status is not None:
                 status.left_alone[key] = reason
-                status.is_looked_up |= not dry_run.on
+                status.is_looked_up |= not dry_run.get()
         if log.ran is not None:
             log.ran.append(history)
         return results
@@ -200,10 +192,7 @@ def _raising(error: Exception) -> Callable[..., Any]:
 
 
 def _run_passes(
-    gm: fx.GraphModule,
-    context: Context,
-    passes: Sequence[Pass],
-    history: History | None = None,
+    gm: fx.GraphModule, context: Context, passes: Sequence[Pass], history: History | None = None
 ) -> fx.GraphModule:
     def keep(name: str) -> None:
         if history is not None:

@@ -1,7 +1,5 @@
 """Running a model so that nothing shows afterwards."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import random
@@ -58,7 +56,7 @@ def preserve_state(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
         raise ValueError("The batch would initialise this model's lazy modules. Call the model once first.")
     too_large = _too_large(model)
     with ExitStack() as stack:
-        stack.enter_context(dry_run())
+        stack.callback(dry_run.reset, dry_run.set(True))
         stack.enter_context(torch.random.fork_rng(list({p.device for p in model.parameters() if p.is_cuda})))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

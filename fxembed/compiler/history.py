@@ -3,8 +3,6 @@
 A graph is kept as rows of plain tuples, which its stages share, and which hold no input or weight.
 """
 
-from __future__ import annotations
-
 import copy
 import logging
 import operator

@@ -1,7 +1,5 @@
 """Inductor for a graph's dense stage. Lookups stay out: AOTAutograd would make their gradients dense."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -5,11 +5,9 @@ features as a `KeyedJagged`. Their own code does the rest. A regroup is spelled 
 cats for the `regroup` pass to find. TorchRec is never imported from here.
 """
 
-from __future__ import annotations
-
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,13 +32,19 @@ def is_regroup(module: nn.Module) -> bool:
     return torchrec is not None and type(module).forward is torchrec.KTRegroupAsDict.forward
 
 
+def init_functions(model: Any) -> Iterator[tuple[nn.Module, Any]]:
+    """A collection has its own rule for each table's first values."""
+    for each in filter(is_collection, model.modules()):
+        bags = hasattr(each, "embedding_bags")
+        for config in each.embedding_bag_configs() if bags else each.embedding_configs():
+            yield (each.embedding_bags if bags else each.embeddings)[config.name], config.init_fn
+
+
 def recognise_functions() -> None:
     """Have Dynamo trace functions of ours for some of TorchRec's."""
     if module := sys.modules.get("torchrec.sparse.jagged_tensor"):
         dynamo.substitute(module.KeyedTensor.regroup, _regroup)
-    if module := sys.modules.get(
-        "torchrec.sparse.tensor_dict"
-    ):  # Dynamo fails there once the batch size varies
+    if module := sys.modules.get("torchrec.sparse.tensor_dict"):  # Dynamo fails there as batch sizes vary
         dynamo.substitute(module.maybe_td_to_kjt, _maybe_td_to_kjt)
 
 

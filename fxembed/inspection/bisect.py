@@ -1,7 +1,5 @@
 """The search for the first pass with which a model computes something else."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from ..compiler.backend import Options, name_of_pass

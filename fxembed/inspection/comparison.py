@@ -1,7 +1,5 @@
 """One forward and backward pass, taken down by name, and the comparison of two."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager

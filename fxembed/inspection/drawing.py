@@ -1,7 +1,5 @@
 """A graph as boxes and arrows. Repeats share a box. Graphviz places the boxes, and sees no text."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import math

@@ -1,7 +1,5 @@
 """`explain`."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from typing import Any
 

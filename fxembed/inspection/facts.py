@@ -1,7 +1,5 @@
 """Reading a model's table statuses and compile logs into a `Report`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

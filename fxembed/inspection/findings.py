@@ -1,7 +1,5 @@
 """Whatever was left alone: why, at which of the user's lines, what to change, and roughly what it costs."""
 
-from __future__ import annotations
-
 import inspect
 import linecache
 from collections.abc import Iterable, Iterator, Mapping
@@ -43,15 +41,10 @@ def find(
     found: dict[tuple[str, Reason, Source | None], dict[str, Any]] = {}
 
     def add(topic: str, reason: Reason, source: Source | None, ms: float, paths: Iterable[str]) -> None:
-        finding = found.get(key := (topic, reason, source))
-        if finding is None:
-            finding = found[key] = {
-                "topic": topic,
-                "tables": [],
-                "reason": reason.text,
-                "advice": reason.advice,
-            }
-            finding.update(source=described(source), cost_ms=0.0)
+        if (key := (topic, reason, source)) not in found:
+            found[key] = {"topic": topic, "tables": [], "reason": reason.text, "advice": reason.advice}
+            found[key].update(source=described(source), cost_ms=0.0)
+        finding = found[key]
         finding["tables"] += paths
         ms = ms if reason.cost_ms is None else reason.cost_ms
         finding["cost_ms"] = ms if topic == "overlap" else finding["cost_ms"] + ms  # all share one wait

@@ -1,7 +1,5 @@
 """A captured graph after each pass: as a real `fx.GraphModule`, as Python, and as a diff."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """A report as HTML. Jinja escapes all text, and the page loads nothing."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """One batch through the transformed model and through its own code, and what differs, on any rank."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -39,14 +37,11 @@ class ReferenceRun:
     ) -> dict[str, Any]:
         """What it gives with no table sharded or pruned; and untransformed, unless there are options."""
         error, seen = None, {}
-        with (
-            captured_afresh(self.model, options),
-            _whole_tables(self.model),
-            _nudged(self.model, nudge, seed),
-        ):
+        model = self.model
+        with captured_afresh(model, options), _whole_tables(model), _nudged(model, nudge, seed):
             try:
                 with torch.compiler.set_stance("force_eager") if options is None else nullcontext():
-                    seen = observe(self.model, *self._call)
+                    seen = observe(model, *self._call)
             except Exception as caught:
                 if options is None:
                     caught.add_note("This was raised while fxembed.verify ran the untransformed model.")
@@ -57,10 +52,8 @@ class ReferenceRun:
             self._group.raise_together(error)
         for name, weight in self.sharded.items():
             if (key := f"{GRADIENT}{name!r}") in seen:
-                store, whole = (
-                    weight.store,
-                    weight.local.new_zeros(weight.shape) if seen[key] is None else seen[key],
-                )
+                store = weight.store
+                whole = weight.local.new_zeros(weight.shape) if seen[key] is None else seen[key]
                 if (rows := store.row_of_each_id()) is not None:  # ids that share a row add to its gradient
                     whole = whole.new_zeros(store.placement.shape).index_add_(0, rows.to(whole.device), whole)
                 store.all_reduce(whole := whole.contiguous(), torch.distributed.ReduceOp.SUM)

@@ -1,7 +1,5 @@
 """`Report`: what was done with a model, for a terminal, a notebook, a browser or a program."""
 
-from __future__ import annotations
-
 import copy
 import os
 from pathlib import Path

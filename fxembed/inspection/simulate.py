@@ -4,8 +4,6 @@ The graphs run as they were captured, on whole tables. Those that have no values
 which take no memory until they are written to.
 """
 
-from __future__ import annotations
-
 import copy
 import mmap
 import sys

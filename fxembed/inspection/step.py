@@ -1,7 +1,5 @@
 """What one training step does, before and after: operator calls, collectives and bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The report's data as sentences and cells, which the terminal and the page both show."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator

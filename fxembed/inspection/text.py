@@ -1,7 +1,5 @@
 """A report as text that fits a terminal, however many tables it has."""
 
-from __future__ import annotations
-
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """`verify`: the transformed computation against the model's own."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any

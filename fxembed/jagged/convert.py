@@ -1,7 +1,5 @@
 """`td_to_kjt`: from a TensorDict or dict of features to a `KeyedJagged`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

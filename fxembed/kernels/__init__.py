@@ -1,7 +1,5 @@
 """Tensors to tensors: the back ends, and the choice among them. Each is imported on first use."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from typing import NamedTuple

@@ -4,8 +4,6 @@ The C allocator returns such blocks to the system, and the page faults on touchi
 more than the lookup that fills them.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence

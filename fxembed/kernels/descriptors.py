@@ -4,8 +4,6 @@ Every field is 8 bytes wide. Addresses are in bytes and strides in elements. The
 the tensors that they describe must outlive the launch.
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 

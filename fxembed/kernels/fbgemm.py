@@ -7,8 +7,6 @@ table with only the batch's rows.
 FBGEMM is only ever asked for sums over checked ids. Padding, means and rounding are dealt with here.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -48,9 +48,7 @@ class Feature(NamedTuple):
     rows: int
     width: int
     pooling: Pooling
-    padding: (
-        int  # this id gives no gradient, even if it is NO_PADDING, and counts for nothing in SUM and MEAN
-    )
+    padding: int  # this id gives no gradient, even if it is NO_PADDING, and is left out of SUM and MEAN
     bags: int
     output: int  # position among the call's outputs
     column: int = 0
@@ -146,6 +144,16 @@ class BagGradients:
 
 # One feature of one backward pass. A table's gradient is the sum of its pieces.
 Piece = tuple[BagGradients, int]
+
+
+def sum_of_bags(rows: int, ids: Tensor, offsets: Tensor, weights: Tensor | None, values: Tensor) -> Piece:
+    """A piece for a table of so many rows, from each bag's gradient in float32."""
+    feature = Feature(0, rows, values.shape[1], Pooling.SUM, NO_PADDING, len(values), 0)
+    layout = Layout(
+        ("",), (feature,), (values.shape,), ((len(values), feature.width),), values.device, values.dtype
+    )
+    bags = Bags(layout, ids, starts([len(ids)]), offsets, weights, [weights is not None])
+    return BagGradients(bags, values.view(-1)), 0
 
 
 class Rule(enum.IntEnum):

@@ -1,7 +1,5 @@
 """The specification: every kernel in plain PyTorch, one table at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from types import EllipsisType
 

@@ -4,8 +4,6 @@ An id's entry is `~row` if it has a row, whose count is then in `row_counts`; or
 at `MOST_COUNT`. The padding id has the row before the last and is not counted; ids with no row get the last.
 """
 
-from __future__ import annotations
-
 import functools
 from types import ModuleType
 

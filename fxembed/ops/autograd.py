@@ -1,7 +1,5 @@
 """A batched call under autograd: its backward leaves each table a `RowGradient`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -152,9 +150,7 @@ def _of_fetched_rows(
     """Their gradients are sent to other ranks, so they are real tensors."""
     layout, statuses = plan.layout, plan.statuses[-len(tables) :]
     gradients = [
-        LazyGradient(
-            status, plan.backend, table.shape, layout.dtype, layout.device, False, pieces if need else []
-        )
+        LazyGradient(status, plan.backend, table.shape, layout.dtype, layout.device, False, pieces * need)
         for status, table, pieces, need in zip(statuses, tables, all_pieces, needed)
     ]
     materialize_all([lazy for lazy, pooled in zip(gradients, plan.fetched) if lazy.pieces and not pooled])

@@ -1,7 +1,5 @@
 """A graph's input stage, and what hands it the results that a pipeline has ready."""
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The table-batched call that stands in a graph for many lookups."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -92,7 +90,7 @@ class TableBatchedLookup(nn.Module):
 
 
 def _key(inputs: Inputs, guarded: bool) -> list[object]:
-    key: list[object] = [dry_run.on]
+    key: list[object] = [dry_run.get()]
     last = shape = None
     for ids, offsets, weights in zip(*inputs):
         if (bags := ids if offsets is None else offsets) is not last:  # neighbours often share their offsets

@@ -28,12 +28,8 @@ class Observed:
     def __init__(self, value: Any, from_batch: bool) -> None:
         self.value, self._copy, self._version = value, None, None
         if isinstance(value, Tensor) and not (is_wrapped(value) or value.requires_grad):
-            if (
-                value.is_cpu
-                and type(value) is Tensor
-                and value.layout == torch.strided
-                and (from_batch or value.numel() <= _SMALL)
-            ):
+            is_plain = value.is_cpu and type(value) is Tensor and value.layout == torch.strided
+            if is_plain and (from_batch or value.numel() <= _SMALL):
                 self._copy = value.clone(memory_format=torch.contiguous_format)
             elif not value.is_inference():
                 self._version = torch_internals.version(value)
@@ -81,11 +77,8 @@ class PrefetchPlan:
         self.stage = stage
         self._sources = [places.get(id(value)) or Observed(value, False) for value in inputs]
         self._grad = torch.is_grad_enabled()
-        self._autocast = [
-            (kind, torch.get_autocast_dtype(kind))
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        ]
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        self._autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
 
     def has_the_constants(self, inputs: Sequence[Any]) -> bool:
         return all(

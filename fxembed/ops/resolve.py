@@ -1,7 +1,5 @@
 """From ids to rows, for the stores that map them; and a batched call that needs that but no other rank."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace

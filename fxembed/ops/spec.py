@@ -1,7 +1,5 @@
 """A batched call as the passes describe it, whatever the batch size; and its plan for one batch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Handing a step's row updates to the kernels, for torch's optimizers and our own."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any

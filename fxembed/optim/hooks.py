@@ -4,8 +4,6 @@ A global pre-hook gives `step()` a closure. That runs after the user's hooks and
 tables, and hides their `.grad` from the optimizer until a post-hook puts it back.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable

@@ -4,8 +4,6 @@ A table's rows move only when they occur in the batch, and by their summed gradi
 parameter gets plain Adagrad or Adam with the same settings. State is kept in at least float32.
 """
 
-from __future__ import annotations
-
 import functools
 import zlib
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 The step hook, `fxembed.optim`, the planner and the stores all ask here.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 

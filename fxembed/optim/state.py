@@ -1,7 +1,5 @@
 """Optimizer state that is sharded or pruned as its table is."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer

@@ -1,7 +1,5 @@
 """What the passes know beyond the graph, and where they say what they left alone."""
 
-from __future__ import annotations
-
 import logging
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Which nodes could run before the model is even called, and what holds back the others."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import torch

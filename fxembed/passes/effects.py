@@ -1,7 +1,5 @@
 """Which nodes may be moved or merged, and which must stay in order."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 

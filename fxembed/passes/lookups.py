@@ -1,7 +1,5 @@
 """Finding the lookups in a graph, and telling which of them the kernels cover."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reading and editing a graph's nodes, whichever tracer made them."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable
@@ -14,9 +12,7 @@ from ..torch_internals import tree_leaves
 JOINS = {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
 CASTS = {"to", "_to_copy", "type", "float", "half", "bfloat16"}
-_COMPARISONS = {
-    f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")
-}  # torch 2.11 records `==` so
+_COMPARISONS = {f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")}  # as in torch 2.11
 SHAPE_QUERIES = {"size", "dim", "numel", "sym_size"}
 _RESHAPES_IN_PLACE = {
     "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "resize_", "resize_as_",

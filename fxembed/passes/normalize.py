@@ -1,7 +1,5 @@
 """Each tracer spells a lookup in its own way. This writes them all as `F.embedding` and `F.embedding_bag`."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 from typing import Any

@@ -1,7 +1,5 @@
 """Changing what a batched call writes."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

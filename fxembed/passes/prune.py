@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from torch import fx
 
 from ..ops import resolve as steps

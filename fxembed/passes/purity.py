@@ -1,7 +1,5 @@
 """What one node may do besides giving its result, as far as its name and options tell."""
 
-from __future__ import annotations
-
 import inspect
 
 from torch import fx

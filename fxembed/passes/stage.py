@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -43,9 +41,7 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
     effects = Effects(gm, calls)
     late, units = why_late(effects, context, routes), exchanges(gm)
     free = (unit for unit in units if unit[0] in routes and unit[0] not in late)
-    first: list[Any] = next(
-        (unit for unit in free if unit is units[0] or not effects.region[unit[0]]), [None]
-    )
+    first: Any = next((unit for unit in free if unit is units[0] or not effects.region[unit[0]]), [None])
 
     wanted = {first[0]}
     reasons: dict[TableStatus, Reason | None] = {}
@@ -74,11 +70,8 @@ def _needed_by(wanted: set[Any], effects: Effects, late: dict[fx.Node, str]) -> 
     early = []
     places: set[Hashable] = set()
     for node in reversed(effects.nodes):
-        if (
-            node.op != "placeholder"
-            and node not in late
-            and (node in wanted or effects.contested(node) & places)
-        ):
+        is_free = node.op != "placeholder" and node not in late
+        if is_free and (node in wanted or effects.contested(node) & places):
             early.append(node)
             wanted.update(node.all_input_nodes)
             places |= effects.contested(node)
@@ -95,14 +88,9 @@ def _extract(gm: fx.GraphModule, early: list[fx.Node], route: fx.Node | None, re
             with gm.graph.inserting_before(start):
                 sizes.append(gm.graph.call_method("size", size))
             source.replace_all_uses_with(sizes[-1], early.__contains__)
-    is_routed = route is not None
+    routes = [route] if route else []
     last = outline(
-        gm,
-        [*sizes, *early],
-        "input_stage",
-        lambda g, _: InputStage(g, reasons, is_routed),
-        start,
-        [route] if route else [],
+        gm, sizes + early, "input_stage", lambda g, _: InputStage(g, reasons, bool(route)), start, routes
     )
     if route is not None:
         delattr(gm, str(route.target))
@@ -113,7 +101,5 @@ def _sizes_equal_to(node: fx.Node, tensors: list[fx.Node]) -> Iterator[tuple[fx.
     """Dynamo passes a size that varies as an input of its own, which no batch has a place for."""
     if isinstance(size := example(node), torch.SymInt):
         for tensor in tensors:
-            if isinstance(value := example(tensor), Tensor):
-                yield from (
-                    (tensor, axis) for axis, other in enumerate(value.shape) if str(other) == str(size)
-                )
+            shape = value.shape if isinstance(value := example(tensor), Tensor) else ()
+            yield from ((tensor, axis) for axis, other in enumerate(shape) if str(other) == str(size))

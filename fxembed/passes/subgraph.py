@@ -1,7 +1,5 @@
 """Cutting nodes out of a graph, to be run by one call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from torch import fx, nn

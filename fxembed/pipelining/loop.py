@@ -180,8 +180,7 @@ class Pipeline(Generic[Batch]):
             left = ", ".join(f"{count} on rank {rank}" for rank, count in enumerate(counts) if count)
             warnings.warn(
                 f"fxembed: all ranks stop after {count} batches, since rank {having.index(False)} has no "
-                "more. "
-                f"Batches left: {left}.",
+                f"more. Batches left: {left}.",
                 stacklevel=3,
             )
         return all(having)

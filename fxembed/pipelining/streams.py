@@ -1,7 +1,5 @@
 """Copying batches to a device, and on CUDA doing so beside the work of the batch before."""
 
-from __future__ import annotations
-
 import dataclasses
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

@@ -1,7 +1,5 @@
 """A plan as text that fits a terminal, however many tables and ranks it has."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Sequence
@@ -12,15 +10,7 @@ from ..utils.format import grid, grouped, in_bytes, in_shape, named, printable
 
 _TABLE_ROWS, _RANK_ROWS, _WIDTH = 30, 8, 120
 _LONG_STEM = 20  # characters that all paths start with; more are printed only once
-_TABLE_TITLES = (
-    "table",
-    "shape",
-    "kind",
-    "ranks",
-    "ms",
-    "if replicated",
-    "why",
-)  # the last three are predicted
+_TABLE_TITLES = "table", "shape", "kind", "ranks", "ms", "if replicated", "why"  # the last three: predicted
 _RANK_TITLES = ("rank", "memory", "load, ms", "sends", "all-reduces")
 Fields = dict[str, Any]
 

@@ -1,7 +1,5 @@
 """What the ranks are taken to be, where the user does not say."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Running an example batch, to count each table's ids and to see who reads its weight directly."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping

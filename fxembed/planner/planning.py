@@ -1,7 +1,5 @@
 """`plan`: from a model and the user's options to a `Plan`."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections import Counter
@@ -134,13 +132,8 @@ class _Optimizer:
     """What `optimizer=` tells of each parameter."""
 
     def __init__(self, given: Any) -> None:
-        kind = (
-            class_named(given)
-            if isinstance(given, str)
-            else given
-            if isinstance(given, type)
-            else type(given)
-        )
+        given = class_named(given) if isinstance(given, str) else given
+        kind = given if isinstance(given, type) else type(given)
         if not issubclass(kind, Optimizer):
             raise TypeError(f"optimizer= takes an optimizer, its class or its name, but got {kind.__name__}.")
         self.rule = rule = rule_of(kind)

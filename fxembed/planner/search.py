@@ -1,7 +1,5 @@
 """Choosing the placements: which tables to shard, in how many parts, and on which ranks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple

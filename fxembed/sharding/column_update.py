@@ -1,7 +1,5 @@
 """Row-wise rules for tables that are sharded by column."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -36,10 +34,8 @@ def update_across_columns(rule: Rule, updates: Sequence[tuple[TableWeight, Targe
         sizes = [[len(share) for share in its_shares] for its_shares in shares]
         sent = torch.cat([torch.empty(0, device=updates[0][0].device), *(s for each in shares for s in each)])
         totals = list(map(sum, sizes))
-        received = (
-            AllToAll(group, 0, totals, sent.dtype, sent.device).send(sent, totals).result().split(totals)
-        )
-        streams = [iter(part.split(its_sizes)) for part, its_sizes in zip(received, sizes)]
+        received = AllToAll(group, 0, totals, sent.dtype, sent.device).send(sent, totals).result()
+        streams = [iter(part.split(its_sizes)) for part, its_sizes in zip(received.split(totals), sizes)]
         for weight, target, rows, values in found:
             total = torch.stack([next(streams[rank]) for rank in weight.store.placement.ranks]).sum(0)
             square, kept = total[: len(rows)] / weight.shape[1], total[len(rows) :] > 0

@@ -1,7 +1,5 @@
 """Keeping `DistributedDataParallel` away from the tables that have stores."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from typing import Any

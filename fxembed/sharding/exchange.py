@@ -3,8 +3,6 @@
 The sizes spell out what each rank asks for, so the ranks need not be at the same lookups, or at any.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -85,9 +83,7 @@ class ExchangeRound:
 
     @property
     def goes_ahead(self) -> bool:
-        return any(status.asks for status in self.statuses) and not any(
-            status.failed for status in self.statuses
-        )
+        return any(rank.asks for rank in self.statuses) and not any(rank.failed for rank in self.statuses)
 
     @property
     def gradient_bytes(self) -> int:

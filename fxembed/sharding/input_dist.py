@@ -5,8 +5,6 @@ learned, sends each distinct id once and gets its row. Either way one matrix com
 outputs are then an ordinary batched lookup in those matrices and in the replicated tables.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
@@ -66,13 +64,11 @@ class InputDist:
     def __init__(self, packed: Packed, lookups: Sequence[Lookup]) -> None:
         plan, bags, tables, inputs, repeats = packed
         fetches: dict[object, _Fetch] = {}
-        for index, (lookup, feature, weights) in enumerate(
-            zip(lookups, bags.layout.features, inputs.weights)
-        ):
+        for index, (lookup, weights) in enumerate(zip(lookups, inputs.weights)):
             if is_wrapped(weight := tables[lookup.table]):
                 learned = weights is not None and weights.requires_grad
                 pooled = (lookup.pooling != Pooling.NONE or lookup.summed) and not learned
-                key = repeats[index] if pooled else (lookup.table, feature.padding)
+                key = repeats[index] if pooled else (lookup.table, bags.layout.features[index].padding)
                 if key not in fetches:
                     store: Any = store_of(weight)
                     fetches[key] = _Fetch(store, pooled, weight.requires_grad and torch.is_grad_enabled())
@@ -177,17 +173,14 @@ class InputDist:
             cuts += [base + cut for cut in (placement.cuts[:-1] if fetch.store.splits_ids else (0,))]
             base += fetch.store.shape[0]
         counts = [ids.shape[0] for ids in all_ids]
-        distinct, inverse = (torch.cat(all_ids) + _repeated(bases, counts, device)).unique(
-            return_inverse=True
-        )
+        apart = torch.cat(all_ids) + _repeated(bases, counts, device)
+        distinct, inverse = apart.unique(return_inverse=True)
         ends = torch.searchsorted(distinct, _constant((*cuts, base), device)).tolist()
         sizes = [end - start for start, end in pairwise(ends)]
         shares = iter(zip(ends, (distinct - _repeated(cuts, sizes, device)).split(sizes)))
         times = inverse[:0]
         if any(fetch.store.maps_ids for fetch in fetches):
-            new = [
-                part for index, part in zip(indices, inverse.split(counts)) if self._repeats[index] == index
-            ]
+            new = [part for at, part in zip(indices, inverse.split(counts)) if self._repeats[at] == at]
             times = torch.cat(new).bincount(minlength=len(distinct))
         firsts: list[int] = []
         places = iter(inverse.split(counts))

@@ -1,7 +1,5 @@
 """The holding side of an exchange: looking up what the ranks ask for, and taking in the gradients."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -133,10 +131,8 @@ def _keep_rows(asked: _Received, local_rows: range) -> None:
     kept = (asked.ids >= local_rows.start) & (asked.ids < local_rows.stop)
     before = F.pad(kept.cumsum(0), (1, 0))
     asked.offsets = before if asked.offsets is None else before[asked.offsets]
-    asked.ids, asked.weights = (
-        asked.ids[kept] - local_rows.start,
-        None if asked.weights is None else asked.weights[kept],
-    )
+    asked.ids = asked.ids[kept] - local_rows.start
+    asked.weights = None if asked.weights is None else asked.weights[kept]
 
 
 def _backend(weight: TableWeight) -> Backend:

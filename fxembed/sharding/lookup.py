@@ -1,7 +1,5 @@
 """A batched call that has sharded tables, as the steps that a graph shows; and a lookup outside any graph."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from contextlib import nullcontext

@@ -219,9 +219,7 @@ class _BackwardPass:
         while self._receivers:
             self._receivers.pop(0)()
         if not self._retains:
-            _spent.extend(
-                weakref.ref(done) for forward in self._forwards for done in forward.trained.values()
-            )
+            _spent.extend(weakref.ref(done) for each in self._forwards for done in each.trained.values())
 
 
 class _Fetched(torch.autograd.Function):

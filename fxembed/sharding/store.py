@@ -1,7 +1,5 @@
 """`ShardedStore`: a table whose rows lie on several ranks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A model's tables, and the user's names for them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass

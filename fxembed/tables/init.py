@@ -1,7 +1,5 @@
 """First values for tables and other tensors that were built on the `meta` device."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """A table's gradient as backward leaves it, in pieces; and materializing a real tensor from those."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,20 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..kernels.interface import (
-    ADD,
-    NO_PADDING,
-    Backend,
-    BagGradients,
-    Bags,
-    Feature,
-    Layout,
-    Piece,
-    Pooling,
-    Rule,
-    Target,
-    starts,
-)
+from ..kernels.interface import ADD, NO_PADDING, Backend, Piece, Rule, Target, sum_of_bags
 from ..kernels.reference import occurrences
 from ..utils.reasons import Reason
 from .table import TableStatus
@@ -65,12 +50,12 @@ class LazyGradient:
             return self.pieces
         if as_sparse and not self.materialized.is_sparse:
             offsets = torch.arange(len(ids := self.ids().unique()) + 1, device=self.device)
-            return [_piece(self, ids, offsets, None, self.materialized[ids].float())]
+            return [sum_of_bags(self.shape[0], ids, offsets, None, self.materialized[ids].float())]
         if not self.materialized.is_sparse or self.materialized.sparse_dim() != 1:
             return None
         (ids,), values = torch_internals.sparse_parts(self.materialized)
         offsets = torch.arange(len(ids) + 1, device=self.device)
-        return [_piece(self, ids.contiguous(), offsets, None, values.float().contiguous())]
+        return [sum_of_bags(self.shape[0], ids.contiguous(), offsets, None, values.float().contiguous())]
 
     def ids(self) -> Tensor:
         """Those that its lookups had, but for padding."""
@@ -94,7 +79,7 @@ class LazyGradient:
             ids, offsets, weights = gradients.bags.of(index)
             padding = gradients.bags.layout.features[index].padding
             renumbered = torch.searchsorted(rows, ids).masked_fill_(ids == padding, NO_PADDING)
-            pieces.append(_piece(self, renumbered, offsets, weights, gradients.of(index), len(rows)))
+            pieces.append(sum_of_bags(len(rows), renumbered, offsets, weights, gradients.of(index)))
         return self._sum(len(rows), pieces)
 
     def _sum(self, rows: int, pieces: Sequence[Piece]) -> Tensor:
@@ -124,13 +109,3 @@ def materialize_all(gradients: Iterable[LazyGradient], why: Reason | None = None
         backend.update(Rule.SGD, [Target(total, lazy.pieces, ADD) for total, lazy in zip(sums, group)])
         for total, lazy in zip(sums, group):
             lazy.materialized = total.to(lazy.dtype)
-
-
-def _piece(
-    lazy: LazyGradient, ids: Tensor, offsets: Tensor, weights: Tensor | None, values: Tensor, rows: int = 0
-) -> Piece:
-    feature = Feature(0, rows or lazy.shape[0], lazy.shape[1], Pooling.SUM, NO_PADDING, len(values), 0)
-    matrix = (feature.bags, feature.width)
-    layout = Layout(("",), (feature,), (matrix,), (matrix,), lazy.device, lazy.dtype)
-    bags = Bags(layout, ids, starts([len(ids)]), offsets, weights, [weights is not None])
-    return BagGradients(bags, values.view(-1)), 0

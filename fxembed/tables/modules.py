@@ -1,7 +1,5 @@
 """torch's modules for tables, and which of their options and weights the kernels cover."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which rank holds which part of a table."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise

@@ -4,8 +4,6 @@ All that differs between kinds of table is behind this class. A new kind overrid
 sharded table's store wraps that of the rank's own shard.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

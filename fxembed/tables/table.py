@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +19,8 @@ DENSE_ELSEWHERE = Reason(
     "its gradient came from outside the batched calls",
     "Regularise the rows that a lookup returns, not the whole weight; let zero_grad() set grads to None",
 )
+# Whether the model runs only to be looked at, which must change nothing about its training.
+dry_run = ContextVar("dry_run", default=False)
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class TableStatus:
 
     def note_call(self, call: object, choice: Choice) -> None:
         self.call, self.kernel, self.kernel_reason = id(call), choice.backend.name, choice.why
-        self.is_looked_up |= not dry_run.on
+        self.is_looked_up |= not dry_run.get()
 
 
 @dataclass(eq=False)
@@ -102,21 +102,3 @@ def store_of(weight: Tensor) -> Store:
 def group_of(model: nn.Module) -> Any:
     """The `ShardGroup` that its lookups go through, or None."""
     return next((table.store.group for table in tables_of(model) if table.store.group), None)
-
-
-class _DryRun(threading.local):
-    """Whether the model runs only to be looked at, which must change nothing about its training."""
-
-    def __init__(self) -> None:
-        self.on = False
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        before, self.on = self.on, True
-        try:
-            yield
-        finally:
-            self.on = before
-
-
-dry_run = _DryRun()

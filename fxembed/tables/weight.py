@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import torch_internals
-from ..torch_internals import dynamo, operators, tree_leaves, tree_map_only
+from ..torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
 from .store import PLAIN, Store
 from .table import Table, set_table, table_of
 
@@ -87,7 +87,7 @@ class TableWeight(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], table: Table, *_: Any) -> TableWeight:
-        if torch_internals.is_fake(local := inner["local"]) and type(table) is Table:
+        if is_fake(local := inner["local"]) and type(table) is Table:
             table = weakref.proxy(table)  # torch's caches keep fake tensors for good
         return TableWeight(local, table)
 
@@ -120,9 +120,7 @@ class TableWeight(Tensor):
         if func is aten.linalg_vector_norm.default and first.is_gradient and len(args) < 3:
             if (order := args[1] if len(args) > 1 else 2) > 0:
                 return first.store.norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
-        elif (
-            func.overloadpacket in _LOOKUPS and torch_internals.is_fake(first.local) and dynamo.in_our_call()
-        ):
+        elif func.overloadpacket in _LOOKUPS and is_fake(first.local) and dynamo.in_our_call():
             # Only the result's shape is wanted: the `shard` pass replaces this node.
             return func(first.local.new_empty(first.shape), *args[1:], **kwargs)
         elif (result := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -199,15 +197,12 @@ def read(tensor: Tensor, device: torch.device | None = None) -> Tensor:
 
 def replace(tensor: Tensor, value: Tensor) -> None:
     """Give a parameter or buffer other contents, so that optimizers and lists that hold it stay right."""
-    new, table = (
-        nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value,
-        table_of(tensor),
-    )
+    new = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
     for name, attribute in torch_internals.attributes_of(tensor).items():
         if name not in ("local", "table", "is_gradient"):
             setattr(new, name, attribute)
+    set_table(new, table_of(tensor))
     torch_internals.become(tensor, new)
-    set_table(tensor, table)
 
 
 def _store(tensor: Tensor) -> Store:

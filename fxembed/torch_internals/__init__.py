@@ -1,7 +1,5 @@
 """The private parts of torch that fxembed leans on. No other package touches them, since they may move."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Running a function under Dynamo, with settings, substitutes and quiet logs for our calls alone."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools

@@ -1,7 +1,5 @@
 """The private operators that reach a tensor subclass."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

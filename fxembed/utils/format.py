@@ -1,7 +1,5 @@
 """Pieces of messages, reports and plans: words, numbers, and grids that fit a terminal."""
 
-from __future__ import annotations
-
 import difflib
 import io
 import os

@@ -1,7 +1,5 @@
 """Methods that are attributes of one object, yet do not keep it alive."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`Reason`: why something runs as before, or more slowly than it might."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from .source import Source

@@ -1,7 +1,5 @@
 """Finding the user's own line in a stack trace."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """Finding what a batch, an output or a model holds, whatever its class."""
 
-from __future__ import annotations
-
 import gc
 import sys
 import traceback

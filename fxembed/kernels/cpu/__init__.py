@@ -1,7 +1,5 @@
 """The CPU back end: Numba kernels that read tables where they lie, on torch's threads."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

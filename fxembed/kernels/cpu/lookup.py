@@ -1,7 +1,5 @@
 """The kernels that walk bags: pack, lookup, gather and the gradient of per-sample weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A table's ids in order of row, each with the way to its gradient: what every update starts from."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

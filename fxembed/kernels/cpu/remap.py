@@ -1,7 +1,5 @@
 """The functions of `kernels/remap.py`, compiled for the CPU and run on torch's threads."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -5,8 +5,6 @@ few instructions and no loop. So a kernel is compiled for a number of lanes, and
 row's columns in registers. A few powers of two serve every width.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -3,8 +3,6 @@
 No dense gradient is formed, so weights and moments are each read and written once, and nothing else is.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

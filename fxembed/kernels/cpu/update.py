@@ -3,8 +3,6 @@
 A big table is split among threads by row, so the result does not depend on their number.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

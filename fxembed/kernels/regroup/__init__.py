@@ -3,8 +3,6 @@
 Each is a module with `why_unsupported(job)` and `prepare(job)`, and is imported on first use.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 from typing import Any

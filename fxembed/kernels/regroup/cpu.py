@@ -4,8 +4,6 @@ Segments are read out of order, which memory serves at half its speed. So while 
 it prefetches the next one in order.
 """
 
-from __future__ import annotations
-
 import functools
 from array import array
 from collections.abc import Callable, Sequence

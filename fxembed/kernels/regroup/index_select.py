@@ -1,7 +1,5 @@
 """One `index_select` for each target, from the sources side by side; and one more for each further term."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

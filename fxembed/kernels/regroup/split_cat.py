@@ -1,7 +1,5 @@
 """Split and cat: the specification. It takes any tensors, and autograd can differentiate it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The `regroup` pass. `chains` finds what goes where, and then `in_lookup` or `as_node` takes it there."""
 
-from __future__ import annotations
-
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Having a node of its own do a regroup."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Sequence
 

@@ -3,8 +3,6 @@
 The chain's own operators are run on small tensors of column numbers, so every spelling means what torch says.
 """
 
-from __future__ import annotations
-
 import bisect
 import heapq
 import math

@@ -1,7 +1,5 @@
 """FBGEMM's permute operators for pooled embeddings, known by their names. FBGEMM is never imported here."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Having a batched call write a regroup's outputs, or else a regroup node's inputs."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Checking `prune=`, and making the stores that it asks for."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping
 
@@ -48,8 +46,7 @@ def checked(model: nn.Module, prune: Mapping[str, Prune] | None) -> dict[str, Pr
         if after >= before:
             warnings.warn(
                 f"fxembed: pruning saves no memory in table {path!r}: its weights take {before:,} bytes "
-                "whole, and "
-                f"{after:,} pruned, with the bookkeeping.",
+                f"whole, and {after:,} pruned, with the bookkeeping.",
                 stacklevel=3,
             )
     return result

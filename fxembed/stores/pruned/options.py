@@ -1,7 +1,5 @@
 """`Prune`: how one table is to be pruned."""
 
-from __future__ import annotations
-
 import numbers
 from dataclasses import dataclass, field
 

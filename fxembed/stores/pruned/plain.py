@@ -1,7 +1,5 @@
 """A pruned table as a module of plain PyTorch."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch.nn.functional as F

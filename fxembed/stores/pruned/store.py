@@ -1,7 +1,5 @@
 """`PrunedStore`: rows as they change hands, with fresh weights and optimizer state, at the right moment."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +46,7 @@ class PrunedStore(Store):
                 "A pruned table cannot learn its ids under a reentrant checkpoint, whose first pass looks "
                 "like evaluation. Pass `use_reentrant=False`."
             )
-        return self.pruner.training and not dry_run.on and torch_internals.backward_number() < 0
+        return self.pruner.training and not dry_run.get() and torch_internals.backward_number() < 0
 
     def resolve(self, weight: TableWeight, batch: Sequence[Ids]) -> list[Tensor]:
         rows, change = self.pruner.map(batch, weight.table.kernel == "reference")
@@ -129,8 +127,7 @@ class PrunedStore(Store):
             "rows": rows,
             "bytes_before": before,
             "bytes_after": after,
-            **self.pruner.figures(),
-        }
+        } | self.pruner.figures()
 
     def __deepcopy__(self, memo: Any) -> Store:
         return self
