@@ -1,6 +1,8 @@
 """The table-batched call that stands in a graph for many lookups."""
 
-from collections.abc import Sequence
+import operator
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +12,7 @@ from .. import kernels, torch_internals
 from ..kernels.interface import ID_DTYPES, Bags, Inputs, Pooling
 from ..optim.hooks import install_hooks
 from ..tables.modules import why_not_weight
-from ..tables.table import dry_run, register, table_of
+from ..tables.table import Table, dry_run, register
 from ..utils.reasons import Reason
 from .autograd import pool_rows
 from .spec import Lookup, LookupPlan, Output, lay_out
@@ -56,8 +58,7 @@ class TableBatchedLookup(nn.Module):
         # The kernels trust addresses and sizes, so all that is checked below is compared. Dynamo's guards
         # may overlook a table whose `.data` was replaced, as by `module.to()`.
         key = _key(inputs, self.guarded)
-        plan, present = self._plans[0], [table and table.status for table in map(table_of, tables)]
-        if plan is not None and plan.key == key and plan.statuses == present and plan.is_for(tables):
+        if (plan := self._plans[0]) and plan.key == key and plan.is_for(tables):
             return plan
         known = list(map(register, tables, self.names))
         names, statuses = [table.name for table in known], [table.status for table in known]
@@ -78,7 +79,7 @@ class TableBatchedLookup(nn.Module):
         ]
         self._plans[0] = plan = LookupPlan(
             key,
-            torch_internals.unchanged(tables),
+            _guard(tables, known),
             choice.backend,
             lay_out(self.lookups, self.outputs, names, tables, inputs),
             statuses,
@@ -87,6 +88,12 @@ class TableBatchedLookup(nn.Module):
             [table.shape for table in tables],
         )
         return plan
+
+
+def _guard(weights: Sequence[Tensor], tables: Sequence[Table]) -> Callable[[Sequence[Tensor]], bool]:
+    """A weight may get the `id` of one that died, but then that one's table has died too."""
+    is_unchanged, alive = torch_internals.unchanged(weights), list(map(weakref.ref, tables))
+    return lambda given: all(map(operator.call, alive)) and is_unchanged(given)
 
 
 def _key(inputs: Inputs, guarded: bool) -> list[object]:

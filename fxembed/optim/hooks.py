@@ -140,7 +140,7 @@ def _choose(optimizer: Optimizer, rule: OptimizerRule, group: Group, left: list[
         why_not_group = _UNUSUAL
     tables, names = [], [spec.name for spec in rule.kept(group)]
     for p in parameters:
-        local = local_of(gradient := p.grad)
+        local = gradient if type(gradient := p.grad) is RowGradient else local_of(gradient)
         if why_not_group or type(local) is not RowGradient:
             left.append((p, why_not_group))
         # A shard's gradient is materialized densely even for an optimizer that takes sparse ones alone.
@@ -181,9 +181,9 @@ def _update(optimizer: Optimizer, rule: OptimizerRule, chosen: list[tuple[Group,
     for group, tables in chosen:
         names = [spec.name for spec in rule.kept(group)]
         all_settings = rule.advance(optimizer, group, [table[0] for table in tables]) if tables else []
-        for (p, _, lazy, pieces), settings in zip(tables, all_settings):
+        for (p, gradient, lazy, pieces), settings in zip(tables, all_settings):
             state = tuple(map(optimizer.state[p].get, names)) if names else ()
-            if is_wrapped(p):
+            if type(gradient) is not RowGradient:
                 p, state = local_of(p), tuple(map(local_of, state))
             updates.append((lazy, Target(p, pieces, settings, state)))
     run_updates(rule.kernel, updates, rule.all_rows)  # type: ignore[arg-type]

@@ -122,7 +122,7 @@ class _RowOptimizer(Optimizer):
                     settings = self._settings(group, step := state["step"])
                 seed = zlib.crc32(f"{group['seed']} {position} {step}".encode()) // 2 | 1 if rounds else 0
                 weight, pieces = p, None
-                if is_wrapped(p):
+                if type(gradient) is not RowGradient and is_wrapped(p):
                     weight, gradient, tensors = local_of(p), local_of(gradient), tuple(map(local_of, tensors))
                     if tensors[-1].dim() == 1 and store_of(p).splits_rows:
                         across.append((p, Target(weight, (), settings, tensors, seed)))
