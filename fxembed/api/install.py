@@ -22,7 +22,7 @@ from ..tables.init import Init, on_meta
 from ..tables.modules import table_modules
 from ..tables.placement import Placement
 from ..tables.store import PLAIN, Store
-from ..tables.table import Table, set_table, store_of
+from ..tables.table import Table, set_table, store_of, unregister
 from ..tables.weight import TableWeight, gather, is_wrapped, replace, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
 from ..utils.methods import InstanceMethod
@@ -107,7 +107,7 @@ def gather_tables(model: nn.Module) -> nn.Module:
     for weight in wrapped_weights(model):
         weight.store.detach()
         replace(weight, gather(weight))
-        set_table(weight, None)
+        unregister(weight)
     plain: dict[nn.Module, nn.Module] = {}
     for table, store in stores.items():
         vars(table).pop(torch_internals.CONVERSION, None)

@@ -15,7 +15,7 @@ from ..stores.pruned.install import checked
 from ..stores.pruned.options import Prune
 from ..tables.gradient import materialize_gradients
 from ..tables.init import Init
-from ..tables.table import group_of, set_table
+from ..tables.table import group_of, unregister
 from ..tables.weight import wrapped_weights
 from .install import gather_tables, group_for, place_tables
 
@@ -88,5 +88,5 @@ def restore(model: Model) -> Model:
     model = gather_tables(release(model))  # type: ignore[assignment]
     materialize_gradients(model.parameters())
     for tensor in (*model.parameters(), *model.buffers()):
-        set_table(tensor, None)
+        unregister(tensor)
     return model

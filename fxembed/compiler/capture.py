@@ -57,7 +57,9 @@ def capture(model: Model, methods: Sequence[str], options: Options, group: Shard
     """The part of `transform` that leaves the tables where they are. `release` undoes it."""
     release(model)
     for name in methods:
-        vars(model)[name] = method = CapturedMethod(model, name, options, vars(model).get(name))
+        takes_no_model = isinstance(inspect.getattr_static(model, name), classmethod | staticmethod)
+        previous = getattr(model, name) if takes_no_model else vars(model).get(name)
+        vars(model)[name] = method = CapturedMethod(model, name, options, previous)
         method.group = group
     for module in model.modules():
         if "forward" not in vars(module) and (forward := _forward_for(module)):
@@ -76,6 +78,8 @@ def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
 def release(model: Model) -> Model:
     for module in model.modules():
         for name, value in list(vars(module).items()):
+            if isinstance(value, CapturedMethod) and (value.owner is not module or value.name != name):
+                continue  # the user keeps it there
             if isinstance(value, CapturedMethod) and value.previous is not None:
                 vars(module)[name] = value.previous
             elif isinstance(value, CapturedMethod) or _is_our_forward(value):
@@ -194,6 +198,11 @@ class CapturedMethod(InstanceMethod):
     def _capture(self, compiling: bool) -> Captured:
         torchrec.recognise_functions()
         trace_tables_directly(_passes_through)
+        for module in self.owner.modules():
+            if isinstance(forward := vars(module).get("forward"), functools.partial) and _is_our_forward(
+                forward
+            ):
+                vars(module)["forward"] = InstanceMethod(forward.func, module)
         self._has_collections = any(map(torchrec.is_collection, self.owner.modules()))
         self._exchanges_with = None if self.log.is_simulated else group_of(self.owner)
         for name, weight in own_weights(self.owner).items():

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..tables.modules import table_modules
 from ..tables.store import StoreState
-from ..tables.table import dry_run, set_table, table_of, tables_of
+from ..tables.table import dry_run, table_of, tables_of
 from ..tables.weight import local_of
 from ..torch_internals import own_weight
 from ..utils.traverse import Parts, walk
@@ -149,8 +149,8 @@ def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[None]
         for module in model.modules():
             stack.callback(_refill, vars(module), _items(vars(module)))
         for tensor in (*model.parameters(), *model.buffers()):
-            stack.callback(set_table, tensor, table := table_of(tensor))
-            if table is not None:
+            stack.callback(setattr, tensor, "__dict__", vars(tensor))  # registering a table replaces that
+            if table := table_of(tensor):
                 stack.callback(setattr, table, "status", table.status)
                 table.status = replace(table.status, left_alone={})
         release(model)

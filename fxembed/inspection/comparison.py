@@ -112,7 +112,7 @@ def _largest(tensor: Tensor | None) -> float:
 
 def flatten(value: Any, name: str = "the output", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
     """The tensors and plain values in it, each with a name."""
-    for path, part in walk(value, _parts, depth):
+    for path, part in walk(value, _parts, depth, once=False):
         if (part is None or isinstance(part, Tensor | bool | int | float | str)) and not _parts(part):
             yield name + "".join(path), part
 

@@ -40,7 +40,7 @@ def compile_logs(model: nn.Module) -> list[CompileLog]:
 def options_of(model: nn.Module) -> Options:
     """Those that it was transformed or compiled with, if any."""
     given = [method.options for method in captured_methods(model)]
-    return next(iter(given or [h.options for j in compile_logs(model) for h in j.histories]), Options())
+    return next(iter(given or [h.options for log in compile_logs(model) for h in log.histories]), Options())
 
 
 def require_forward(model: nn.Module, caller: str) -> None:
@@ -56,7 +56,7 @@ def report_on(
 ) -> Report:
     """Without a `plan`, that which placed its tables."""
     logs = compile_logs(model)
-    ran = [history for j in logs for history in (j.histories if j.ran is None else j.ran)]
+    ran = [history for log in logs for history in (log.histories if log.ran is None else log.ran)]
     histories = dict.fromkeys([*ran, *(history for log in logs for history in log.histories)])
     graphs = {history: Graph(history, history in ran) for history in histories}
     flows = {

@@ -140,7 +140,7 @@ def _record_calls(model: nn.Module, logs: list[CompileLog], kernel: str, device:
     """What each batched call would note of its tables, if it ran."""
     weights = {name.removesuffix(".weight"): p for name, p in model.named_parameters()}
     weights |= {table.name: p for p in model.parameters() if (table := table_of(p))}
-    last: list[Snapshot] = [next(reversed(h.stages.values())) for j in logs for h in j.histories]
+    last: list[Snapshot] = [next(reversed(h.stages.values())) for log in logs for h in log.histories]
     for op in (op for snapshot in last for op in flow.operations(snapshot)):
         call: Any = getattr(op.module, "call", op.module)
         for name in call.names if op.is_lookup and call else ():

@@ -17,7 +17,7 @@ from ..kernels import regroup as kernels
 from ..kernels.regroup import RegroupJob, RegroupPlan, Run
 
 _PLAIN = (Tensor, nn.Parameter)
-_MOST_BINDINGS = 16
+_MOST_CALLS = 16
 
 
 @dataclass
@@ -61,26 +61,29 @@ class Regroup(nn.Module):
         self.plan, self.shapes, self.dtype, self.reach, self.lead = plan, shapes, dtype, reach, lead
         self.kernel = kernel
         self.outcome = outcome or RegroupOutcome(tuple(map(math.prod, shapes)), len(plan.terms), "node")
-        self._bindings: dict[object, _RegroupCall] = {}
+        self._calls: dict[object, _RegroupCall] = {}
 
     def extra_repr(self) -> str:
         return f"inputs={len(self.plan.sources)}, outputs={len(self.shapes)}, pieces={len(self.plan.terms)}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_bindings": {}}
+        return {**super().__getstate__(), "_calls": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_calls": {}})
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
         with torch_internals.profiled("fxembed::regroup"):
-            # The kernels trust addresses and sizes, so the key has all that `_bind` looks at.
+            # The kernels trust addresses and sizes, so the key has all that `_prepare` looks at.
             key = tuple([(x.shape, x.dtype, x.device, x.requires_grad, type(x)) for x in inputs])
-            binding = self._bindings.get(key) or self._bind(key, inputs)
-            if binding.mixed:
+            call = self._calls.get(key) or self._prepare(key, inputs)
+            if call.mixed:
                 inputs = tuple(x.to(self.dtype) for x in inputs)
-            if binding.trained and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-                return _RegroupFunction.apply(binding, *inputs)
-            return binding.run(inputs)
+            if call.trained and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+                return _RegroupFunction.apply(call, *inputs)
+            return call.run(inputs)
 
-    def _bind(self, key: object, inputs: Sequence[Tensor]) -> _RegroupCall:
+    def _prepare(self, key: object, inputs: Sequence[Tensor]) -> _RegroupCall:
         rows, device = inputs[0].shape[: self.lead], inputs[0].device
         found = [(x.shape[: self.lead], math.prod(x.shape[self.lead :]), x.device) for x in inputs]
         if found != [(rows, sum(pieces), device) for pieces in self.plan.sources]:
@@ -95,9 +98,9 @@ class Regroup(nn.Module):
         name, why = kernels.choose(self.kernel, job) if plain else ("split_cat", "given a tensor subclass")
         self.outcome.kernel, self.outcome.kernel_reason = name, why
         trained = {at for at, x in enumerate(inputs) if x.requires_grad}
-        if len(self._bindings) >= _MOST_BINDINGS:
-            self._bindings.clear()
-        self._bindings[key] = binding = _RegroupCall(
+        if len(self._calls) >= _MOST_CALLS:
+            self._calls.clear()
+        self._calls[key] = call = _RegroupCall(
             job,
             name,
             kernels.load(name).prepare(job),
@@ -106,7 +109,7 @@ class Regroup(nn.Module):
             bool(trained),
             [trained.intersection(reached) for reached in self.reach],
         )
-        return binding
+        return call
 
 
 @dataclass(frozen=True)
@@ -134,28 +137,28 @@ class _RegroupCall:
 
 class _RegroupFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, binding: _RegroupCall, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.binding, outputs = binding, binding.run(inputs)
+    def forward(ctx: Any, call: _RegroupCall, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, outputs = call, call.run(inputs)
         ctx.set_materialize_grads(False)
-        if not all(binding.reach):
-            ctx.mark_non_differentiable(*(out for out, reached in zip(outputs, binding.reach) if not reached))
+        if not all(call.reach):
+            ctx.mark_non_differentiable(*(out for out, reached in zip(outputs, call.reach) if not reached))
         return tuple(outputs)
 
     @staticmethod
     @torch_internals.outside_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        binding, given, present = ctx.binding, [], []
-        kernel = "split_cat" if torch.is_grad_enabled() else binding.kernel  # for `create_graph`
+        call, given, present = ctx.call, [], []
+        kernel = "split_cat" if torch.is_grad_enabled() else call.kernel  # for `create_graph`
         for at, gradient in enumerate(gradients):
             if gradient is not None:
                 given.append(at)
                 present.append(gradient)
                 if type(gradient) is not Tensor or not torch_internals.has_memory(gradient):
                     kernel = "split_cat"
-        results: list[Tensor | None] = [None] * (1 + len(binding.shapes))
+        results: list[Tensor | None] = [None] * (1 + len(call.shapes))
         if given:
             with torch_internals.profiled("fxembed::regroup"):
-                wanted, run = binding.backward(tuple(given), kernel)
+                wanted, run = call.backward(tuple(given), kernel)
                 for at, result in zip(wanted, run(present)):
                     results[1 + at] = result
         return tuple(results)

@@ -22,7 +22,7 @@ from ..kernels.interface import Rule, Settings, Target
 from ..kernels.reference import apply_rule
 from ..tables.gradient import RowGradient
 from ..tables.modules import weights_of_all_table_modules
-from ..tables.table import store_of, table_of
+from ..tables.table import is_looked_up, store_of, table_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..utils.reasons import Reason
 from . import rules
@@ -191,8 +191,7 @@ class _RowOptimizer(Optimizer):
             )
 
     def _make_state(self, group: Group, p: Tensor, in_table_module: bool) -> None:
-        is_looked_up = (table := table_of(p)) is not None and table.status.is_looked_up
-        is_table = p.dim() == 2 and (in_table_module or is_looked_up or p.grad.is_sparse)  # type: ignore[union-attr]
+        is_table = p.dim() == 2 and (in_table_module or is_looked_up(p) or p.grad.is_sparse)  # type: ignore[union-attr]
         self.state[p].update(step=0, is_table=is_table)
         for key, shape in zip(self._rule.names, self._state_shapes(local_of(p), is_table)):
             tensor = torch.full(shape, rules.first_value(group, key), dtype=_state_dtype(p), device=p.device)

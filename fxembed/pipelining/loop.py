@@ -84,7 +84,7 @@ class Pipeline(Generic[Batch]):
     ) -> None:
         self._model, self._batches, self._inputs, self._copier = model, batches, inputs, Copier(device)
         found = captured_methods(model)
-        self._method, self._group = found[0], next((e.group for e in found if e.group), None)
+        self._method, self._group = found[0], next((m.group for m in found if m.group), None)
         self._prefetcher = next((method.prefetcher for method in found if method.prefetcher), Prefetcher())
         for method in found:
             method.prefetch_with(self._prefetcher)

@@ -14,12 +14,6 @@ from .column_update import update_across_columns
 from .ddp import retire_wrappers
 from .group import ShardGroup
 
-# What the store of this rank's shard answers.
-_LOCAL = (
-    "name placement block shape maps_ids is_learning resolve padding_row pin after_backward before_step "
-    "after_step row_of_each_id part_of first_rows plain_module figures"
-)
-
 
 class ShardedStore(Store):
     """`number` is the same on every rank, and `siblings` are those of all the model's sharded tables."""
@@ -35,7 +29,9 @@ class ShardedStore(Store):
         siblings: range,
         exchange_dtype: torch.dtype | None,
     ) -> None:
-        vars(self).update((name, getattr(shard, name)) for name in _LOCAL.split())
+        for name in {*vars(Store), "name", "placement", "block", "shape"} - {*vars(ShardedStore)}:
+            if not name.startswith("_"):  # the store of this rank's shard answers all that this does not
+                setattr(self, name, getattr(shard, name))
         self._shard, self.group, self.exchange_dtype = shard, group, exchange_dtype
         self.number, self.siblings = number, siblings
         kind, holders = self.placement.kind, self.placement.ranks

@@ -67,14 +67,16 @@ class _Attributes(dict[str, Any]):
     """A weight's `__dict__`. The table is no entry, so copies and pickles of the weight are plain."""
 
     __slots__ = ("table",)
-    table: Table
+    table: Table | None  # None once the model is restored
 
     def __reduce__(self) -> Any:
         return OrderedDict, (list(self.items()),)
 
 
 def table_of(weight: Tensor) -> Table | None:
-    return getattr(weight.__dict__, "table", None)
+    if (table := getattr(weight.__dict__, "table", None)) is None:
+        table = weight.__dict__.get("table")  # any alias of a `TableWeight` has it here
+    return table if type(table) is Table else None
 
 
 def set_table(weight: Tensor, table: Table | None) -> None:
@@ -82,6 +84,21 @@ def set_table(weight: Tensor, table: Table | None) -> None:
     if table is not None:
         weight.__dict__ = attributes = _Attributes(vars(weight))
         attributes.table = table
+
+
+def unregister(weight: Tensor) -> None:
+    """Optimizers go on taking it for a table, if they did."""
+    if (table := table_of(weight)) is not None and (table.status.is_looked_up or table.store is not PLAIN):
+        weight.__dict__ = attributes = _Attributes(vars(weight))
+        attributes.table = None
+    elif table is not None:
+        set_table(weight, None)
+
+
+def is_looked_up(weight: Tensor) -> bool:
+    """Whether a transformed model has ever used it as a table."""
+    table = table_of(weight)
+    return type(vars(weight)) is _Attributes if table is None else table.status.is_looked_up
 
 
 def register(weight: Tensor, name: str) -> Table:

@@ -63,9 +63,8 @@ class Captured:
         if isinstance(function, types.FunctionType):
             function = _with_own_code(function)
 
-        def call(
-            self: Any, /, *args: Any, **kwargs: Any
-        ) -> Any:  # torch's modules are traced only from outside
+        # torch's own modules are traced only from outside.
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return function(self, *args, **kwargs)
 
         isolation: dict[str, Any] = {}
@@ -239,10 +238,10 @@ _calls = _Calls()
 _serial_numbers = itertools.count()
 
 
-def _outside_our_calls(status: logging.LogRecord) -> bool:
+def _outside_our_calls(record: logging.LogRecord) -> bool:
     """Dynamo's warnings run to pages and advise settings that are ours. The report has their gist."""
-    if _calls.running is None or status.levelno < logging.WARNING:
+    if _calls.running is None or record.levelno < logging.WARNING:
         return True
-    if status.exc_info and status.levelno == logging.WARNING:
-        _calls.crash = f"Dynamo failed with {status.exc_info[1]!r}"
+    if record.exc_info and record.levelno == logging.WARNING:
+        _calls.crash = f"Dynamo failed with {record.exc_info[1]!r}"
     return False

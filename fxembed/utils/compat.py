@@ -16,6 +16,12 @@ _MOVED = {
     "sharding.placement": "tables.placement",
     "torchrec_modules": "compiler.torchrec",
 }
+# Classes that are still pickled as they were, since `torch.load`'s lists of safe ones go by that name.
+_PINNED = {
+    "jagged": ("Jagged", "KeyedJagged"),
+    "pruning.options": ("Prune",),
+    "sharding.placement": ("Placement",),
+}
 _RENAMED = {"Entry": "CapturedMethod", "Outcome": "RegroupOutcome"}
 
 
@@ -24,6 +30,9 @@ def install_aliases() -> None:
     for former, present in _MOVED.items():
         stub = sys.modules[f"fxembed.{former}"] = ModuleType(f"fxembed.{former}")
         vars(stub)["__getattr__"] = functools.partial(_find, present)
+    for former, names in _PINNED.items():
+        for name in names:
+            getattr(sys.modules[f"fxembed.{former}"], name).__module__ = f"fxembed.{former}"
 
 
 def _find(module: str, name: str) -> object:

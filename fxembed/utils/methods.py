@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .traverse import slots_of
+
 
 class InstanceMethod:
     """Calls `func(owner, ...)`. It is meant for the owner's `__dict__`.
@@ -12,11 +14,14 @@ class InstanceMethod:
     A bound method would make a cycle there, and a dropped model's tables would wait for the garbage
     collector. This holds the owner weakly and its attributes strongly, and leaves those when the owner dies.
     So the attributes go at once, unless someone has kept the method, which then gives them a new owner.
+    An owner that is more than its attributes is held strongly.
     """
 
     def __init__(self, func: Callable[..., Any], owner: Any) -> None:
         self.func, self._kind, self._attributes = func, type(owner), vars(owner)
         self._owner: Callable[[], Any] = weakref.ref(owner, functools.partial(_leave, vars(owner)))
+        if hasattr(self._kind, "__del__") or slots_of(self._kind):
+            self._owner = lambda: owner
 
     @property
     def owner(self) -> Any:

@@ -4,6 +4,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from types import MemberDescriptorType
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,24 +25,27 @@ def parts_of(value: Any) -> Parts:
         return enumerate(value)
     if isinstance(value, str | int | float | type | nn.Module | nn.Parameter):
         return ()
-    attributes = getattr(value, "__dict__", {})
-    slots = [
-        (name, getattr(value, name, None)) for name in getattr(value, "__slots__", ()) if name[:2] != "__"
-    ]
+    slots = [(name, getattr(value, name, None)) for name in slots_of(type(value))]
+    attributes = vars(value) if type(value).__dictoffset__ else {}
     return [(Attribute(name), part) for name, part in (*attributes.items(), *slots)]
 
 
+def slots_of(kind: type) -> list[str]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [name for base in bases for name, v in vars(base).items() if isinstance(v, MemberDescriptorType)]
+
+
 def walk(
-    value: Any, parts: Callable[[Any], Parts] = parts_of, depth: int = 8
+    value: Any, parts: Callable[[Any], Parts] = parts_of, depth: int = 8, once: bool = True
 ) -> Iterator[tuple[KeyPath, Any]]:
-    """The value and all within it, each with its path, the nearest first. Nothing is opened twice."""
+    """The value and all within it, each with its path, the nearest first. `once`: open nothing twice."""
     level: list[tuple[KeyPath, Any]] = [((), value)]
     opened: dict[int, Any] = {}
     while level:
         yield from level
         inner = []
         for path, each in level if len(level[0][0]) < depth else ():
-            if id(each) not in opened:
+            if not (once and id(each) in opened):
                 opened[id(each)] = each
                 inner += [((*path, key), part) for key, part in parts(each)]
         level = inner

@@ -354,3 +354,45 @@ def test_a_weight_pickles_and_copies_as_a_plain_parameter():
     torch.save(dict(model.named_parameters()), file := io.BytesIO())
     assert b"fxembed" not in file.getvalue() and "table" not in vars(model.user.weight)
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=True)["user.weight"].note == "mine"
+
+
+def test_a_method_outlives_a_model_that_is_more_than_its_attributes():
+    class Logging(Recommender):
+        def __init__(self):
+            super().__init__()
+            self.file = io.StringIO()
+
+        def __del__(self):
+            self.file.close()
+
+        def forward(self, *args):
+            return self.file.write("called"), super().forward(*args)
+
+    assert fxembed.transform(Logging()).forward(*batch())[0] == 6
+
+
+def test_class_and_static_methods_can_be_named():
+    class Helpers(Recommender):
+        plus_one, named = staticmethod(lambda x: x + 1), classmethod(lambda cls, x: (cls.__name__, x))
+
+    model = fxembed.transform(Helpers(), methods=("plus_one", "named"))
+    assert (model.plus_one(1), model.named(2)) == (2, ("Helpers", 2))
+
+
+def test_another_models_method_stays_where_the_user_put_it():
+    inner = fxembed.transform(Recommender())
+    outer = Model(lambda self, *args: self.score(*args), inner=inner, score=inner.forward)
+    assert_close(fxembed.transform(outer)(*batch()), inner(*batch()))
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_restored_table_is_still_one_to_our_optimizers(pruned):
+    if pruned:
+        model = fxembed.transform(nn.Sequential(nn.Embedding(400, 8)), prune={"0": fxembed.Prune(20)})
+    else:
+        model = Model(lambda self, ids: F.embedding(ids, self.rows), rows=nn.Parameter(torch.randn(400, 8)))
+        fxembed.transform(model)(torch.arange(3))
+    model = fxembed.restore(model)
+    model(torch.arange(3)).sum().backward()
+    (optimizer := fxembed.optim.RowWiseAdagrad(model.parameters())).step()
+    assert [state["sum"].dim() for state in optimizer.state.values()] == [1]

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import fxembed
+
 from ..helpers import assert_close
 from .cases import CASES
 
@@ -33,3 +35,8 @@ def test_a_pickle_opens_in_a_process_that_has_yet_to_import_fxembed():
         [sys.executable, "-c", program], capture_output=True, text=True, cwd=STORED.parents[2]
     )
     assert "Prune(rows=12, interval=2" in result.stdout, result.stderr
+
+
+def test_classes_keep_the_names_that_lists_of_safe_globals_go_by():
+    names = [kind.__module__ for kind in (fxembed.KeyedJagged, fxembed.Prune)]
+    assert names == ["fxembed.jagged", "fxembed.pruning.options"]

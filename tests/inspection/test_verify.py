@@ -187,3 +187,11 @@ def test_a_plan_predicts_the_bytes_of_pruned_tables():
 
 def test_sharded_models_are_verified_and_their_bytes_counted():
     on_ranks(2, inspect_on_a_rank, timeout=120)
+
+
+def test_an_output_may_hold_a_container_twice():
+    def forward(self, ids):
+        rows = self.a(ids), self.a(ids + 1)
+        return {"rows": rows, "again": tuple(rows), "copy": rows[:], "p": (1, 2), "q": (1, 2)}
+
+    assert fxembed.verify(fxembed.transform(Model(forward, a=nn.Embedding(9, 4))), torch.arange(3))

@@ -434,3 +434,15 @@ def test_any_plan_equals_one_process_and_resumes_under_any_other(tmp_path):
     train(model, optimizer, 3)
     train(other, other_optimizer, 3)
     assert_close(fxembed.full_state_dict(other), fxembed.full_state_dict(model))
+
+
+def test_any_alias_of_a_pruned_weight_can_be_looked_up():
+    def build():
+        return fxembed.transform(nn.Sequential(nn.Embedding(400, 8)), prune={"0": Prune(20)}).eval()
+
+    model, other, ids = build(), build(), torch.arange(0, 400, 7)
+    expected, file = model(ids), io.BytesIO()
+    assert torch.equal(torch.func.functional_call(model, dict(model.state_dict()), (ids,)), expected)
+    torch.save(model.state_dict(), file)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=True)
+    assert torch.equal(other(ids), expected)
