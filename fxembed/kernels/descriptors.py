@@ -152,21 +152,9 @@ def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
                 counts += parts[-1]["count"].tolist()
             chosen.append(start + index)
             count += counts[start + index]
-        first_state = state[0].data_ptr() if state else 0
-        second_state = state[1].data_ptr() if len(state) > 1 else 0
-        packed.append(
-            _pack_target(
-                weight.data_ptr(),
-                *weight.shape,
-                first_state,
-                second_state,
-                first,
-                len(its_pieces),
-                count,
-                seed,
-                *settings,
-            )
-        )
+        states = (*map(Tensor.data_ptr, state), 0, 0)[:2]
+        place = first, len(its_pieces), count
+        packed.append(_pack_target(weight.data_ptr(), *weight.shape, *states, *place, seed, *settings))
     records = np.ndarray(len(packed), TARGET, bytearray().join(packed))
     if len(parts) == 1 and chosen == list(range(len(counts))):
         return records, parts[0]

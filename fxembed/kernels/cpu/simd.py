@@ -115,10 +115,8 @@ def prefetch(_: Any, start: Any, count: Any, like: Any) -> Any:
                     fetch(builder.add(first, _I64(offset)))
             with partial:
                 end = builder.ptrtoint(builder.gep(args[0], [args[1]]), _I64)
-                with cgutils.for_range_slice(builder, builder.and_(first, _I64(-64)), end, _I64(64)) as (
-                    line,
-                    _,
-                ):
+                lines = cgutils.for_range_slice(builder, builder.and_(first, _I64(-64)), end, _I64(64))
+                with lines as (line, _):
                     fetch(line)
 
     return types.void(start, types.int64, like), emit
@@ -170,12 +168,8 @@ def store(_: Any, start: Any, count: Any, vector: Any) -> Any:
                 builder.store(value, builder.bitcast(args[0], value.type.as_pointer()), align=1)
             with partial:
                 builder.store(value, buffer)
-                with _by_register(builder, value.type, args[0], args[1], buffer) as (
-                    small,
-                    memory,
-                    slot,
-                    mask,
-                ):
+                registers = _by_register(builder, value.type, args[0], args[1], buffer)
+                with registers as (small, memory, slot, mask):
                     name = f"masked.store.{_suffix(small)}.p0"
                     _call(builder, name, ir.VoidType(), builder.load(slot), memory, _I32(1), mask)
 
