@@ -1,12 +1,14 @@
 """An optimizer's state and settings by its parameters' names, and back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..optim.delegation import inner_optimizers
 from ..optim.rules import parameters_of, rule_of
 from ..optim.state import fit_state
 from ..tables.weight import local_of, stored_shape, wrap_like
@@ -90,9 +92,10 @@ class NamedOptimizer:
             groups[-1].pop("param_names", None)  # they follow the wrappers, so the optimizer keeps its own
         ours = rule_of(type(optimizer)).updates_rows  # its `load_state_dict` would copy the state
         given = {} if ours else {numbers[name]: values for name, values in state.items()}
-        optimizer.load_state_dict(
-            {**record["other"], "state": given | record["shared"], "param_groups": groups}
-        )
+        with _in_place(optimizer):
+            optimizer.load_state_dict(
+                {**record["other"], "state": given | record["shared"], "param_groups": groups}
+            )
         if ours:
             optimizer.state.update({self._parameters[name]: values for name, values in state.items()})
         for stored, (name, key) in record["tensors"].items():  # torch casts state to its parameter's dtype
@@ -102,17 +105,46 @@ class NamedOptimizer:
 
 
 def named_optimizers(model: nn.Module, given: Optimizer | Sequence[Optimizer] | None) -> list[NamedOptimizer]:
-    optimizers = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    optimizers: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
     names = {id(p): original_name(model, name) for name, p in model.named_parameters()}
-    named = []
-    for number, optimizer in enumerate(optimizers):
+    for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"optimizer= takes a torch Optimizer or a list of them, but got {type(optimizer).__name__}. "
                 "Other state goes in `extra=`."
             )
-        named.append(NamedOptimizer(optimizer, number, names))
-    return named
+    unwrapped = (inner for optimizer in optimizers for inner in _unwrapped(optimizer))
+    return [NamedOptimizer(optimizer, number, names) for number, optimizer in enumerate(unwrapped)]
+
+
+def _unwrapped(optimizer: Optimizer) -> list[Optimizer]:
+    """A wrapper whose `state_dict` has a form of its own is saved as the optimizers within it."""
+    if not (inner := inner_optimizers(optimizer)):
+        return [optimizer]
+    groups = optimizer.state_dict().get("param_groups")
+    if groups is not None and all(isinstance(key, int) for group in groups for key in group["params"]):
+        return [optimizer]
+    parameters = set(parameters_of(optimizer))
+    if any(isinstance(key, Tensor) and key not in parameters for key in optimizer.state):
+        raise ValueError(
+            f"{type(optimizer).__name__} keeps state of its own among that of the optimizer which it wraps. "
+            "Save and load it with its own `state_dict`."
+        )
+    return [each for wrapped in inner for each in _unwrapped(wrapped)]
+
+
+@contextmanager
+def _in_place(optimizer: Optimizer) -> Iterator[None]:
+    """`load_state_dict` makes new containers, while a wrapper may hold the old ones."""
+    state, groups = optimizer.state, optimizer.param_groups
+    yield
+    if vars(optimizer).get("state", state) is not state and not inner_optimizers(optimizer):
+        state.clear()
+        state.update(optimizer.state)
+        for group, loaded in zip(groups, optimizer.param_groups):
+            group.clear()
+            group.update(loaded)
+        optimizer.state, optimizer.param_groups = state, groups
 
 
 def _empty(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .interface import Backend, Rule
+from .interface import Backend
 
 # How to get each back end's dependencies.
 _INSTALL = {
@@ -39,12 +39,9 @@ def load(name: str) -> Backend:
         raise UnsupportedError(f"The {name!r} kernel cannot be loaded ({error}). {_INSTALL[name]}") from error
 
 
-def can_sweep(device: torch.device, dtype: torch.dtype, rule: Rule) -> bool:
-    """Of the back end that "auto" picks."""
-    try:
-        return choose("auto", device, dtype).backend.can_sweep(rule, dtype)
-    except UnsupportedError:
-        return False
+def sweeps_on(device: torch.device) -> bool:
+    """Of the back end that "auto" would pick there, whether or not this machine has such a device."""
+    return device.type in _PREFERRED
 
 
 def choose(kernel: str, device: torch.device, dtype: torch.dtype) -> Choice:

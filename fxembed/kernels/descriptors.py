@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
+from ..torch_internals import address_to_read
 from .interface import BagGradients, Bags, Feature, Inputs, Layout, Settings, Target
 
 
@@ -29,14 +30,15 @@ FEATURE = _record(
 SOURCE = _record(["address", "count", "itemsize", "columns", "row_stride", "stride"])
 
 # A `Target`. Its pieces are a range of the FEATURE array that comes with it, and hold `count` ids.
+_TARGET_FLOATS = (*Settings._fields, "slope0", "slope1", "slope2", "slope3")
+_STATES = "first_state", "second_state", "third_state"
 TARGET = _record(
-    ["weight", "rows", "width", "first_state", "second_state", "first_piece", "pieces", "count", "seed"],
-    Settings._fields,
+    ["weight", "rows", "width", *_STATES, "dense", "first_piece", "pieces", "count", "seed"], _TARGET_FLOATS
 )
 
 _AT = {name: at for at, name in enumerate(FEATURE.names or ())}
 _pack_target = struct.Struct(
-    "".join("d" if name in Settings._fields else "q" for name in TARGET.names or ())
+    "".join("d" if name in _TARGET_FLOATS else "q" for name in TARGET.names or ())
 ).pack
 _pack_source = struct.Struct("q" * (SOURCE.itemsize // 8)).pack
 _ABSENT = _pack_source(0, 0, 0, 1, 0, 0)
@@ -79,7 +81,7 @@ def features(
     if not (tables or matrices or values is not None):
         return np.ndarray(len(layout.features), FEATURE, bags.described.copy())
     # NumPy's time goes by the number of its calls, so all fields are picked from one list.
-    numbers = [0, 0 if values is None else values.data_ptr(), *map(Tensor.data_ptr, tables)]
+    numbers = [0, 0 if values is None else values.data_ptr(), *map(address_to_read, tables)]
     for matrix, (_, columns) in zip(matrices, layout.matrices):
         if matrix is None:
             numbers += 0, 0
@@ -143,7 +145,7 @@ def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
     chosen: list[int] = []
     counts: list[int] = []
     packed, parts = [], []
-    for weight, its_pieces, settings, state, seed in given:
+    for weight, its_pieces, settings, state, seed, dense, slopes in given:
         first, count = len(chosen), 0
         for gradients, index in its_pieces:
             if (start := seen.get(gradients)) is None:
@@ -152,9 +154,11 @@ def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
                 counts += parts[-1]["count"].tolist()
             chosen.append(start + index)
             count += counts[start + index]
-        states = (*map(Tensor.data_ptr, state), 0, 0)[:2]
-        place = first, len(its_pieces), count
-        packed.append(_pack_target(weight.data_ptr(), *weight.shape, *states, *place, seed, *settings))
+        states = (*map(Tensor.data_ptr, state), 0, 0, 0)[:3]
+        gradient = 0 if dense is None else dense.data_ptr(), first, len(its_pieces), count
+        packed.append(
+            _pack_target(weight.data_ptr(), *weight.shape, *states, *gradient, seed, *settings, *slopes)
+        )
     records = np.ndarray(len(packed), TARGET, bytearray().join(packed))
     if len(parts) == 1 and chosen == list(range(len(counts))):
         return records, parts[0]

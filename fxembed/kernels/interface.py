@@ -164,6 +164,16 @@ class Rule(enum.IntEnum):
     ROW_WISE_ADAGRAD = 2  # the same with mean(g**2), and one s to a row
     ADAM = 3  # m += rate1 * (g - m); v += rate2 * (g**2 - v); step = m / (sqrt(v) + eps)
     ROW_WISE_ADAM = 4  # the same with mean(g**2), and one v to a row
+    # These move the rows that do not occur by their nature, so only `sweep` has them.
+    MOMENTUM = 5  # b = momentum * b + rate1 * g; step = b
+    NESTEROV = 6  # the same, with step = g + momentum * b
+    AMSGRAD = 7  # as Adam, with the largest v so far, a third state, under the root
+    RMSPROP = 8  # v as in Adam; step = g / (sqrt(v) + eps); given momentum, step = b = momentum * b + step
+    CENTERED_RMSPROP = 9  # the same with v - a**2 under the root, where a += rate2 * (g - a), a last state
+
+
+ROW_RULES = tuple(Rule)[: Rule.MOMENTUM]
+SWEEP_RULES = tuple(rule for rule in Rule if not rule.name.startswith("ROW_WISE"))
 
 
 class Settings(NamedTuple):
@@ -176,6 +186,7 @@ class Settings(NamedTuple):
     l2: float = 0.0
     shrink: float = 1.0
     sign: float = 1.0
+    momentum: float = 0.0
 
 
 ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
@@ -187,14 +198,19 @@ class Target(NamedTuple):
     weight: Tensor
     pieces: Sequence[Piece]
     settings: Settings
-    state: tuple[Tensor, ...] = ()  # (), (s,) or (m, v); float32, or the table's dtype
+    state: tuple[Tensor, ...] = ()  # in the order of the rule's formula; float32, or the table's dtype
     seed: int = 0  # under 2**31. Unless it is 0, a 16-bit table is rounded stochastically
+    # More of the gradient, for `sweep` alone: a matrix like the weight, and a regulariser's
+    # `sign(w) * (slopes[0] + slopes[1] * |w| + slopes[2] * |w|**2 + slopes[3] * |w|**3)`.
+    dense: Tensor | None = None
+    slopes: Sequence[float] = (0.0, 0.0, 0.0, 0.0)
 
 
 class Backend(Protocol):
     """All tensors in one call share a device, and all tables a dtype. Arithmetic is in float32."""
 
     name: str
+    sweeps: bool  # whether its `sweep` beats torch's step on a dense gradient
 
     def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """A reason that the user can act on, or None if such tables can run here."""
@@ -225,11 +241,11 @@ class Backend(Protocol):
         different calls.
         """
 
-    def can_sweep(self, rule: Rule, dtype: torch.dtype) -> bool:
-        """Whether it has a `sweep` that beats torch's step on a dense gradient."""
-
     def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
-        """As `update`, but to every row, with a gradient of 0 where one does not occur."""
+        """As `update`, but to every row, with a gradient of 0 where one does not occur.
+
+        It makes one pass over each table. The state has the table's dtype, and there is no `seed`.
+        """
 
 
 def starts(sizes: Sequence[int]) -> np.ndarray:

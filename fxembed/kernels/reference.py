@@ -11,7 +11,7 @@ from .validation import validate
 
 
 class Reference:
-    name = "reference"
+    name, sweeps = "reference", False
 
     def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
         return None
@@ -73,14 +73,18 @@ class Reference:
                 rows, inverse = ids.unique(return_inverse=True)
                 apply_rule(rule, target, rows, _add_rows(len(rows), inverse, values))
 
-    def can_sweep(self, rule: Rule, dtype: torch.dtype) -> bool:
-        return False
-
     def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
         for target in targets:
-            gradient = torch.zeros_like(target.weight, dtype=torch.float32)
+            gradient = regulariser_gradient(target.weight.detach().float(), target.slopes)
+            gradient += 0 if target.dense is None else target.dense
             self.update(Rule.SGD, [Target(gradient, target.pieces, ADD)])
             apply_rule(rule, target, ..., gradient)
+
+
+def regulariser_gradient(w: Tensor, slopes: Sequence[float]) -> Tensor:
+    """See `Target.slopes`."""
+    gradient = w * (slopes[1] + w.abs() * (slopes[2] + w.abs() * slopes[3]) if any(slopes[2:]) else slopes[1])
+    return gradient.add_(w.sign(), alpha=slopes[0]) if slopes[0] else gradient
 
 
 def _add_rows(count: int, places: Tensor, values: Tensor) -> Tensor:
@@ -103,16 +107,26 @@ def apply_rule(
     row_wise = rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM)
     if square is None:
         square = g.square().mean(1) if row_wise else g.square()
-    step = g
-    if rule in (Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD):
-        state[0] += square
-    elif rule in (Rule.ADAM, Rule.ROW_WISE_ADAM):
-        state[0] += s.rate1 * (g - state[0])
-        state[1] += s.rate2 * (square - state[1])
-        step = state[0]
-    if state:
-        root = state[-1].sqrt() + s.eps
+    step, under_root = g, None
+    if rule in (Rule.MOMENTUM, Rule.NESTEROV):
+        state[0] = s.momentum * state[0] + s.rate1 * g
+        step = state[0] if rule == Rule.MOMENTUM else g + s.momentum * state[0]
+    elif rule in (Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD):
+        under_root = state[0].add_(square)
+    elif rule in (Rule.ADAM, Rule.ROW_WISE_ADAM, Rule.AMSGRAD):
+        step = state[0].add_(s.rate1 * (g - state[0]))
+        under_root = state[1].add_(s.rate2 * (square - state[1]))
+        if rule == Rule.AMSGRAD:
+            under_root = state[2] = state[2].maximum(under_root)
+    elif rule != Rule.SGD:
+        under_root = state[0].add_(s.rate2 * (square - state[0]))
+        if rule == Rule.CENTERED_RMSPROP:
+            under_root = under_root - state[-1].add_(s.rate2 * (g - state[-1])).square()
+    if under_root is not None:
+        root = under_root.sqrt() + s.eps
         step = step / (root[:, None] if row_wise else root)
+    if rule in (Rule.RMSPROP, Rule.CENTERED_RMSPROP) and s.momentum:
+        step = state[1] = s.momentum * state[1] + step
     w = s.shrink * w - s.lr * step
     weight[rows] = _round_stochastically(w, weight.dtype, target.seed) if target.seed else w.to(weight.dtype)
     for tensor, new in zip(target.state, state):

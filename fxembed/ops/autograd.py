@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import torch_internals
 from ..kernels import reference
 from ..kernels.interface import BagGradients, Bags, Piece
-from ..tables.gradient import ALL_REDUCED, ALREADY_DENSE, RowGradient, add_to_wrapper, require_plain_backward
+from ..tables.gradient import ALL_REDUCED, add_to_weight, add_to_wrapper, require_plain_backward
 from ..tables.lazy_gradient import LazyGradient, materialize_all
 from ..tables.weight import is_wrapped, local_of
 from ..utils.reasons import Reason
@@ -135,13 +135,8 @@ def _deliver(
             results[at] = lazy.materialize(_WATCHED)
         elif sparse and distributed:
             results[at] = lazy.materialize(_SPARSE_FOR_DDP)
-        elif (present := table.grad) is None:
-            table.grad = RowGradient.of(lazy)
-        elif type(present) is RowGradient and present.lazy.materialized is None:
-            present.lazy.pieces += pieces
-            present.lazy.sparse &= sparse
         else:
-            results[at] = lazy.materialize(ALREADY_DENSE)
+            results[at] = add_to_weight(table, lazy)
 
 
 def _of_fetched_rows(

@@ -1,16 +1,25 @@
-"""Handing a step's row updates to the kernels, for torch's optimizers and our own."""
+"""Handing a step's updates to the kernels, for torch's optimizers and our own; and noting how it went."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import Rule, Target
 from ..tables.lazy_gradient import LazyGradient
+from ..tables.table import table_of
+from ..utils.format import named
+from ..utils.reasons import Reason
+from ..utils.source import caller
 
 Update = tuple[LazyGradient, Target]
+Unfused = tuple[Tensor, Reason | None]  # a parameter with no row update, and why; None: its gradient is dense
+_PATIENCE = 3  # steps
+_LARGE = 2**19  # values in a table; below this, a dense step takes about a millisecond
 
 
 @torch_internals.outside_dynamo
@@ -20,11 +29,12 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
     `all_rows`: also to the rows that do not occur.
     """
     batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)
-    written: list[torch.Tensor] = []
+    written: list[Tensor] = []
     for lazy, target in updates:
         state, status = target.state, lazy.status
         batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append(target)
-        status.update_fused, status.update_reason = True, None
+        if target.dense is None:
+            status.update_fused, status.update_reason, status.dense_steps = True, None, 0
         written += target.weight, *state
     for (backend, *_), targets in batches.items():
         with torch_internals.profiled("fxembed::update"):
@@ -33,3 +43,23 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
             else:
                 backend.update(rule, targets)
     torch.autograd.graph.increment_version(written)
+
+
+def note_unfused(parameters: Iterable[Unfused]) -> None:
+    """Tell the report, and once the user, of the tables among them."""
+    slow: dict[Reason, list[str]] = defaultdict(list)
+    for p, why in parameters:
+        if (table := table_of(p)) is None:
+            continue
+        status = table.status
+        if status.update_fused is not False:
+            status.stepped_at = caller()
+        status.update_fused, status.dense_steps = False, status.dense_steps + 1
+        status.update_reason = why = why or status.why_dense(p)
+        matters = p.numel() >= _LARGE and status.sharding != "replicated" and why.cost_ms is None
+        if matters and status.dense_steps >= _PATIENCE and not status.has_warned:
+            status.has_warned = True
+            slow[why].append(table.name)
+    if slow:
+        causes = (f"{named(names)}: {why}. {why.advice}." for why, names in slow.items())
+        warnings.warn(f"fxembed: large tables get no row updates. {' '.join(causes)}", stacklevel=2)

@@ -18,15 +18,17 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from .. import torch_internals
-from ..kernels.interface import Rule, Settings, Target
+from ..kernels.interface import Piece, Rule, Settings, Target
 from ..kernels.reference import apply_rule
 from ..tables.gradient import RowGradient
+from ..tables.lazy_gradient import LazyGradient
 from ..tables.modules import weights_of_all_table_modules
-from ..tables.table import is_looked_up, store_of, table_of
+from ..tables.table import is_looked_up, store_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..utils.reasons import Reason
 from . import rules
-from .apply import Update, run_updates
+from .apply import Update, note_unfused, run_updates
+from .fused_step import WRITTEN
 from .rules import MOMENTS, RULES, Group, OptimizerRule, StateSpec
 from .state import fit_state
 
@@ -38,6 +40,7 @@ STATE_FORMAT = 1
 _ACROSS = Reason(
     "a row-wise rule needs sums from all of a table's column-wise parts",
     "Shard the table row_wise, with fxembed.plan(model, sharding=...)",
+    cost_ms=0.05,
 )
 _FOREIGN_OPTIONS = "amsgrad betas decoupled_weight_decay lr_decay maximize momentum nesterov"
 
@@ -128,7 +131,7 @@ class _RowOptimizer(Optimizer):
                         across.append((p, Target(weight, (), settings, tensors, seed)))
                         continue
                 if is_table and type(gradient) is RowGradient and gradient.lazy.fits(weight):
-                    pieces = gradient.lazy.live_pieces()
+                    pieces = _present_pieces(gradient.lazy)
                 if pieces is None:
                     unfused.append((p, Target(weight, (), settings, tensors, seed), is_table))
                 else:
@@ -136,10 +139,9 @@ class _RowOptimizer(Optimizer):
         run_updates(self._rule.kernel, fused)
         if across:
             store_of(across[0][0]).update_split_rows(self._rule.kernel, across)
-            for table in filter(None, (table_of(p) for p, _ in across)):
-                table.status.update_fused, table.status.update_reason = False, _ACROSS
-        for p, target, is_table in unfused:
-            self._update_in_torch(p, target, is_table)
+            note_unfused((p, _ACROSS) for p, _ in across)
+        if unfused:
+            note_unfused([(each[0], None) for each in unfused if not self._update_in_torch(*each)])
         for group, parameters in zip(self.param_groups, dense):
             if states := [self.state[p] for p in parameters]:
                 self._update_dense(
@@ -200,25 +202,46 @@ class _RowOptimizer(Optimizer):
     def _state_shapes(self, p: Tensor, is_table: bool) -> list[torch.Size]:
         return [p.shape[:1] if spec.per_row and is_table else p.shape for spec in self._rule.state]
 
-    def _update_in_torch(self, p: Tensor, target: Target, is_table: bool) -> None:
-        """For a 16-bit dense parameter, and for a table whose gradient is a real tensor."""
+    def _update_in_torch(self, p: Tensor, target: Target, is_table: bool) -> bool:
+        """For a 16-bit dense parameter, and for a table whose gradient is more than some rows.
+
+        Returns whether it did without a dense gradient.
+        """
         weight, gradient = target.weight, local_of(p.grad)
         if not is_table:
-            return apply_rule(self._rule.dense, target, ..., gradient.to_dense().to(_state_dtype(weight)))
+            apply_rule(self._rule.dense, target, ..., gradient.to_dense().to(_state_dtype(weight)))
+            return False
         if gradient.is_sparse:
             gradient = gradient.coalesce()
-            rows, values = gradient.indices()[0], gradient.values()
+            apply_rule(
+                self._rule.kernel, target, gradient.indices()[0], gradient.values().to(_state_dtype(weight))
+            )
+            return False
+        listed = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+        lazy = gradient.lazy if isinstance(gradient, RowGradient) else None
+        # The ids that this rank saw say nothing about a gradient that is averaged over ranks.
+        if lazy and not (p is weight and torch_internals.is_distributed()):
+            listed[lazy.ids(only_listed=True)] = True
+        if lazy and lazy.penalty and lazy.penalty.is_at(weight):
+            lazy.penalty.hand_over()
+            lazy.status.update_fused, lazy.status.update_reason = True, None
+            chunks = lazy.chunks(weight.detach())
         else:
-            moved = gradient.ne(0).any(1)
-            # The ids that this rank saw say nothing about a gradient that is averaged over ranks.
-            is_averaged = p is weight and torch_internals.is_distributed()
-            if isinstance(gradient, RowGradient) and not is_averaged:
-                moved[gradient.lazy.ids()] = True
-            rows = moved.nonzero()[:, 0]
-            values = gradient[rows]
-        apply_rule(self._rule.kernel, target, rows, values.to(_state_dtype(weight)))
-        if table := table_of(p):
-            table.status.update_fused, table.status.update_reason = False, table.status.dense_because
+            chunks = iter([(0, lazy.materialize(WRITTEN) if lazy else gradient)])
+        for start, chunk in chunks:
+            rows = (listed[start : start + len(chunk)] | chunk.ne(0).any(1)).nonzero()[:, 0]
+            apply_rule(self._rule.kernel, target, start + rows, chunk[rows].to(_state_dtype(weight)))
+        return lazy is not None and lazy.materialized is None
+
+
+def _present_pieces(lazy: LazyGradient) -> list[Piece] | None:
+    """For the rows that count as present. None if those may be any."""
+    pieces = None if lazy.penalty else lazy.live_pieces()
+    if pieces is None or lazy.listed is None or lazy.materialized is not None:
+        return pieces
+    ids, values = lazy.rows()
+    present = values[:-1].ne(0).any(1) | torch.isin(ids, lazy.ids(only_listed=True))
+    return [lazy.piece(ids[present], values[:-1][present])]
 
 
 class RowWiseAdagrad(_RowOptimizer):

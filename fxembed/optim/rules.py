@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from .. import torch_internals
 from ..kernels.interface import Rule, Settings
 from ..utils.format import near
-from ..utils.reasons import Reason
+from .delegation import steps_as
 
 Group = dict[str, Any]
-_OWN_GROUP = "Put the tables in a parameter group without momentum and weight_decay"
 
 
 class StateSpec(NamedTuple):
@@ -34,8 +33,7 @@ MOMENTS = StateSpec("exp_avg"), StateSpec("exp_avg_sq")
 class OptimizerRule:
     """This one is for an optimizer that no kernel stands in for. A `group` may lack any option."""
 
-    kernel: Rule | None = None
-    all_rows = False  # whether it also moves the rows that a batch lacks
+    kernel: Rule | None = None  # with no option set
     sparse: bool | None = None  # whether it takes sparse gradients alone, dense ones alone, or both
     updates_rows = False  # whether its own `step` takes row gradients, and keeps float32 state
 
@@ -45,69 +43,108 @@ class OptimizerRule:
     def kept(self, group: Group) -> list[StateSpec]:
         return [spec for spec in self.state if spec.option is None or group.get(spec.option)]
 
-    def why_unsupported(self, group: Group) -> Reason | None:
-        return None
+    def kernel_for(self, group: Group) -> Rule:
+        assert self.kernel is not None
+        return self.kernel
+
+    def moves_all_rows(self, group: Group) -> bool:
+        """Even those that a batch lacks."""
+        return False
+
+    def can_make(self, state: dict[str, Any]) -> bool:
+        """Whether `advance` makes what a table's state lacks. If not, torch is left to do so or to refuse."""
+        return not state
 
     def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
         """Count a step for each of a group's tables, make missing state, and give each its numbers."""
         raise NotImplementedError
 
+    def _count(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Any]:
+        states = [optimizer.state[p] for p in tables]
+        for p, state in zip(tables, states):
+            if not state:
+                device = p.device if group.get("capturable") else "cpu"
+                state["step"] = 0 if self.sparse else torch.zeros((), dtype=torch.float32, device=device)
+                state.update((spec.name, torch.zeros_like(p)) for spec in self.kept(group))
+            state["step"] += 1
+        return [state["step"] for state in states]
+
 
 class _SGD(OptimizerRule):
     kernel = Rule.SGD
 
-    def why_unsupported(self, group: Group) -> Reason | None:
-        for option in filter(group.get, ("momentum", "weight_decay")):
-            return Reason(f"SGD with {option} also moves the rows that a batch lacks", _OWN_GROUP)
-        return None
+    def kernel_for(self, group: Group) -> Rule:
+        return Rule.SGD if not group["momentum"] else Rule.NESTEROV if group["nesterov"] else Rule.MOMENTUM
+
+    def moves_all_rows(self, group: Group) -> bool:
+        return bool(group.get("momentum") or group.get("weight_decay"))
+
+    def can_make(self, state: dict[str, Any]) -> bool:
+        return True
 
     def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
-        return [Settings(float(group["lr"]), sign=_sign(group))] * len(tables)
+        settings = _settings(group, rate1=1 - group["dampening"], momentum=group["momentum"])
+        each = [settings] * len(tables)
+        for at, p in enumerate(tables if group["momentum"] else ()):
+            if optimizer.state[p].get(_MOMENTUM.name) is None:  # it starts as the gradient, undampened
+                optimizer.state[p][_MOMENTUM.name], each[at] = torch.zeros_like(p), settings._replace(rate1=1)
+        return each
 
 
 class _Adagrad(OptimizerRule):
     kernel = Rule.ADAGRAD
 
-    def why_unsupported(self, group: Group) -> Reason | None:
-        if group.get("weight_decay"):
-            return Reason("Adagrad with weight_decay also moves the rows that a batch lacks", _OWN_GROUP)
-        if group.get("eps") == 0:
-            text = "Adagrad with eps=0 divides by zero in the rows that a batch lacks"
-            return Reason(text, "Give Adagrad an eps above 0")
-        return None
+    def moves_all_rows(self, group: Group) -> bool:
+        return bool(group.get("weight_decay")) or group.get("eps") == 0  # which divides 0 by 0
+
+    def can_make(self, state: dict[str, Any]) -> bool:
+        return False
 
     def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
         steps = [optimizer.state[p]["step"] for p in tables]
         torch_internals.add_one_to_each(steps)
-        settings = Settings(float(group["lr"]), group["eps"], sign=_sign(group))
+        settings = _settings(group, eps=group["eps"])
         if not (decay := group["lr_decay"]):
             return [settings] * len(tables)
         return [settings._replace(lr=settings.lr / (1 + (float(step) - 1) * decay)) for step in steps]
 
 
-class _Adam(OptimizerRule):
-    kernel, all_rows, sparse = Rule.ADAM, True, False
+class _RMSprop(OptimizerRule):
+    kernel, sparse = Rule.RMSPROP, False
 
-    def why_unsupported(self, group: Group) -> Reason | None:
-        for option in filter(group.get, ("amsgrad", "capturable")):
-            advice = "Drop that option from the tables' parameter group"
-            return Reason(f"Adam with {option} is not covered", advice)
-        return None
+    def kernel_for(self, group: Group) -> Rule:
+        return Rule.CENTERED_RMSPROP if group["centered"] else Rule.RMSPROP
+
+    def moves_all_rows(self, group: Group) -> bool:
+        return True
 
     def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
-        states = [optimizer.state[p] for p in tables]
-        for p, state in zip(tables, states):
-            if not state:
-                state["step"] = 0 if self.sparse else torch.zeros((), dtype=torch.float32, device="cpu")
-                state.update((spec.name, torch.zeros_like(p)) for spec in self.kept(group))
-            state["step"] += 1
-        steps = [float(state["step"]) for state in states]
+        self._count(optimizer, group, tables)
+        numbers = {"eps": group["eps"], "rate2": 1 - group["alpha"], "momentum": group["momentum"]}
+        return [_settings(group, **numbers)] * len(tables)
+
+
+class _Adam(OptimizerRule):
+    kernel, sparse = Rule.ADAM, False
+
+    def kernel_for(self, group: Group) -> Rule:
+        return Rule.AMSGRAD if group.get("amsgrad") else Rule.ADAM
+
+    def moves_all_rows(self, group: Group) -> bool:
+        return not self.sparse
+
+    def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
+        steps = list(map(float, self._count(optimizer, group, tables)))
         settings = {step: adam_settings(group, step, eps_first=bool(self.sparse)) for step in set(steps)}
         return [settings[step] for step in steps]
 
 
 class _SparseAdam(_Adam):
-    all_rows, sparse = False, True
+    sparse = True
+
+
+def _settings(group: Group, **numbers: float) -> Settings:
+    return Settings(float(group["lr"]), l2=float(group["weight_decay"]), sign=_sign(group), **numbers)
 
 
 def adam_settings(group: Group, step: float, eps_first: bool = False) -> Settings:
@@ -138,9 +175,7 @@ RULES: dict[type, OptimizerRule] = {  # `fxembed.optim` adds its own
     optim.Adam: _ADAM,
     optim.AdamW: _ADAM,
     optim.SparseAdam: _SparseAdam(*MOMENTS),
-    optim.RMSprop: OptimizerRule(
-        StateSpec("square_avg"), _MOMENTUM, StateSpec("grad_avg", option="centered")
-    ),
+    optim.RMSprop: _RMSprop(StateSpec("square_avg"), _MOMENTUM, StateSpec("grad_avg", option="centered")),
     optim.Adadelta: OptimizerRule(StateSpec("square_avg"), StateSpec("acc_delta")),
     optim.Adamax: OptimizerRule(StateSpec("exp_avg"), StateSpec("exp_inf")),
     optim.NAdam: OptimizerRule(*MOMENTS),
@@ -155,10 +190,15 @@ def parameters_of(optimizer: Optimizer) -> list[Any]:
 
 def rule_of(kind: type) -> OptimizerRule:
     """A subclass of torch's keeps its base's state, but may step otherwise. Any other is taken for Adam."""
-    if (rule := RULES.get(kind)) is None:
-        base = next((RULES[base] for base in kind.__mro__ if base in RULES), _ADAM)
-        return base if base.updates_rows else OptimizerRule(*base.state)
-    return rule
+    if (rule := RULES.get(kind)) is not None:
+        return rule
+    if (base := known_base(kind)) is None:
+        return OptimizerRule(*_ADAM.state)
+    return rule if (rule := RULES[base]).updates_rows or steps_as(kind, base) else OptimizerRule(*rule.state)
+
+
+def known_base(kind: type) -> Any:
+    return next(filter(RULES.__contains__, kind.__mro__), None)
 
 
 def class_named(name: str) -> type:

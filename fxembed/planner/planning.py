@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..kernels import can_sweep
+from ..kernels import sweeps_on
 from ..optim.rules import Group, class_named, rule_of
 from ..tables.discovery import Pruning, TableSpec, find_tables, require_shardable, resolve_overrides
 from ..tables.placement import Kind
@@ -139,7 +139,7 @@ class _Optimizer:
         self.rule = rule = rule_of(kind)
         groups = getattr(given, "param_groups", None) or [{}]
         self._groups = {id(p): group for group in groups for p in group.get("params", ())}
-        self._costliest = max(groups, key=lambda g: (len(rule.kept(g)), bool(rule.why_unsupported(g))))
+        self._costliest = max(groups, key=lambda g: (len(rule.kept(g)), rule.moves_all_rows(g)))
 
     def group_of(self, p: torch.Tensor) -> Group:
         """The optimizer may have been made for another copy of the model."""
@@ -152,9 +152,9 @@ def _demand(table: TableSpec, optimizer: _Optimizer, device: torch.device, count
     state_size = trained * (max(size, 4) if rule.updates_rows else size)
     per_row = sum(spec.per_row for spec in state) * state_size
     map_bytes = 4 * (len(weight) + table.shape[0]) * table.maps_ids
-    fused = rule.kernel is not None and not (table.refusal or rule.why_unsupported(group))
-    fused = fused and (not rule.all_rows or can_sweep(device, weight.dtype, rule.kernel))  # type: ignore[arg-type]
-    per_value, swept = len(state) * state_size - per_row, fused and rule.all_rows
+    all_rows = rule.moves_all_rows(group)
+    fused = rule.kernel is not None and not table.refusal and (not all_rows or sweeps_on(device))
+    per_value, swept = len(state) * state_size - per_row, fused and all_rows
     return Demand(size, trained, fused, per_value, per_row, map_bytes, swept=swept, **counts)
 
 

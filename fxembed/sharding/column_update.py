@@ -47,7 +47,7 @@ def update_across_columns(rule: Rule, updates: Sequence[tuple[TableWeight, Targe
 def _rows(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """Rows and their gradients. Of a full gradient, all rows, and which of them this part would move."""
     lazy = gradient.lazy if isinstance(gradient, RowGradient) else None
-    if lazy and lazy.materialized is None:
+    if lazy and lazy.is_lazy():
         return (rows := lazy.ids().unique()), lazy.at_rows(rows), None
     occurring = gradient.ne(0).any(1)
     if lazy:

@@ -1,8 +1,8 @@
 """A table's `.grad`: the ids and bag gradients of its lookups, which stand in for the full matrix.
 
-Scaling, zeroing, norms and `GradScaler`'s check work on those directly, so ordinary loops never
-materialize the matrix. Anything else does that first, dense or COO as torch would have, and from then on
-every alias of the gradient forwards to it.
+Scaling, zeroing, norms, `GradScaler`'s check and the `edits` work on those directly, so ordinary loops
+never materialize the matrix. Anything else does that first, dense or COO as torch would have, and from
+then on every alias of the gradient forwards to it.
 """
 
 from __future__ import annotations
@@ -16,25 +16,20 @@ from torch import Tensor
 from .. import torch_internals
 from ..torch_internals import operators, tree_map_only
 from ..utils.reasons import Reason
+from ..utils.source import caller, source_in
+from . import edits
 from .lazy_gradient import LazyGradient, materialize_all
 from .table import DENSE_ELSEWHERE
 from .weight import TableWeight, local_of
 
 aten = torch.ops.aten
-_LEAVE_IT = "Leave its .grad alone between backward() and step(), but for clipping the norm"
-_ADDED_TO = Reason(
-    "its gradient was formed in full for adding another to it, as when a regulariser or a tied layer reads "
-    "the weight directly",
-    DENSE_ELSEWHERE.advice,
-)
-ALREADY_DENSE = Reason(
-    "it had a full gradient already: from a regulariser or a tied layer that reads the weight directly, or "
-    "kept by `zero_grad(set_to_none=False)`",
-    DENSE_ELSEWHERE.advice,
+_LEAVE_IT = "Between backward() and step(), only scale, clip and check its .grad"
+_ALREADY_DENSE = Reason(
+    "it had a dense gradient already, as `zero_grad(set_to_none=False)` keeps one",
+    "Let zero_grad() set gradients to None",
 )
 ALL_REDUCED = Reason(
-    "its gradient was formed in full for DistributedDataParallel, which all-reduces all of a replicated "
-    "table",
+    "its gradient was materialized for DistributedDataParallel, which all-reduces all of a replicated table",
     "If the table is large, shard it, with fxembed.plan(model, sharding=...)",
 )
 
@@ -67,12 +62,21 @@ class RowGradient(Tensor):
         """Catches what never reaches the dispatcher, such as `numpy()`, `data_ptr()` and pickling."""
         name, kwargs = func.__name__, kwargs or {}
         if func == Tensor.data.__set__ and isinstance(args[0], RowGradient):  # type: ignore[attr-defined]
+            if _is_editable(args[1]) and (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype):
+                args[0].lazy = args[1].lazy
+                return None
             # As in `module.to()`. The wrapper takes on the new dtype and device, too.
             new = _materialized(args[1], "setting .data")
             args[0].lazy.materialized = new.detach()
             args = (args[0], new if not new.is_sparse else torch.zeros_like(new, layout=torch.strided))
         elif name not in _LEFT_TO_DISPATCH and not torch_internals.dynamo_is_tracing():
-            return _on_materialized(func, args, kwargs)
+            if _is_editable(args[0] if args else None) and (
+                masking := _as_masked_fill(name, *args, **kwargs)
+            ):
+                args[0].masked_fill_(*masking)
+                return None if name == "__setitem__" else args[0]
+            if not (edits.may_stay_on_rows(name) and any(map(_is_editable, args))):
+                return _on_materialized(func, args, kwargs)
         with torch_internals.without_torch_function():
             return func(*args, **kwargs)
 
@@ -89,13 +93,18 @@ class RowGradient(Tensor):
         if single := operators.ONE_BY_ONE.get(func):
             results = [single(tensor, *args[1:], **kwargs) for tensor in first]
             return results if func is operators.norm_of_each else None
-        if func is aten.zero_.default:
-            first.lazy.pieces = []
-        if is_lazy(first) and (result := _on_rows(func, first, *args[1:], **kwargs)) is not None:
+        if func is aten.zero_.default and not first.lazy.is_filled:
+            first.lazy.clear()
+        if is_lazy(first) and (result := _on_pieces(func, first, *args[1:], **kwargs)) is not None:
             return result
         is_ours = isinstance(first, RowGradient)
+        named = {name: _inside(value) for name, value in kwargs.items()}
+        if isinstance(edited := edits.on_rows(func, list(map(_inside, args)), named), LazyGradient):
+            return first if is_ours and edited is first.lazy else RowGradient.of(edited)
+        if edited is not None:
+            return edited
         if func is aten.add_.Tensor and is_ours and first.is_sparse and not _is_sparse(args[1]):
-            first.lazy.materialized = first.lazy.materialize(_ADDED_TO).to_dense()
+            first.lazy.materialized = _materialized(first, "`add_`").to_dense()
         result = _on_materialized(func, args, kwargs)
         return first if is_ours and result is first.lazy.materialized else result
 
@@ -109,22 +118,50 @@ _LEFT_TO_DISPATCH = {
 }
 
 
-def _on_rows(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> Tensor | None:
+def _on_pieces(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> Tensor | None:
     lazy, packet = gradient.lazy, func.overloadpacket
     if packet is aten.zero_:
         return gradient
     scales = packet in (aten.mul_, aten.div_) and not kwargs
-    if scales and (not isinstance(args[0], Tensor) or args[0].numel() == 1):
+    if scales and (not isinstance(factor := args[0], Tensor) or factor.numel() == 1):
         for values in lazy.values():
-            func(values, args[0])
+            func(values, factor.view(()) if isinstance(factor, Tensor) else factor)
         return gradient
     if func is aten.linalg_vector_norm.default and (not args or args[0] > 0) and len(args) < 2:
-        return func(lazy.nonzero_rows(), *args).to(kwargs.get("dtype") or lazy.dtype)
+        return lazy.norm(args[0] if args else 2).to(kwargs.get("dtype") or lazy.dtype)
     return None
 
 
 def is_lazy(value: object) -> bool:
-    return isinstance(value, RowGradient) and value.lazy.materialized is None
+    return isinstance(value, RowGradient) and value.lazy.is_lazy()
+
+
+def _is_editable(value: object) -> bool:
+    return isinstance(value, RowGradient) and edits.is_editable(value.lazy)
+
+
+def _inside(value: Any) -> Any:
+    return value.lazy if isinstance(value, RowGradient) else value
+
+
+def _as_masked_fill(name: str, gradient: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Any] | None:
+    """The mask and the value, for `grad[mask] = value`, `grad[rows] = 0` and `index_fill_`."""
+    if name == "index_fill_" and len(args) == 3 and args[0] == 0:
+        args = args[1:]
+    elif name != "__setitem__":
+        return None
+    index, value = args
+    if isinstance(index, tuple) and len(index) == 2 and (index[1] is ... or index[1] == slice(None)):
+        index = index[0]
+    if not isinstance(value, int | float):
+        return None
+    if isinstance(index, RowGradient):
+        return (index, value) if index.dtype is torch.bool else None
+    if value == 0 and (type(index) in (int, slice) or (isinstance(index, Tensor) and index.dim() < 2)):
+        mask = torch.zeros(len(gradient), 1, dtype=torch.bool, device=gradient.device)
+        mask[index] = True
+        return mask, 0
+    return None
 
 
 def _is_sparse(value: object) -> bool:
@@ -135,19 +172,34 @@ def _parts(tensor: Any) -> Sequence[Tensor]:
     return tensor.lazy.values() if is_lazy(tensor) else [_materialized(tensor, "GradScaler")]
 
 
-def _materialized(tensor: Tensor, cause: str | Reason) -> Tensor:
+def _materialized(tensor: Tensor, use: str) -> Tensor:
     if not isinstance(tensor, RowGradient):
         return tensor
-    if isinstance(cause, str):
-        by_ddp = torch_internals.backward_number() >= 0 and tensor.lazy.status.sharding == "replicated"
-        cause = ALL_REDUCED if by_ddp else Reason(f"its gradient was formed in full for {cause}", _LEAVE_IT)
-    return tensor.lazy.materialize(cause)
+    if (lazy := tensor.lazy).materialized is not None:
+        return lazy.materialized
+    if torch_internals.backward_number() < 0:
+        where = source_in(caller())
+        return lazy.materialize(Reason(f"its gradient was materialized for {use}", _LEAVE_IT, where))
+    # Within backward, it is DDP's doing, or autograd is adding a dense gradient.
+    by_ddp = lazy.status.sharding == "replicated"
+    return lazy.materialize(lazy.status.read_whole or (ALL_REDUCED if by_ddp else DENSE_ELSEWHERE))
 
 
 def _on_materialized(func: Any, args: Any, kwargs: Any) -> Any:
-    cause = _ADDED_TO if func is aten.add_.Tensor else f"`{func.__name__.split('.')[0]}`"
-    args, kwargs = tree_map_only(RowGradient, lambda gradient: _materialized(gradient, cause), (args, kwargs))
+    use = f"`{func.__name__.split('.')[0]}`"
+    args, kwargs = tree_map_only(RowGradient, lambda gradient: _materialized(gradient, use), (args, kwargs))
     return func(*args, **kwargs)
+
+
+def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:
+    """Add to a plain weight's `.grad`, as autograd would. What it cannot add, it returns as a tensor."""
+    if (present := weight.grad) is None:
+        weight.grad = RowGradient.of(lazy)
+    elif type(present) is RowGradient and present.lazy.is_lazy():
+        present.lazy.add(lazy)
+    else:
+        return lazy.materialize(lazy.status.read_whole or _ALREADY_DENSE)
+    return None
 
 
 def add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
@@ -159,10 +211,12 @@ def add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
         weight.grad = gradient if present is None else gradient.add_(present)
         return
     if isinstance(present.local, RowGradient):
-        present.local.lazy.pieces += lazy.pieces
+        if present.local.lazy.is_filled:
+            present.local.lazy.materialize()
+        present.local.lazy.add(lazy)
     if not is_lazy(present.local):
         present.is_gradient = True
-        present.local.add_(lazy.materialize(ALREADY_DENSE))
+        present.local.add_(lazy.materialize(_ALREADY_DENSE))
 
 
 def materialize_gradients(parameters: Iterable[Any]) -> None:

@@ -1,22 +1,34 @@
 """A table's gradient as backward leaves it, in pieces; and materializing a real tensor from those."""
 
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from .. import torch_internals
 from ..kernels.interface import ADD, NO_PADDING, Backend, Piece, Rule, Target, sum_of_bags
 from ..kernels.reference import occurrences
 from ..utils.reasons import Reason
+from .penalty import Penalty
 from .table import TableStatus
+
+
+class Rows(NamedTuple):
+    """A matrix whose rows are all alike, but for a few."""
+
+    ids: Tensor  # of those few, ascending
+    values: Tensor  # theirs, and then one row that stands for all the others
 
 
 @dataclass(eq=False, slots=True)
 class LazyGradient:
-    """What all aliases of one gradient share."""
+    """What all aliases of one gradient share. It is the sum of its pieces and its penalty."""
 
     status: TableStatus
     backend: Backend
@@ -25,7 +37,16 @@ class LazyGradient:
     device: torch.device
     sparse: bool  # torch would have made a COO tensor
     pieces: list[Piece]
+    # The pieces whose rows count as looked up even where their gradient is zero, unless that is all.
+    listed: list[Piece] | None = None
     materialized: Tensor | None = None  # once it is set, it is the gradient and `pieces` only lists the ids
+    penalty: Penalty | None = None
+    summed: Rows | None = None  # the memory of its only piece, once an edit has needed that
+    # For what is computed from a gradient, such as `isfinite`: it has no pieces, and `summed` is all of it.
+    is_filled: bool = False
+
+    def is_lazy(self) -> bool:
+        return self.materialized is None and not self.is_filled
 
     def materialize(self, why: Reason | None = None) -> Tensor:
         if self.materialized is None:
@@ -33,40 +54,82 @@ class LazyGradient:
         assert self.materialized is not None
         return self.materialized
 
+    def add(self, other: LazyGradient) -> None:
+        """Take over another's pieces."""
+        if self.listed is not None or other.listed is not None:
+            self.listed = [*self.listed_pieces(), *other.listed_pieces()]
+        self.pieces, self.sparse, self.summed = self.pieces + other.pieces, self.sparse and other.sparse, None
+
+    def listed_pieces(self) -> list[Piece]:
+        return self.pieces if self.listed is None else self.listed
+
+    def clear(self) -> None:
+        self.pieces, self.listed, self.penalty, self.summed = [], None, None, None
+
     def fits(self, tensor: Tensor) -> bool:
         """Whether a kernel may write to the tensor as to one like this gradient."""
         alike = tensor.shape == self.shape and tensor.dtype is self.dtype and tensor.device == self.device
         return alike and tensor.is_contiguous()
 
     def values(self) -> list[Tensor]:
-        return [gradients.of(index) for gradients, index in self.pieces]
+        """Scaling these scales the gradient."""
+        values = [gradients.of(index) for gradients, index in self.pieces]
+        return values if self.penalty is None else [*values, self.penalty.slopes]
 
     def live_pieces(self, as_sparse: bool = False) -> list[Piece] | None:
         """The gradient as pieces for an update kernel, or None if it has become a dense matrix.
 
         `as_sparse`: of such a matrix, take the rows that were looked up.
         """
-        if self.materialized is None:
+        if self.materialized is None and not self.is_filled:
             return self.pieces
-        if as_sparse and not self.materialized.is_sparse:
-            offsets = torch.arange(len(ids := self.ids().unique()) + 1, device=self.device)
-            return [sum_of_bags(self.shape[0], ids, offsets, None, self.materialized[ids].float())]
-        if not self.materialized.is_sparse or self.materialized.sparse_dim() != 1:
+        if not (matrix := self.materialize()).is_sparse:
+            return [self.piece(ids := self.ids().unique(), matrix[ids])] if as_sparse else None
+        if matrix.sparse_dim() != 1:
             return None
-        (ids,), values = torch_internals.sparse_parts(self.materialized)
-        offsets = torch.arange(len(ids) + 1, device=self.device)
-        return [sum_of_bags(self.shape[0], ids.contiguous(), offsets, None, values.float().contiguous())]
+        (ids,), values = torch_internals.sparse_parts(matrix)
+        return [self.piece(ids, values)]
 
-    def ids(self) -> Tensor:
+    def piece(self, ids: Tensor, values: Tensor) -> Piece:
+        """One for this table, from a row of values for each id."""
+        offsets = torch.arange(len(ids) + 1, device=self.device)
+        return sum_of_bags(self.shape[0], ids.contiguous(), offsets, None, values.float().contiguous())
+
+    def ids(self, only_listed: bool = False) -> Tensor:
         """Those that its lookups had, but for padding."""
         parts = [torch.empty(0, dtype=torch.int64, device=self.device)]
-        for gradients, index in self.pieces:
+        for gradients, index in self.listed_pieces() if only_listed else self.pieces:
             ids = gradients.bags.of(index)[0]
             parts.append(ids[ids != gradients.bags.layout.features[index].padding])
         return torch.cat(parts)
 
     @torch_internals.outside_dynamo
-    def nonzero_rows(self) -> Tensor:
+    def rows(self) -> Rows:
+        """The sum of its pieces, which from now on is its only piece."""
+        if self.summed is None:
+            self.backend.check()
+            ids = self.ids().unique()
+            values = self.at_rows(torch.cat([ids, ids.new_full((1,), self.shape[0])]))
+            self.summed, self.pieces = Rows(ids, values), [self.piece(ids, values[:-1])]
+        return self.summed
+
+    def chunks(self, weights: Tensor | None = None) -> Iterator[tuple[int, Tensor]]:
+        """For one with a penalty: as `Penalty.chunks`, with the pieces added."""
+        assert self.penalty is not None
+        ids, values = self.rows()
+        on_host = ids.cpu().numpy()
+        for start, chunk in self.penalty.chunks(weights):
+            within = slice(*on_host.searchsorted([start, start + len(chunk)]))
+            yield start, chunk.index_add_(0, ids[within] - start, values[within])
+
+    def norm(self, order: float) -> Tensor:
+        """In float32."""
+        if self.penalty is None:
+            return vector_norm(self._nonzero_rows(), order)
+        return vector_norm(torch.stack([vector_norm(chunk, order) for _, chunk in self.chunks()]), order)
+
+    @torch_internals.outside_dynamo
+    def _nonzero_rows(self) -> Tensor:
         """A matrix that has the gradient's nonzero rows, in some order, and no more rows than ids."""
         if sum(len(gradients.bags.of(index)[0]) for gradients, index in self.pieces) < self.shape[0]:
             return self.at_rows(ordered) if len(ordered := self.ids().sort().values) else self._sum(1, [])
@@ -96,7 +159,10 @@ def materialize_all(gradients: Iterable[LazyGradient], why: Reason | None = None
     for lazy in gradients:
         lazy.backend.check()
         lazy.status.dense_because = why or lazy.status.dense_because
-        if lazy.sparse:
+        if lazy.is_filled:
+            ids, values = lazy.rows()
+            lazy.materialized = values[-1].repeat(lazy.shape[0], 1).index_copy_(0, ids, values[:-1])
+        elif lazy.sparse:
             empty = torch.zeros(0, lazy.shape[1], device=lazy.device)
             ids, values = occurrences(lazy.pieces) if lazy.pieces else (empty[:, 0].long(), empty)
             lazy.materialized = torch.sparse_coo_tensor(
@@ -104,8 +170,17 @@ def materialize_all(gradients: Iterable[LazyGradient], why: Reason | None = None
             )
         else:
             dense[lazy.backend, lazy.device].append(lazy)
-    for (backend, device), group in dense.items():
-        sums = [torch.zeros(lazy.shape, dtype=torch.float32, device=device) for lazy in group]
+    for (backend, _), group in dense.items():
+        sums = [_before_pieces(lazy) for lazy in group]
         backend.update(Rule.SGD, [Target(total, lazy.pieces, ADD) for total, lazy in zip(sums, group)])
         for total, lazy in zip(sums, group):
-            lazy.materialized = total.to(lazy.dtype)
+            lazy.materialized, lazy.penalty = total.to(lazy.dtype), None
+
+
+def _before_pieces(lazy: LazyGradient) -> Tensor:
+    if lazy.penalty is None:
+        return torch.zeros(lazy.shape, dtype=torch.float32, device=lazy.device)
+    matrix = torch.empty(lazy.shape, dtype=torch.float32, device=lazy.device)
+    for start, chunk in lazy.penalty.chunks():
+        matrix[start : start + len(chunk)] = chunk
+    return matrix

@@ -16,8 +16,8 @@ from .store import PLAIN, Store
 
 NO_PIPELINE = Reason("no pipeline has fed it", "Loop over fxembed.pipeline(model, batches)")
 DENSE_ELSEWHERE = Reason(
-    "its gradient came from outside the batched calls",
-    "Regularise the rows that a lookup returns, not the whole weight; let zero_grad() set grads to None",
+    "its gradient came from something other than a lookup",
+    "Read the weight only through lookups and penalties, and let zero_grad() set gradients to None",
 )
 # Whether the model runs only to be looked at, which must change nothing about its training.
 dry_run = ContextVar("dry_run", default=False)
@@ -42,6 +42,17 @@ class TableStatus:
     update_fused: bool | None = None  # None until its first step
     update_reason: Reason | None = None
     dense_because: Reason = DENSE_ELSEWHERE  # or why its gradient was materialized
+    read_whole: Reason | None = (
+        None  # by what, if something has read the weight so that its gradient is dense
+    )
+    dense_steps: int = 0  # in a row
+    has_warned: bool = False  # of those
+    read_after_step: bool | None = None  # whether a `Penalty` was; None until one's first step
+
+    def why_dense(self, weight: Tensor) -> Reason:
+        if self.dense_because is not DENSE_ELSEWHERE:
+            return self.dense_because
+        return self.left_alone.get((weight.device, weight.dtype)) or self.read_whole or DENSE_ELSEWHERE
 
     def note_call(self, call: object, choice: Choice) -> None:
         self.call, self.kernel, self.kernel_reason = id(call), choice.backend.name, choice.why
@@ -58,6 +69,7 @@ class Table:
     plan: Any = None  # that placed it
     status: TableStatus = field(default_factory=TableStatus)
     calls: dict[Any, Any] = field(default_factory=dict)  # for lookups outside the batched calls
+    snapshot: Any = None  # a weak reference to the last one
 
     def __deepcopy__(self, memo: Any) -> Table:
         return self

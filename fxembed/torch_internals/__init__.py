@@ -21,6 +21,14 @@ no_torch_function = torch._C._disabled_torch_function_impl
 wrapper = Tensor._make_wrapper_subclass  # an instance of a tensor subclass that has no memory
 outside_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, without the slow import
 
+# As `data_ptr`, which counts as a write and so ends a `copy_on_write`.
+address_to_read: Callable[[Tensor], int] = getattr(
+    Tensor,
+    "const_data_ptr",
+    lambda t: torch._C._data_address(t) + t.storage_offset() * t.itemsize,  # type: ignore[attr-defined]
+)
+GROUP_STEP = "_init_group"  # the method by which torch's optimizers collect a group's gradients and state
+
 
 def add_one_to_each(counters: list[Tensor]) -> None:
     if all(counter.is_cpu for counter in counters):
@@ -100,6 +108,20 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def holders(tensor: Tensor) -> int:
     """How many references to it there are below Python."""
     return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A copy that shares its memory until either is written to. None if a write might go unnoticed.
+
+    That is so if anything else holds the memory, since it may be NumPy or another process.
+    """
+    storage = tensor.untyped_storage()
+    if torch._C._storage_Use_Count(storage._cdata) > 2 or storage.nbytes() != tensor.nbytes:
+        return None
+    try:
+        return tensor.detach()._lazy_clone()
+    except RuntimeError:  # the memory is not torch's own
+        return None
 
 
 def become(tensor: Tensor, other: Tensor) -> None:

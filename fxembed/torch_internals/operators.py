@@ -16,6 +16,8 @@ ONE_BY_ONE: dict[Any, Any] = {
     aten._foreach_mul_.Tensor: aten.mul_,
     aten._foreach_mul_.Scalar: aten.mul_,
     aten._foreach_div_.Scalar: aten.div_,
+    aten._foreach_clamp_min_.Scalar: aten.clamp_min_,
+    aten._foreach_clamp_max_.Scalar: aten.clamp_max_,
     norm_of_each: aten.linalg_vector_norm,
 }
 

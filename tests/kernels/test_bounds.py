@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from fxembed.kernels import buffers
 from fxembed.kernels.cpu import BACKEND
-from fxembed.kernels.interface import TABLE_DTYPES, Rule, Settings, Target
+from fxembed.kernels.interface import ROW_RULES, TABLE_DTYPES, Rule, Settings, Target
 from fxembed.kernels.reference import BACKEND as REFERENCE
 
 from .cases import Case
@@ -74,19 +74,30 @@ def fenced(fence):
 
 
 @settings(max_examples=120)
-@given(cases(), st.sampled_from(Rule))
+@given(cases(), st.sampled_from(ROW_RULES))
 def test_good_batches_stay_in_bounds(drawn, rule):
     case, fence = drawn
     with fenced(fence):
         check(BACKEND, case, scale=10)
-        updates = [(rule, lambda targets: BACKEND.update(rule, targets))]
-        if case.layout.dtype == torch.float32:
-            updates.append((Rule.ADAM, lambda targets: BACKEND.sweep(Rule.ADAM, targets)))
-        for kind, update in updates:
-            states = [tuple(map(fence.copy, make_state(kind, t, torch.float32))) for t in case.tables]
-            pieces, numbers = case.backward(BACKEND), Settings(0.1, 0.05, 0.1, 0.3, l2=0.1)
-            update([Target(t, p, numbers, s, seed=1) for t, p, s in zip(case.tables, pieces, states)])
-            assert all(table.isfinite().all() for table in case.tables)  # unwritten memory holds NaN
+        states = [tuple(map(fence.copy, make_state(rule, t, torch.float32))) for t in case.tables]
+        pieces, numbers = case.backward(BACKEND), Settings(0.1, 0.05, 0.1, 0.3, l2=0.1)
+        BACKEND.update(rule, [Target(t, p, numbers, s, 1) for t, p, s in zip(case.tables, pieces, states)])
+        assert all(table.isfinite().all() for table in case.tables)  # unwritten memory holds NaN
+
+
+@settings(max_examples=60)
+@given(cases())
+def test_a_sweep_stays_in_bounds(drawn):
+    case, fence = drawn
+    with fenced(fence):
+        numbers = Settings(0.1, 0.05, 0.1, 0.3, l2=0.1)
+        for table, its_pieces in zip(case.tables, case.backward(BACKEND)):
+            state, dense = (
+                tuple(map(fence.copy, make_state(Rule.AMSGRAD, table, table.dtype))),
+                fence.copy(table),
+            )
+            BACKEND.sweep(Rule.AMSGRAD, [Target(table, its_pieces, numbers, state, dense=dense)])
+        assert all(table.isfinite().all() for table in case.tables)  # unwritten memory holds NaN
 
 
 @settings(max_examples=200)

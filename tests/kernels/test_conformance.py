@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxembed import kernels
-from fxembed.kernels.interface import TABLE_DTYPES, Pooling, Rule, Settings, Target
+from fxembed.kernels.interface import ROW_RULES, SWEEP_RULES, TABLE_DTYPES, Pooling, Rule, Settings, Target
 
 from .cases import Case, Spec, assert_near
 
@@ -24,7 +24,7 @@ EVERYTHING = [
     Spec(5, SUM, size=1),
 ]
 DTYPES = pytest.mark.parametrize("dtype", TABLE_DTYPES, ids=str)
-RULES = pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
+RULES = pytest.mark.parametrize("rule", ROW_RULES, ids=lambda rule: rule.name)
 
 
 @pytest.fixture
@@ -170,8 +170,11 @@ def test_random_calls(backend, device, shapes, features, batch, joined):
 
 def make_state(rule, table, dtype):
     full, row = table.shape, table.shape[:1]
-    shapes = [(), (full,), (row,), (full, full), (full, row)][rule]
-    return tuple(torch.rand(shape).add(0.1).to(table.device, dtype) for shape in shapes)
+    shapes = [full] * [0, 1, 0, 2, 1, 1, 1, 3, 2, 3][rule] + [row] * ("ROW_WISE" in rule.name)
+    state = [torch.rand(shape).add(0.1).to(table.device, dtype) for shape in shapes]
+    if rule == Rule.CENTERED_RMSPROP:
+        state[0] += 2  # a mean of squares is above the square of the mean
+    return tuple(state)
 
 
 def stepped(rule, s, weight, state, gradient, occurring):
@@ -184,9 +187,18 @@ def stepped(rule, s, weight, state, gradient, occurring):
     elif "ADAGRAD" in rule.name:
         new = [state[0] + square]
         step = g / (new[0].sqrt() + s.eps)
+    elif rule in (Rule.MOMENTUM, Rule.NESTEROV):
+        new = [s.momentum * state[0] + s.rate1 * g]
+        step = new[0] if rule == Rule.MOMENTUM else g + s.momentum * new[0]
+    elif "RMSPROP" in rule.name:
+        v, mean = state[0].lerp(square, s.rate2), [a.lerp(g, s.rate2) for a in state[1 + bool(s.momentum) :]]
+        step = g / ((v - sum(a * a for a in mean)).sqrt() + s.eps)
+        step = s.momentum * state[1] + step if s.momentum else step
+        new = [v, *[step] * bool(s.momentum), *mean]
     else:
         new = [(1 - s.rate1) * state[0] + s.rate1 * g, (1 - s.rate2) * state[1] + s.rate2 * square]
-        step = new[0] / (new[1].sqrt() + s.eps)
+        new += [largest.maximum(new[1]) for largest in state[2:]]
+        step = new[0] / (new[-1].sqrt() + s.eps)
     pairs = zip([s.shrink * w - s.lr * step, *new], [w, *state])
     return [torch.where(occurring[:, None], after, before).squeeze(1) for after, before in pairs]
 
@@ -200,10 +212,20 @@ def check_update(backend, cases, rule, state_dtype, alike=False, all_rows=False)
         decay = {"l2": 0.1 * (t % 3 == 1), "shrink": 1 - 0.1 * (t % 3 == 2), "sign": -1.0 if t == 3 else 1.0}
         s = Settings(lr=0.1 + t / 10, eps=0.05, rate1=0.1, rate2=0.3, **decay)
         s = Settings(0.1, 0.05, 0.1, 0.3) if alike else s
-        state = make_state(rule, table, state_dtype)
+        state, gradient = make_state(rule, table, state_dtype), sum(g[t] for g in gradients)
+        if "RMSPROP" in rule.name and t % 2:
+            state = state[::2]
+        elif rule >= Rule.MOMENTUM:
+            s = s._replace(momentum=0.8)
         targets.append(Target(table, [piece for p in pieces for piece in p[t]], s, state))
+        if all_rows and t % 2:
+            slopes, w = [0.1 * (t > 1), 0.2, 0.3 * (t > 3), 0.05 * (t > 3)], table.cpu().double()
+            dense = torch.randn_like(table) if t > 1 else None
+            targets[-1] = targets[-1]._replace(dense=dense, slopes=slopes)
+            gradient = gradient + sum(c * w.sign() * w.abs() ** k for k, c in enumerate(slopes))
+            gradient = gradient + (0 if dense is None else dense.cpu())
         occurring = torch.stack([case.occurring(t) for case in cases]).any(0) | all_rows
-        expected.append(stepped(rule, s, table, state, sum(g[t] for g in gradients), occurring))
+        expected.append(stepped(rule, s, table, state, gradient, occurring))
     (backend.sweep if all_rows else backend.update)(rule, targets)
     for target, wanted in zip(targets, expected):
         for actual, value in zip([target.weight, *target.state], wanted, strict=True):
@@ -221,8 +243,22 @@ def test_each_row_is_updated_once_with_its_summed_gradient(backend, device, rule
     check_update(backend, [first, second], rule, torch.float32)
 
 
-def test_a_sweep_moves_every_row(backend, device):
-    check_update(backend, [Case(SHAPES, EVERYTHING, device)], Rule.ADAM, torch.float32, all_rows=True)
+@pytest.mark.parametrize(
+    ("rule", "dtype"),
+    [*((rule, torch.float32) for rule in SWEEP_RULES), *zip([Rule.AMSGRAD, Rule.MOMENTUM], TABLE_DTYPES[1:])],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+def test_a_sweep_moves_every_row(backend, device, rule, dtype):
+    check_update(backend, [Case(SHAPES, EVERYTHING, device, dtype=dtype)], rule, dtype, all_rows=True)
+
+
+def test_a_sweep_with_hot_rows_or_no_rows(backend, device):
+    case = Case([(6, 40), (500, 8)], [Spec(0, MEAN), Spec(1, MEAN, size=64, hot=True)], device, batch=17)
+    check_update(backend, [case], Rule.SGD, torch.float32, all_rows=True)
+    weight, dense = torch.randn(2, 50, 12, device=device)
+    expected = weight - dense
+    backend.sweep(Rule.SGD, [Target(weight, [], Settings(1.0), dense=dense)])
+    assert_near(weight, expected.cpu().double())
 
 
 @pytest.mark.parametrize("rule", [Rule.ADAGRAD, Rule.ADAM], ids=lambda rule: rule.name)

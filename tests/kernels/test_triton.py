@@ -12,7 +12,7 @@ from .test_conformance import EVERYTHING, SHAPES, check
 pytest.importorskip("triton")
 
 from fxembed.kernels import triton as triton_backend
-from fxembed.kernels.triton import BACKEND, faults, launch, updates
+from fxembed.kernels.triton import BACKEND, faults, launch, runs, updates
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if GPU else "cpu")
@@ -38,7 +38,7 @@ def test_with_the_tiles_of_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("first", [0, 1, 16, 255, 256])
 def test_runs_that_start_and_end_around_the_edges_of_chunks(monkeypatch, first):
-    monkeypatch.setattr(updates, "MAX_CHUNKS", 2)  # three sizes of chunk
+    monkeypatch.setattr(runs, "MAX_CHUNKS", 2)  # three sizes of chunk
     lengths = torch.tensor([first, 15, 1, 16, 17, 207, 256, 257, 4200 - first, 33, 600])
     ids = torch.arange(len(lengths)).repeat_interleave(lengths)
     specs = [Spec(0, Pooling.SUM, size=1, weighted=True, padding=len(lengths) - 1), Spec(1, Pooling.NONE)]

@@ -17,16 +17,16 @@ import pytest
 import torch
 
 from fxembed import kernels
-from fxembed.kernels.interface import Pooling, Rule, Settings, Target
+from fxembed.kernels.interface import ROW_RULES, SWEEP_RULES, Pooling, Rule, Settings, Target
 
 from .cases import Case, Spec
 
 triton = pytest.importorskip("triton")
 
-ROW_KERNELS = {"lookup", "gather", "weight_gradients", "partials", "apply"}
+ROW_KERNELS = {"lookup", "gather", "weight_gradients", "partials", "apply", "sweep"}
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # Widths of the tables in one call, their dtype, and the rules to compile.
-COMMON = [((128,), F32, list(Rule)), ((128,), BF16, [Rule.ROW_WISE_ADAGRAD])]
+COMMON = [((128,), F32, list(Rule)), ((128,), BF16, [Rule.ROW_WISE_ADAGRAD, Rule.AMSGRAD])]
 UNCOMMON = [
     ((1, 128), F32, [Rule.ADAM]),
     ((16, 50, 2048), F32, [Rule.ADAM]),
@@ -119,10 +119,12 @@ def compile_all(capability, calls):
         pieces = case.backward(backend)
         backend.weight_gradients(pieces[0][0][0], case.tables)
         for rule in rules:
-            states = [(torch.zeros(table.shape),) * ((rule + 1) // 2) for table in case.tables]
-            backend.update(
-                rule, [Target(t, p, Settings(1), s) for t, p, s in zip(case.tables, pieces, states)]
-            )
+            states = [(torch.zeros(table.shape),) * min((rule + 1) // 2, 3) for table in case.tables]
+            targets = [Target(t, p, Settings(1), s) for t, p, s in zip(case.tables, pieces, states)]
+            if rule in ROW_RULES:
+                backend.update(rule, targets)
+            if rule in SWEEP_RULES:
+                backend.sweep(rule, targets)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
+from torch.optim import SGD, Adagrad, Adam, Adamax, AdamW, Optimizer, RMSprop, SparseAdam
 from torch.utils.checkpoint import checkpoint
 
 import fxembed
@@ -190,14 +190,11 @@ def gradient_hook(model, optimizer, step):
 STAY_FUSED = [
     *(plain_loop, zeros_kept, never_zeroed, accumulation, two_losses, closure, clipping, step_hooks, scaled),
     *(autocast, checkpointed, buffers_refilled, frozen_mid_run, evaluation_between, scheduled, resumed),
-    gradient_penalty,
+    *(gradient_penalty, values_clipped),
 ]
-FORM_THE_GRADIENT = [gradient_read, values_clipped, regularised, some_inputs, gradient_hook]
-NEED_DENSE = (
-    gradient_penalty,
-    clipping,
-    buffers_refilled,
-)  # torch has no norm of a sparse gradient, and aliases its ids
+FORM_THE_GRADIENT = [gradient_read, regularised, some_inputs, gradient_hook]
+# torch neither clamps a sparse gradient nor takes its norm, and it aliases the ids.
+NEED_DENSE = gradient_penalty, clipping, values_clipped, buffers_refilled
 
 FUSED = {
     "SGD": lambda m: SGD(m.parameters(), lr=0.1),
@@ -218,19 +215,56 @@ VARIANTS = {
 }
 
 
-class Subclassed(SGD):
+class Clamping(SGD):
     def step(self):
         self.param_groups[0]["params"][0].grad.clamp_(-0.01, 0.01)
         super().step()
+        self.param_groups[0]["params"][0].data.mul_(0.99)
 
 
-UNFUSED = {
-    "momentum": lambda m: SGD(m.parameters(), lr=0.1, momentum=0.9),
-    "SGD with weight_decay": lambda m: SGD(m.parameters(), lr=0.1, weight_decay=0.1),
-    "Adagrad with weight_decay": lambda m: Adagrad(m.parameters(), weight_decay=0.1, eps=1e-4),
-    "amsgrad": lambda m: Adam(m.parameters(), lr=0.01, eps=1e-4, amsgrad=True),
+class Renamed(AdamW):
+    pass
+
+
+class Warming(Renamed):
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] *= 1.1
+        return Renamed.step(self, closure)
+
+
+class Wrapping(Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner, self.state = [inner], inner.state
+
+    def step(self, closure=None):
+        return self.inner[0].step(closure)
+
+
+class Signs(SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data.sub_(torch.from_numpy(p.grad.numpy()).tanh(), alpha=0.1)
+
+
+VARIANTS |= {
+    "SGD, momentum": lambda m: SGD(m.parameters(), lr=0.1, momentum=0.9, dampening=0.2, maximize=True),
+    "SGD, Nesterov": lambda m: SGD(m.parameters(), lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "SGD, decay": lambda m: SGD(m.parameters(), lr=0.1, weight_decay=0.1),
+    "Adagrad, decay": lambda m: Adagrad(m.parameters(), weight_decay=0.1, eps=1e-4),
+    "Adagrad, no eps": lambda m: Adagrad(m.parameters(), eps=0, initial_accumulator_value=0.1),
+    "Adam, amsgrad": lambda m: Adam(m.parameters(), lr=0.01, betas=(0.9, 0.5), eps=1e-4, amsgrad=True),
     "RMSprop": lambda m: RMSprop(m.parameters(), eps=1e-4, foreach=True),
-    "Subclassed": lambda m: Subclassed(m.parameters(), lr=0.1),
+    "RMSprop, centered": lambda m: RMSprop(m.parameters(), eps=1e-3, centered=True, weight_decay=0.1),
+    "RMSprop, everything": lambda m: RMSprop(m.parameters(), 1e-3, 0.9, 1e-3, 0.1, 0.5, True, maximize=True),
+    "a bare subclass": lambda m: Renamed(m.parameters(), lr=0.01, eps=1e-4),
+    "a subclass's subclass": lambda m: Warming(m.parameters(), lr=0.01, eps=1e-4),
+    "a wrapper": lambda m: Wrapping(Adagrad(m.parameters(), lr=0.1, eps=1e-4)),
+}
+FUSED_WITHOUT_CLOSURE = {"Clamping": lambda m: Clamping(m.parameters(), lr=0.1, momentum=0.5)}
+UNFUSED = {
+    "Adamax": lambda m: Adamax(m.parameters(), eps=1e-4, foreach=True),
+    "Signs": lambda m: Signs(m.parameters(), lr=0.1),
 }
 
 
@@ -249,7 +283,7 @@ def train(name, loop, kernel="auto", device="cpu", sparse=False):
     for model in models:
         model.load_state_dict(start)
         model.zero_grad()
-        optimizer = {**FUSED, **VARIANTS, **UNFUSED}[name](model)
+        optimizer = {**FUSED, **VARIANTS, **FUSED_WITHOUT_CLOSURE, **UNFUSED}[name](model)
         seen = [loop(model, optimizer, step) for step in range(4)]
         results.append((seen, model.state_dict(), optimizer.state_dict()["state"]))
     assert_close(results[1], results[0])
@@ -264,7 +298,8 @@ def name_of(loop):
 @pytest.mark.parametrize(
     ("name", "loop"),
     [(n, loop) for n in FUSED for loop in STAY_FUSED if "Sparse" not in n or loop not in NEED_DENSE]
-    + [(n, loop) for n in VARIANTS for loop in (plain_loop, zeros_kept, scaled, closure)],
+    + [(n, loop) for n in VARIANTS for loop in (plain_loop, zeros_kept, scaled, closure)]
+    + [("Clamping", loop) for loop in (plain_loop, zeros_kept, clipping)],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_loops_that_keep_the_update_fused(name, loop):
@@ -300,6 +335,8 @@ def test_other_optimizers_give_what_they_gave_and_the_report_says_why(name, loop
         ("Adagrad", accumulation),
         ("SparseAdam", closure),
         ("Adam", scaled),
+        ("RMSprop, everything", values_clipped),
+        ("SGD, Nesterov", gradient_read),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

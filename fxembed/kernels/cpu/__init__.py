@@ -15,11 +15,9 @@ from . import lookup, sweep, update
 from .runtime import address, launch
 from .simd import ELEMENT, lanes_for
 
-_SWEEP_LANES = 16
-
 
 class Cpu:
-    name = "cpu"
+    name, sweeps = "cpu", True
 
     def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
         return None if device.type == "cpu" else f"needs tables on the CPU, but these are on {device}"
@@ -56,17 +54,14 @@ class Cpu:
         return result
 
     def update(self, rule: Rule, targets: Sequence[Target]) -> None:
-        weight, _, _, state, _ = targets[0]
+        weight, state = targets[0].weight, targets[0].state
         constants = [int(rule), ELEMENT[weight.dtype], ELEMENT[state[0].dtype if state else torch.float32]]
         records, pieces = descriptors.targets(targets)
         _launch_by_width(update.update, constants, records, "count", address(pieces))
 
-    def can_sweep(self, rule: Rule, dtype: torch.dtype) -> bool:
-        return rule == Rule.ADAM and dtype is torch.float32
-
     def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
         records, pieces = descriptors.targets(targets)
-        launch(sweep.sweep(_SWEEP_LANES), records, "rows", address(pieces))
+        launch(sweep.sweep(int(rule), ELEMENT[targets[0].weight.dtype]), records, "rows", address(pieces))
 
 
 def _launch_by_width(

@@ -56,7 +56,7 @@ def occurrences(t: Any, pieces: int, part: int, parts: int, scratch: Any) -> Occ
 @jit
 def settings_of(t: Any) -> Settings:
     f: Any = np.float32
-    return Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign))
+    return Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign), f(t.momentum))
 
 
 @jit

@@ -183,6 +183,28 @@ def sqrt(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def absolute(_: Any, vector: Any) -> Any:
+    floats = vector.of(_FLOAT)
+    return vector(vector), lambda _c, b, _, args: _call(b, f"fabs.{_suffix(floats)}", floats, args[0])
+
+
+@intrinsic
+def sign(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        floats = vector.of(_FLOAT)
+        sides = (builder.uitofp(builder.fcmp_ordered(side, args[0], floats(None)), floats) for side in "><")
+        return builder.fsub(*sides)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def maximum(_: Any, new: Any, old: Any) -> Any:
+    """`new` where either is NaN."""
+    return new(new, old), lambda _c, b, _, args: b.select(b.fcmp_unordered(">", *args), *args)
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         result = _call(builder, f"vector.reduce.fadd.{_suffix(args[0].type)}", _FLOAT, _FLOAT(-0.0), args[0])

@@ -1,6 +1,6 @@
-"""torch's own Adam on the CPU, which moves every row: one pass that merges in the batch's gradients.
+"""The update of every row: one pass that merges in the batch's gradients, and a regulariser's.
 
-No dense gradient is formed, so weights and moments are each read and written once, and nothing else is.
+No dense gradient is formed, so weights and state are each read and written once, and nothing else is.
 """
 
 from collections.abc import Callable
@@ -9,55 +9,101 @@ from typing import Any
 import numpy as np
 
 from ..descriptors import TARGET
+from ..interface import SWEEP_RULES
 from .occurrences import occurrences, scratch_for, settings_of
 from .runtime import EXTRA, RECORDS, jit, kernel, share, tasks
-from .simd import advance, lanes_of, load, pointer, record, sqrt, store, zeros
+from .simd import absolute, advance, load, maximum, pointer, record, sign, sqrt, store, zeros
+
+_SGD, _ADAGRAD, _ADAM, _MOMENTUM, _NESTEROV, _AMSGRAD, _RMSPROP, _CENTERED_RMSPROP = map(int, SWEEP_RULES)
+_LANES = 16
 
 
 @kernel
-def sweep(lanes: int) -> Callable[[Any], None]:
+def sweep(rule: int, element: type) -> Callable[[Any], None]:
     def run(job: Any) -> None:
         for index, part, parts in tasks(job):
             t = record(job[RECORDS], index, TARGET)
-            _sweep_rows(t, job[EXTRA], share(t.rows, part, parts), scratch_for(t), zeros(lanes))
+            tensors = (
+                pointer(t.weight, element),
+                pointer(t.dense, element),
+                pointer(t.first_state, element),
+                pointer(t.second_state, element),
+                pointer(t.third_state, element),
+            )
+            _sweep_rows(rule, t, job[EXTRA], share(t.rows, part, parts), scratch_for(t), tensors)
 
     return run
 
 
 @jit
-def _sweep_rows(t: Any, pieces: int, rows: Any, scratch: Any, zero: Any) -> None:
+def _sweep_rows(rule: int, t: Any, pieces: int, rows: Any, scratch: Any, tensors: Any) -> None:
     count, shift, keys, sources, weights = occurrences(t, pieces, 0, 1, scratch)
-    s, width = settings_of(t), t.width
-    tensors = (
-        pointer(t.weight, np.float32),
-        pointer(t.first_state, np.float32),
-        pointer(t.second_state, np.float32),
-    )
-    (row, end), start, low, lanes = rows, 0, (1 << shift) - 1, lanes_of(zero)
+    f: Any = np.float32
+    slopes = f(t.sign * t.slope0), f(t.sign * t.slope1 + t.l2), f(t.sign * t.slope2), f(t.sign * t.slope3)
+    numbers, width, zero = (settings_of(t), slopes, t.dense != 0), t.width, zeros(_LANES)
+    (row, end), start, low = rows, 0, (1 << shift) - 1
     while start < count and keys[start] >> shift < row:
         start += 1
     while row < end:
         occurs = min(keys[start] >> shift, end) if start < count else end
-        for at in range(row * width, occurs * width, lanes):
-            _move(s, tensors, at, occurs * width - at, zero)
+        for at in range(row * width, occurs * width, _LANES):
+            _move(rule, numbers, tensors, at, occurs * width - at, zero)
         stop = start
-        for c in range(0, width if occurs < end else 0, lanes):
+        for c in range(0, width if occurs < end else 0, _LANES):
             summed, stop = zero, start
             while stop < count and keys[stop] >> shift == occurs:
                 source = advance(pointer(sources[keys[stop] & low], np.float32), c)
                 summed += weights[keys[stop] & low] * load(source, width - c, zero)
                 stop += 1
-            _move(s, tensors, occurs * width + c, width - c, summed)
+            _move(rule, numbers, tensors, occurs * width + c, width - c, summed)
         row, start = occurs + 1, stop
 
 
 @jit
-def _move(s: Any, tensors: Any, at: int, count: int, gradient: Any) -> None:
-    weight, first, second = advance(tensors[0], at), advance(tensors[1], at), advance(tensors[2], at)
-    w, m, v = load(weight, count, gradient), load(first, count, gradient), load(second, count, gradient)
-    g = gradient + s.l2 * w if s.l2 else gradient
-    m += s.rate1 * (g - m)
-    v += s.rate2 * (g * g - v)
-    store(first, count, m)
-    store(second, count, v)
-    store(weight, count, s.shrink * w - s.lr * (m / (sqrt(v) + s.eps)))
+def _move(rule: int, numbers: Any, tensors: Any, at: int, count: int, g: Any) -> None:
+    (s, slopes, has_dense), weight = numbers, advance(tensors[0], at)
+    w = load(weight, count, g)
+    if has_dense:
+        g += s.sign * load(advance(tensors[1], at), count, g)
+    if slopes[1]:
+        g += slopes[1] * w
+    if slopes[0] or slopes[2] or slopes[3]:
+        g += slopes[0] * sign(w) + w * absolute(w) * (slopes[2] + slopes[3] * absolute(w))
+    state = advance(tensors[2], at), advance(tensors[3], at), advance(tensors[4], at)
+    store(weight, count, s.shrink * w - s.lr * _step(rule, s, state, count, g))
+
+
+@jit
+def _step(rule: int, s: Any, state: Any, count: int, g: Any) -> Any:
+    first, second, third = state
+    if rule == _SGD:
+        return g
+    old = load(first, count, g)
+    if rule in (_MOMENTUM, _NESTEROV):
+        buffer = _stored(first, count, s.momentum * old + s.rate1 * g)
+        return buffer if rule == _MOMENTUM else g + s.momentum * buffer
+    if rule == _ADAGRAD:
+        return g / (sqrt(_stored(first, count, old + g * g)) + s.eps)
+    if rule in (_ADAM, _AMSGRAD):
+        v = _average(second, count, s.rate2, g * g)
+        if rule == _AMSGRAD:
+            v = _stored(third, count, maximum(v, load(third, count, g)))
+        return _stored(first, count, old + s.rate1 * (g - old)) / (sqrt(v) + s.eps)
+    v = _stored(first, count, old + s.rate2 * (g * g - old))
+    if rule == _CENTERED_RMSPROP:
+        mean = _average(third if s.momentum else second, count, s.rate2, g)
+        v = v - mean * mean
+    step = g / (sqrt(v) + s.eps)
+    return _stored(second, count, s.momentum * load(second, count, g) + step) if s.momentum else step
+
+
+@jit
+def _average(place: Any, count: int, rate: float, new: Any) -> Any:
+    old = load(place, count, new)
+    return _stored(place, count, old + rate * (new - old))
+
+
+@jit
+def _stored(place: Any, count: int, vector: Any) -> Any:
+    store(place, count, vector)
+    return vector

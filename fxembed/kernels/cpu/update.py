@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..descriptors import TARGET
-from ..interface import Rule
+from ..interface import ROW_RULES
 from .lookup import rows_ahead
 from .occurrences import occurrences, scratch_for, settings_of
 from .runtime import EXTRA, RECORDS, jit, kernel, tasks
 from .simd import advance, first_of, lanes_of, load, pointer, prefetch, record, sqrt, store, total, zeros
 
-_SGD, _ADAGRAD, _ROW_WISE_ADAGRAD, _ADAM, _ROW_WISE_ADAM = map(int, Rule)
+_SGD, _ADAGRAD, _ROW_WISE_ADAGRAD, _ADAM, _ROW_WISE_ADAM = map(int, ROW_RULES)
 # Of bfloat16 and float16: the gap between neighbouring values at 1, and the smallest normal value.
 _PRECISION: dict[type, tuple[float, float]] = {
     np.int16: (2.0**-7, 2.0**-126),

@@ -10,11 +10,12 @@ from .faults import check
 from .lookups import gather, lookup, weight_gradients
 from .packing import pack
 from .primitives import INTERPRETED
+from .sweep import sweep
 from .updates import update
 
 
 class Triton(Reference):
-    name = "triton"
+    name, sweeps = "triton", True
 
     pack = staticmethod(pack)
     check = staticmethod(check)
@@ -22,6 +23,7 @@ class Triton(Reference):
     gather = staticmethod(gather)
     weight_gradients = staticmethod(weight_gradients)
     update = staticmethod(update)
+    sweep = staticmethod(sweep)
 
     def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in TABLE_DTYPES:
