@@ -9,6 +9,7 @@ from torch import nn
 
 from ..compiler.backend import Options
 from ..compiler.capture import Model, capture, release
+from ..compiler.entry_points import find_methods
 from ..passes import Pass
 from ..planner import Plan
 from ..stores.pruned.install import checked
@@ -23,7 +24,7 @@ from .install import gather_tables, group_for, place_tables
 def transform(
     model: Model,
     *,
-    methods: Sequence[str] = ("forward",),
+    methods: Sequence[str] | None = None,
     kernel: str = "auto",
     compile: bool = False,
     plan: Plan | None = None,
@@ -42,7 +43,7 @@ def transform(
     Graphs are captured on the first calls. Transforming again replaces the options. Once a process group
     is initialised, every rank must call it, before the model is wrapped in `DistributedDataParallel`.
 
-    methods: the entry points to capture.
+    methods: the entry points to capture, in place of `forward` and those that are found to do lookups.
     kernel: "auto", "cpu", "triton", "fbgemm" or "reference". One asked for by name runs or raises.
     compile: hand the dense layers to Inductor, as `torch.compile` would.
     plan: how to shard the tables, in place of `fxembed.plan(model)`.
@@ -55,8 +56,8 @@ def transform(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"transform takes an nn.Module, but got {type(model).__name__}.")
-    methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
-    for name in methods:
+    named = [methods] if isinstance(methods, str) else ["forward"] if methods is None else list(methods)
+    for name in named:
         if not callable(method := getattr(model, name, None)) or isinstance(method, nn.Module):
             raise ValueError(f"{type(model).__name__} has no method {name!r} to capture.")
     options = Options(kernel, None if passes is None else tuple(passes), strict, {} if compile else None)
@@ -65,9 +66,6 @@ def transform(
     weights = wrapped_weights(model)
     if weights and plan is None and process_group is None and prune is None:
         group = group_of(model)
-        for weight in weights:
-            weight.table.kernel = kernel
-            weight.table.calls.clear()
     elif mapped := [weight.store for weight in weights if weight.store.maps_ids]:
         raise ValueError(
             f"Table {mapped[0].name!r} is {mapped[0].kind} already. For another plan, `fxembed.save` this "
@@ -76,7 +74,10 @@ def transform(
     else:
         group, chosen = group_for(plan, process_group), checked(model, prune)
         place_tables(model, group, plan, chosen, kernel, init, device)
-    return capture(model, methods, options, group)
+    capture(model, list(dict.fromkeys(named)), options, group)
+    if methods is None and group is None and not wrapped_weights(model):
+        find_methods(model, options)
+    return model
 
 
 def restore(model: Model) -> Model:

@@ -81,6 +81,8 @@ def compile_graph(
     history = History(log.method, options)
     context = Context(model, options.kernel, notes=log.notes, regroups=log.regroups)
     context.inductor = options.inductor is not None
+    if log.is_found:  # lookups in a named method keep their meaning where another inlines that
+        context.is_implicit = lambda lookup: "in _call_original" not in (lookup.stack_trace or "")
     placeholders = gm.graph.find_nodes(op="placeholder")
     context.tensors = {node: value for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)}
     if model is not None and dynamo.is_whole_call(gm):
@@ -97,7 +99,7 @@ def compile_graph(
         return _raising(NotFusedError({name: reason for name, reason, *_ in context.left_alone}))
     for module in gm.modules():
         if isinstance(module, TableBatchedLookup):
-            module.guarded = True
+            module.guarded, history.calls = True, history.calls + 1
     dynamo.forget_counts(_id_lists(gm))
     if options.inductor is not None and not log.is_simulated:
         try:

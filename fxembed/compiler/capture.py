@@ -18,11 +18,14 @@ import torch
 from torch import fx, nn
 
 from .. import torch_internals
+from ..ops import eager
 from ..ops.input_stage import Prefetcher
+from ..optim.hooks import install_hooks
 from ..sharding.group import ShardGroup
 from ..sharding.lookup import sharded_forward, traced_forward
 from ..sharding.schedule import forward_pass
-from ..tables.modules import TableModule, own_weights
+from ..tables import watch
+from ..tables.modules import TableModule, own_weights, why_not_module
 from ..tables.table import group_of, register, table_of, tables_of
 from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight
@@ -34,12 +37,14 @@ from ..utils.source import caller
 from . import torchrec
 from .backend import NotFusedError, Options, compile_graph, reason_for
 from .history import CompileLog
+from .weights import Weights
 
 Model = TypeVar("Model", bound=nn.Module)
 PICKLE_FORMAT = 1  # pickles also name `CapturedMethod`, `Options`' fields and each `_forward_for`
-_UNCAPTURED = Reason(
-    "it was looked up outside the captured graphs",
-    "Mend what makes its caller run eagerly, or look it up elsewhere",
+UNCAPTURED = Reason(
+    "it is looked up outside the captured graphs, one call at a time",
+    "Look it up in a method of the model that Dynamo can trace, and that is among any methods= given",
+    cost_ms=0.05,
 )
 _logger = logging.getLogger(__name__)
 
@@ -53,14 +58,21 @@ class _Running(threading.local):
 _running = _Running()
 
 
+def is_running() -> bool:
+    return _running.active
+
+
 def capture(model: Model, methods: Sequence[str], options: Options, group: ShardGroup | None = None) -> Model:
     """The part of `transform` that leaves the tables where they are. `release` undoes it."""
     release(model)
+    install_hooks()
     for name in methods:
         takes_no_model = isinstance(inspect.getattr_static(model, name), classmethod | staticmethod)
         previous = getattr(model, name) if takes_no_model else vars(model).get(name)
         vars(model)[name] = method = CapturedMethod(model, name, options, previous)
         method.group = group
+    for name, weight in own_weights(model).items():
+        register(weight, name).kernel = options.kernel
     for module in model.modules():
         if "forward" not in vars(module) and (forward := _forward_for(module)):
             vars(module)["forward"] = InstanceMethod(forward, module)
@@ -84,19 +96,26 @@ def release(model: Model) -> Model:
                 vars(module)[name] = value.previous
             elif isinstance(value, CapturedMethod) or _is_our_forward(value):
                 del vars(module)[name]
-    for status in (table.status for table in tables_of(model)):
-        status.call = status.eager_at = status.log = None
+    watch.stop(model.parameters())
+    for table in tables_of(model):
+        status = table.status
+        status.call = status.eager_at = status.log = status.read_whole = None
         status.left_alone.clear()
+        table.calls.clear()
     return model
 
 
-def captured_methods(model: nn.Module) -> list[CapturedMethod]:
-    return [v for module in model.modules() for v in vars(module).values() if isinstance(v, CapturedMethod)]
+def captured_methods(model: nn.Module, found: bool = False) -> list[CapturedMethod]:
+    """`found`: also those that nobody named."""
+    methods = (
+        v for module in model.modules() for v in vars(module).values() if isinstance(v, CapturedMethod)
+    )
+    return [method for method in methods if found or not method.log.is_found]
 
 
 def method_names(model: nn.Module) -> list[str]:
     """Those of the model's own that are captured, or would be."""
-    return sorted(name for name, v in vars(model).items() if isinstance(v, CapturedMethod)) or ["forward"]
+    return sorted(method.name for method in captured_methods(model) if method.owner is model) or ["forward"]
 
 
 class CapturedMethod(InstanceMethod):
@@ -115,16 +134,17 @@ class CapturedMethod(InstanceMethod):
         self.prefetcher: Prefetcher | None = None  # once a pipeline has been made for it
         self._has_collections = self._has_warned = False
         self._exchanges_with: ShardGroup | None = None
+        self._weights = Weights()
 
     def __reduce__(self) -> Any:
         state = {"model": self.owner, "name": self.name, "previous": self.previous, "format": PICKLE_FORMAT}
-        return copyreg.__newobj__, (CapturedMethod,), {**state, "options": vars(self.options)}  # type: ignore[attr-defined]
+        return copyreg.__newobj__, (type(self),), {**state, "options": vars(self.options)}  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > PICKLE_FORMAT:
             raise ValueError("This model was pickled with a later fxembed. Upgrade fxembed to load it.")
         options = Options(**state["options"])
-        CapturedMethod.__init__(self, state["model"], state["name"], options, state["previous"])
+        type(self).__init__(self, state["model"], state["name"], options, state["previous"])
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -132,7 +152,12 @@ class CapturedMethod(InstanceMethod):
         return self.previous or getattr(type(self.owner), self.name).__get__(self.owner)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("__code__", "__name__", "__qualname__"):  # `torch.export` and others expect a function
+        if name in (
+            "__code__",
+            "__name__",
+            "__qualname__",
+            "__self__",
+        ):  # `torch.export` and others expect these
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -157,6 +182,7 @@ class CapturedMethod(InstanceMethod):
         if self._has_collections:
             torchrec.note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []
+        self._weights.stop_watching(self.owner)
         _running.active, _running.uncaptured, self.log.ran = True, uncaptured, []
         try:
             if self._exchanges_with is None and self.prefetcher is None:
@@ -165,6 +191,9 @@ class CapturedMethod(InstanceMethod):
                 result, interruption = self._run_staged(captured, args, kwargs)
         finally:
             _running.active, _running.uncaptured = False, []
+            self._weights.watch(self.owner)
+        if counting := eager.probe.get():
+            counting.batched += sum(history.calls for history in self.log.ran or ())
         if interruption:
             self._fell_back(interruption)
         self.log.eager_lookups = len(uncaptured)
@@ -191,7 +220,7 @@ class CapturedMethod(InstanceMethod):
         reasons = {}
         for weight in map(own_weight, tables):
             if weight is not None and (table := table_of(weight)):
-                reasons[table.name] = table.status.left_alone[weight.device, weight.dtype] = _UNCAPTURED
+                reasons[table.name] = table.status.left_alone[weight.device, weight.dtype] = UNCAPTURED
         if self.options.strict:
             raise NotFusedError(reasons)
 
@@ -206,7 +235,7 @@ class CapturedMethod(InstanceMethod):
         self._has_collections = any(map(torchrec.is_collection, self.owner.modules()))
         self._exchanges_with = None if self.log.is_simulated else group_of(self.owner)
         for name, weight in own_weights(self.owner).items():
-            register(weight, name)
+            register(weight, name).kernel = self.options.kernel
         compile_own = weakref.WeakMethod(self._compile)  # Dynamo keeps backends for good
 
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -242,7 +271,30 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
         _note_eager(table)
     if is_wrapped(own_weight(table)):
         return (traced_forward if captured else sharded_forward)(table, *args, **kwargs)
-    return type(table).forward(table, *args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return type(table).forward(table, *args, **kwargs)
+    return _eager_forward(table, args, kwargs)
+
+
+@torch_internals.outside_dynamo
+def _eager_forward(table: Any, args: Any, kwargs: Any) -> Any:
+    forward, weight = type(table).forward, own_weight(table)
+    if weight is None or not torch_internals.runs_for_real():
+        return forward(table, *args, **kwargs)
+    status = register(weight, type(table).__name__).status  # a copy of the model has yet to be registered
+    try:
+        if forward in (nn.Embedding.forward, nn.EmbeddingBag.forward):
+            watch.stop([weight])
+            if (rows := eager.table_forward(table, weight, *args, **kwargs)) is not None:
+                return rows
+            status.read_whole = why_not_module(table, hooks_count=False) or status.read_whole
+        else:
+            watch.start([weight])  # for the lookup within a subclass's own forward
+        return forward(table, *args, **kwargs)
+    finally:
+        watch.stop([weight])
+        if not _running.active:
+            watch.after_forward([weight], table.training)
 
 
 def _is_our_forward(value: Any) -> bool:

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import torch_internals
 from ..tables.modules import table_modules
@@ -40,6 +43,8 @@ def _parts(value: Any) -> Parts:
     if isinstance(value, dict | list | tuple | deque):
         items = value.values() if isinstance(value, dict) else value
         return enumerate(items) if len(value) <= _LONGEST else ()
+    if isinstance(value, LRScheduler):
+        return [(0, vars(value))]
     shared = callable(value) or type(value).__module__.partition(".")[0] in _NOT_THE_MODELS
     ours = type(value).__module__.startswith("fxembed.") and not hasattr(value, "keys")  # but for a batch
     own = getattr(value, "__dict__", None)
@@ -50,8 +55,13 @@ _NOT_THE_MODELS = {"builtins", "concurrent", "logging", "multiprocessing", "queu
 
 
 @contextmanager
-def preserve_state(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Put back what a forward pass changes: tensors, attributes, arguments, counters and the random state."""
+def preserve_state(
+    model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Iterator[list[Optimizer]]:
+    """Put back what a call changes: tensors, gradients, attributes, arguments, counters and the random state.
+
+    An optimizer's step does nothing meanwhile. Gives those that were asked for one.
+    """
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("The batch would initialise this model's lazy modules. Call the model once first.")
     too_large = _too_large(model)
@@ -68,6 +78,32 @@ def preserve_state(model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
                 stack.callback(_warn_if_written, too_large[id(value)], value, torch_internals.version(value))
             elif put_back := _keep(value):
                 stack.callback(put_back)
+        stack.enter_context(_gradients_set_aside(model))
+        stepped: list[Optimizer] = []
+
+        def take_its_parameters(optimizer: Optimizer, *_: Any) -> None:
+            if dry_run.get():  # and not another thread's
+                stepped.append(optimizer)
+                for group in optimizer.param_groups:
+                    stack.callback(group.update, group.copy())
+                    group["params"] = []
+
+        stack.enter_context(register_optimizer_step_pre_hook(take_its_parameters))
+        yield stepped
+
+
+@contextmanager
+def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    """With their hooks, one of which may take an optimizer's step."""
+    with ExitStack() as stack:
+        for p in model.parameters():
+            stack.callback(setattr, p, "grad", p.grad)
+            p.grad = None
+            for hooks in torch_internals.gradient_hooks(p):
+                stack.callback(hooks.update, hooks.copy())
+                hooks.clear()
+            if table := table_of(p):
+                stack.callback(setattr, table.status, "dense_because", table.status.dense_because)
         yield
 
 
@@ -142,8 +178,8 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 @contextmanager
-def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[None]:
-    """For a while, have `forward` captured with these options alone; or with None, not at all."""
+def captured_afresh(model: nn.Module, options: Options | None, also: str | None = None) -> Iterator[None]:
+    """For a while, capture its methods and `also` with these options alone; or with None, not at all."""
     methods, group = method_names(model), next((method.group for method in captured_methods(model)), None)
     with ExitStack() as stack:
         for module in model.modules():
@@ -151,9 +187,10 @@ def captured_afresh(model: nn.Module, options: Options | None) -> Iterator[None]
         for tensor in (*model.parameters(), *model.buffers()):
             stack.callback(setattr, tensor, "__dict__", vars(tensor))  # registering a table replaces that
             if table := table_of(tensor):
-                stack.callback(setattr, table, "status", table.status)
+                stack.callback(vars(table).update, {"status": table.status, "kernel": table.kernel})
+                stack.callback(table.calls.clear)
                 table.status = replace(table.status, left_alone={})
         release(model)
         if options is not None:
-            capture(model, methods, options, group)
+            capture(model, list(dict.fromkeys([*methods, also or methods[0]])), options, group)
         yield

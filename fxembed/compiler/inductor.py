@@ -13,6 +13,7 @@ from ..ops.lookup import TableBatchedLookup
 from ..ops.regroup import Permute, Regroup
 from ..passes.effects import Effects
 from ..passes.nodes import example, name_of, reshaped_in_place
+from ..passes.penalties import Deferred
 from ..passes.subgraph import outline
 from ..sharding.lookup import wait_rows
 from ..torch_internals.graphs import run_inductor
@@ -90,5 +91,6 @@ def _is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
         return False
     target = operator.attrgetter(str(node.target))(gm)
     return isinstance(target, nn.Module) and any(
-        isinstance(m, TableBatchedLookup | Regroup | Permute | InputStage) for m in target.modules()
+        isinstance(m, TableBatchedLookup | Regroup | Permute | InputStage | Deferred)
+        for m in target.modules()
     )

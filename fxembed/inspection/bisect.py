@@ -58,5 +58,5 @@ def _later_pass(reference: ReferenceRun, options: _Without) -> str | None:
 
 
 def _fails(reference: ReferenceRun, options: Options) -> bool:
-    with captured_afresh(reference.model, options):
+    with captured_afresh(reference.model, options, reference.call.method):
         return bool(reference.run())

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import torch_internals
 from ..compiler.dry_run import preserve_state
 from ..tables.store import StoreState
-from ..tables.table import table_of
 from ..tables.weight import local_of
 from ..torch_internals import tree_leaves, tree_map_only
 from ..utils.traverse import Parts, parts_of, walk
+from .call import Call
 
 GRADIENT = "the gradient of "
 _DEPTH = 6  # of containers and objects in a result
@@ -25,20 +23,25 @@ class Difference(NamedTuple):
     text: str
 
 
-def observe(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The outputs, the buffers, and the gradients of a fixed random weighting of the outputs."""
-    with preserve_state(model, args, kwargs), _gradients_set_aside(model), torch.enable_grad():
+def observe(call: Call) -> dict[str, Any]:
+    """The outputs, the buffers, and the gradients of a fixed random weighting of the outputs.
+
+    Of a method that runs backward itself, the gradients are those that it leaves.
+    """
+    model, _, args, kwargs = call
+    with preserve_state(model, args, kwargs) as stepped, torch.enable_grad():
         if any(_is_learned(leaf) for leaf in tree_leaves((args, kwargs))):
             args, kwargs = tree_map_only(Tensor, _apart_from_its_graph, (args, kwargs))
         learned = {name: t for name, t in flatten((args, kwargs), "", 2 * _DEPTH) if _is_learned(t)}
-        outputs = dict(flatten(model(*args, **kwargs)))
-        if not any(isinstance(output, Tensor) for output in outputs.values()):
+        outputs = dict(flatten(call._replace(args=args, kwargs=kwargs).run()))
+        has_trained = bool(stepped) or any(p.grad is not None for p in model.parameters())
+        if not has_trained and not any(isinstance(output, Tensor) for output in outputs.values()):
             raise ValueError(f"{type(model).__name__} returns no tensor that verify could compare.")
         seen = {name: _copy(output) for name, output in outputs.items()}
         for path, module in model.named_modules():
             if not isinstance(module, StoreState):
                 seen |= {f"the buffer {name!r}": _copy(b) for name, b in module.named_buffers(path, False)}
-        roots = [outputs[name] for name in sorted(outputs) if _is_learned(outputs[name])]
+        roots = [outputs[name] for name in sorted(outputs) if _is_learned(outputs[name]) and not has_trained]
         generator = torch.Generator().manual_seed(0)
         weights = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in roots]
         torch.autograd.backward(roots, weights)
@@ -138,18 +141,3 @@ def _apart_from_its_graph(tensor: Tensor) -> Tensor:
 
 def _copy(value: Any) -> Any:
     return value.detach().to_dense().clone() if isinstance(value, Tensor) else value
-
-
-@contextmanager
-def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
-    """With their hooks, one of which may take an optimizer's step."""
-    with ExitStack() as stack:
-        for p in model.parameters():
-            stack.callback(setattr, p, "grad", p.grad)
-            p.grad = None
-            for hooks in torch_internals.gradient_hooks(p):
-                stack.callback(hooks.update, hooks.copy())
-                hooks.clear()
-            if table := table_of(p):
-                stack.callback(setattr, table.status, "dense_because", table.status.dense_because)
-        yield

@@ -1,14 +1,13 @@
 """Reading a model's table statuses and compile logs into a `Report`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import kernels
 from ..compiler.backend import Options
-from ..compiler.capture import captured_methods
+from ..compiler.capture import UNCAPTURED, captured_methods
 from ..compiler.history import CompileLog
 from ..planner import Plan
 from ..tables.discovery import like_computed
@@ -19,14 +18,14 @@ from ..torch_internals import own_weight
 from ..utils.reasons import Reason
 from ..utils.source import source_in
 from . import findings, flow
-from .findings import Subject
+from .findings import NEVER_LOOKED_UP, Subject
 from .graphs import Graph
 from .report import Report
 from .step import count_step
 
 _NOT_LOOKED_UP = Reason(
-    "no captured method has looked it up so far",
-    "If another method looks it up, name that in transform(methods=...)",
+    "nothing has looked it up so far",
+    "If the model does so elsewhere, train a step first, or pass that method to explain",
     cost_ms=0.0,
 )
 
@@ -34,21 +33,13 @@ _NOT_LOOKED_UP = Reason(
 def compile_logs(model: nn.Module) -> list[CompileLog]:
     """Its captured methods'; or, if the "fxembed" backend serves it, those of its tables' last graphs."""
     served = {id(log): log for table in tables_of(model) if (log := table.status.log)}
-    return [method.log for method in captured_methods(model)] or list(served.values())
+    return [method.log for method in captured_methods(model, found=True)] or list(served.values())
 
 
 def options_of(model: nn.Module) -> Options:
     """Those that it was transformed or compiled with, if any."""
     given = [method.options for method in captured_methods(model)]
     return next(iter(given or [h.options for log in compile_logs(model) for h in log.histories]), Options())
-
-
-def require_forward(model: nn.Module, caller: str) -> None:
-    if (captured := captured_methods(model)) and all(method.name != "forward" for method in captured):
-        raise ValueError(
-            f"Given a batch, {caller} calls the model, but its forward is not among transform's methods=. "
-            "To see what became of another method, call it, and then `fxembed.explain(model)`."
-        )
 
 
 def report_on(
@@ -64,7 +55,7 @@ def report_on(
         for history in dict.fromkeys(ran)
     }
     lookups = {name: trace for history in reversed(histories) for name, trace in history.lookups.items()}
-    subjects = _subjects(model, lookups, [op for before, _ in flows.values() for op in before])
+    subjects = _subjects(model, lookups)
 
     calls: dict[object, int] = {}
     tables = {path: _describe(subject, calls) for path, subject in subjects.items()}
@@ -82,6 +73,9 @@ def report_on(
         "caveat": caveat,
         "tables": tables,
         "calls": len(calls),
+        "stepped": any(
+            s.table.status.is_stepped or s.table.status.update_fused is not None for s in subjects.values()
+        ),
         "step": count_step(model, [flows[h] for h in ran], logs, plan, ranks) if histories else None,  # type: ignore[misc]
         "findings": findings.find(model, subjects, notes),
         "regroups": [{**vars(regroup), "widths": list(regroup.widths)} for regroup in regroups],
@@ -93,7 +87,7 @@ def report_on(
     return Report(data, list(graphs.values()), plan)
 
 
-def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[flow.Op]) -> dict[str, Subject]:
+def _subjects(model: nn.Module, lookups: dict[str, str | None]) -> dict[str, Subject]:
     weights: dict[str, tuple[Tensor, Any]] = {}
     for path, module in table_modules(model):
         weight = own_weight(module)
@@ -102,12 +96,6 @@ def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[fl
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         if id(tensor) not in owned and table_of(tensor):
             weights[path] = (tensor, None)
-    reads = {
-        op.name: user.row.meta.get("stack_trace")
-        for op in ops
-        for user in (reversed(op.users) if op.kind == "table" else ())
-        if not user.is_lookup and getattr(user.value, "requires_grad", False)
-    }
     subjects = {}
     for path, (weight, owner) in weights.items():
         table = table_of(weight) or Table(path)
@@ -117,8 +105,11 @@ def _subjects(model: nn.Module, lookups: dict[str, str | None], ops: Sequence[fl
         at = source_in(trace or status.eager_at)
         reason = None if owner is None else why_not_module(owner)
         reason = reason or status.left_alone.get((weight.device, weight.dtype))
-        reason = reason or (_NOT_LOOKED_UP if status.call is None else None)
-        subjects[path] = Subject(weight, owner, table, reason, at, source_in(reads.get(table.name)))
+        if reason is None and status.call is None:
+            reason = (
+                UNCAPTURED if status.eager_at else NEVER_LOOKED_UP if status.read_whole else _NOT_LOOKED_UP
+            )
+        subjects[path] = Subject(weight, owner, table, reason, at)
     return subjects
 
 
@@ -129,7 +120,7 @@ def _by_ending(lookups: dict[str, str | None], path: str) -> str | None:
 def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
     weight, status, reason = subject.weight, subject.table.status, subject.reason
     fused = reason is None
-    update_reason = reason if status.update_fused is False and reason else status.update_reason
+    update_reason, has_kernel = findings.why_no_row_updates(subject), fused or reason is UNCAPTURED
     return {
         "shape": list(weight.shape),
         "dtype": str(weight.dtype).removeprefix("torch."),
@@ -137,11 +128,11 @@ def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
         "reason": reason and reason.text,
         "source": findings.described(subject.looked_up_at),
         "call": calls.setdefault(status.call, len(calls) + 1) if fused else None,
-        "kernel": status.kernel if fused else None,
-        "kernel_reason": status.kernel_reason if fused else None,
+        "kernel": status.kernel if has_kernel else None,
+        "kernel_reason": status.kernel_reason if has_kernel else None,
         "trained": weight.requires_grad,
         "update_fused": status.update_fused,
-        "update_reason": update_reason and update_reason.text,
+        "update_reason": update_reason.text if update_reason and status.update_fused is False else None,
         "sharding": status.sharding,
         "overlapped": status.overlap_reason is None,
         "overlap_reason": status.overlap_reason and status.overlap_reason.text,

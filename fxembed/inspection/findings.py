@@ -3,11 +3,12 @@
 import inspect
 import linecache
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..compiler.capture import UNCAPTURED
 from ..planner import hardware
 from ..tables.table import DENSE_ELSEWHERE, NO_PIPELINE, Table
 from ..tables.weight import local_of
@@ -15,9 +16,7 @@ from ..utils.reasons import Reason
 from ..utils.source import Source, source_in
 
 _TITLES = {"lookup": "Lookup not fused: ", "update": "Update not fused: ", "overlap": "Not overlapped: "}
-_READ_DIRECTLY = Reason(
-    "forward also reads its weight directly, which makes its gradient dense", DENSE_ELSEWHERE.advice
-)
+NEVER_LOOKED_UP = Reason("it is never looked up, only read as a whole", "")
 _CALL_MS = 0.05  # an operator's call, with its backward
 _PASSES = {"lookup": 10, "update": 8}  # over the whole table, in a step that forms its gradient
 
@@ -31,7 +30,6 @@ class Subject:
     table: Table
     reason: Reason | None  # why its lookups are not fused
     looked_up_at: Source | None
-    read_at: Source | None = None  # where a graph also reads the weight as a whole
 
 
 def find(
@@ -68,16 +66,25 @@ def described(source: Source | None) -> dict[str, Any] | None:
     return source and {"file": source.file, "line": source.line, "code": linecache.getline(*source).strip()}
 
 
+def why_no_row_updates(subject: Subject) -> Reason | None:
+    """In its last step; or before the first, as far as can be told."""
+    status = subject.table.status
+    if status.update_reason is DENSE_ELSEWHERE and subject.reason and subject.reason.cost_ms is None:
+        return subject.reason
+    return status.read_whole if status.update_fused is None else status.update_reason
+
+
 def _troubles(subject: Subject) -> Iterator[tuple[str, Reason, Source | None]]:
-    status, why = subject.table.status, subject.table.status.update_reason
-    if subject.reason:
+    status, why = subject.table.status, why_no_row_updates(subject)
+    if subject.reason and subject.reason is not NEVER_LOOKED_UP:
         yield "lookup", subject.reason, source_in(status.eager_at)
-        return
-    if subject.read_at and not status.update_fused and why in (None, status.dense_because):
-        yield "update", _READ_DIRECTLY, subject.read_at
-    elif why:
-        yield "update", why, source_in(status.stepped_at)
-    if status.sharding not in (None, "replicated") and status.overlap_reason:
+        if subject.reason.cost_ms is None:  # torch does its lookups, so the rest follows
+            return
+    elif status.eager_at and status.sharding in (None, "replicated"):  # besides its batched lookups
+        yield "lookup", UNCAPTURED, source_in(status.eager_at)
+    if why:
+        yield "update", replace(why, source=None), why.source or source_in(status.stepped_at)
+    if not subject.reason and status.sharding not in (None, "replicated") and status.overlap_reason:
         yield "overlap", status.overlap_reason, None
 
 

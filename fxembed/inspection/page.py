@@ -35,8 +35,8 @@ def render(data: dict[str, Any], graphs: Sequence[Graph], notebook: bool = False
     return _template().render(
         data=data,
         notebook=notebook,
-        lines=summary.table_lines(data["tables"], _TABLE_LINES),
-        every_table=[] if notebook else summary.table_lines(data["tables"], math.inf),
+        lines=summary.table_lines(data, _TABLE_LINES),
+        every_table=[] if notebook else summary.table_lines(data, math.inf),
         graphs=[(g, _ends(g), [] if notebook else list(_stages(g))) for g in shown],
         more_graphs=len(graphs) - len(shown),
         charts=[

@@ -13,6 +13,7 @@ from ..kernels import UnsupportedError
 from ..tables.table import group_of
 from ..tables.weight import is_wrapped, read, wrapped_weights
 from ..torch_internals import is_plain
+from .call import Call
 from .comparison import GRADIENT, differences, observe, spread
 
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4}
@@ -22,8 +23,8 @@ _ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-20
 class ReferenceRun:
     """One batch, and what the model's own code makes of it."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: Any, tolerance: float | None) -> None:
-        self.model, self._call = model, (args, kwargs)
+    def __init__(self, call: Call, tolerance: float | None) -> None:
+        self.call, self.model = call, (model := call.model)
         self.sharded: dict[str, Any] = {name: p for name, p in model.named_parameters() if is_wrapped(p)}
         self._group = group_of(model)
         self.expected = self.on_whole_tables()
@@ -38,10 +39,14 @@ class ReferenceRun:
         """What it gives with no table sharded or pruned; and untransformed, unless there are options."""
         error, seen = None, {}
         model = self.model
-        with captured_afresh(model, options), _whole_tables(model), _nudged(model, nudge, seed):
+        with (
+            captured_afresh(model, options, self.call.method),
+            _whole_tables(model),
+            _nudged(model, nudge, seed),
+        ):
             try:
                 with torch.compiler.set_stance("force_eager") if options is None else nullcontext():
-                    seen = observe(model, *self._call)
+                    seen = observe(self.call)
             except Exception as caught:
                 if options is None:
                     caught.add_note("This was raised while fxembed.verify ran the untransformed model.")
@@ -63,7 +68,7 @@ class ReferenceRun:
     def run(self) -> list[str]:
         """What differs with the model as it is now, on any rank."""
         try:
-            seen = observe(self.model, *self._call)
+            seen = observe(self.call)
         except Exception as error:
             self.error = self.error or error  # type: ignore[assignment]
             if isinstance(error, NotFusedError | UnsupportedError):

@@ -30,14 +30,16 @@ from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight, tree_map_only
 from ..utils.format import in_bytes
 from . import flow
+from .call import Call
 from .facts import options_of, report_on
 from .report import Report
 
 
-def simulate(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], world_size: int | None, plan: Plan | None
-) -> Report:
+def simulate(call: Call, world_size: int | None, plan: Plan | None) -> Report:
     """The report on a stand-in, whose tables are made to say what the ranks would do."""
+    model, method, args, kwargs = call
+    if method is None:
+        call.prepare("explain")
     if not (args or kwargs):
         raise ValueError("To show other ranks, explain needs one rank's batch. `fxembed.plan` needs none.")
     if plan is not None and not isinstance(plan, Plan):
@@ -45,21 +47,22 @@ def simulate(
     if plan is not None and world_size not in (None, plan.world_size):
         raise ValueError(f"The plan is for {plan.world_size} ranks, but world_size={world_size!r}.")
     options, device = replace(options_of(model), strict=False), hardware.device_of(model)
-    methods, caveat = method_names(model), None
+    methods, caveat = [method] if method else method_names(model), None
     with preserve_state(model, args, kwargs):  # the stand-in shares its tables, and may share more
         with captured_afresh(model, None):
             stand_in = _copy(model)
         if plan is not None:
             plan.check(stand_in)
         elif world_size is not None:
-            plan, caveat = _plan(stand_in, args, kwargs, world_size=world_size, device=device)
+            example = (None, {}) if method else (args, kwargs)  # the planner would call forward with it
+            plan, caveat = _plan(stand_in, *example, world_size=world_size, device=device)
         if plan is not None:
             _shard(stand_in, plan)
-        logs = [method.log for method in captured_methods(capture(stand_in, methods, options))]
+        logs = [each.log for each in captured_methods(capture(stand_in, methods, options))]
         for log in logs:
             log.is_simulated = True
         args, kwargs = tree_map_only(Tensor, lambda t: _zeros(t) if t.is_meta else t, (args, kwargs))
-        stand_in(*args, **kwargs)
+        Call(stand_in, method, args, kwargs).run()
     _record_calls(stand_in, logs, options.kernel, device)
     return report_on(stand_in, what_if=True, plan=plan, caveat=caveat)
 

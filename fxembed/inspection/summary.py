@@ -27,16 +27,20 @@ class Line(NamedTuple):
 
 
 def headline(data: Data) -> str:
-    fused = sum(table["fused"] for table in data["tables"].values())
-    text = f"{fused:,} of {len(data['tables']):,} tables fused, in {counted(data['calls'], 'batched call')}"
+    tables = data["tables"].values()
+    batched, updated = (sum(bool(table[key]) for table in tables) for key in ("fused", "update_fused"))
+    text = f"{batched:,} of {len(tables):,} tables have batched lookups, in {counted(data['calls'], 'call')}"
     if data["plan"]:
         text += f", {'if run ' * data['what_if']}on {counted(data['world_size'], 'rank')}"
-    return text
+    if not data.get("stepped"):  # which the pickled reports of earlier releases lack
+        return f"{text}; no step yet"
+    return f"{text}; {updated:,} of {len(tables):,} have row updates"
 
 
-def table_lines(tables: dict[str, Data], most: float) -> list[Line]:
+def table_lines(data: Data, most: float) -> list[Line]:
     """As finely as fits in `most` lines: singly, by shape, by order of magnitude, or whatever their call."""
-    cells = {path: _cells(table) for path, table in tables.items()}
+    tables = data["tables"]
+    cells = {path: _cells(table, data.get("stepped", False)) for path, table in tables.items()}
     keys: list[GroupKey] = [
         lambda path: (tuple(tables[path]["shape"]), cells[path][0], cells[path][-1]),
         lambda path: (len(str(math.prod(tables[path]["shape"]))), cells[path][0]),
@@ -58,11 +62,13 @@ def table_lines(tables: dict[str, Data], most: float) -> list[Line]:
     return lines
 
 
-def _cells(table: Data) -> list[str]:
-    update = {True: "fused", False: "as before", None: "no step yet"}[table["update_fused"]]
+def _cells(table: Data, stepped: bool) -> list[str]:
+    update = {True: "fused", False: "as before", None: "none" if stepped else "no step yet"}[
+        table["update_fused"]
+    ]
     pruning = table["pruning"]
     return [
-        f"call {table['call']}" if table["fused"] else "as before",
+        f"call {table['call']}" if table["fused"] else "one by one" if table["kernel"] else "as before",
         table["kernel"] or "-",
         update if table["trained"] else "frozen",
         table["sharding"] or "-",

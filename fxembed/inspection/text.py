@@ -14,7 +14,7 @@ _LONGEST_NAME, _INDENT = 60, 8
 
 def render(data: Data) -> str:
     width = max(min(shutil.get_terminal_size((_WIDTH, 0)).columns, _WIDTH), _NARROWEST)
-    parts = [_wrapped(f"fxembed: {summary.headline(data)}", width), list(_tables(data["tables"], width))]
+    parts = [_wrapped(f"fxembed: {summary.headline(data)}", width), list(_tables(data, width))]
     if data["step"]:
         parts.append(grid(("in a step", "before", "after"), summary.step_lines(data), width, justify="right"))
     if data["world_size"] > 1:
@@ -24,8 +24,8 @@ def render(data: Data) -> str:
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def _tables(tables: dict[str, Data], width: int) -> Iterator[str]:
-    if lines := summary.table_lines(tables, _TABLE_LINES):
+def _tables(data: Data, width: int) -> Iterator[str]:
+    if lines := summary.table_lines(data, _TABLE_LINES):
         rows = [summary.COLUMNS, *([_cut(line.cells[0]), *line.cells[1:]] for line in lines[:_TABLE_LINES])]
         columns = list(zip(*rows))
         if sum(max(map(len, column)) + 2 for column in columns) > width:  # names come before empty columns

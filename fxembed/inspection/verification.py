@@ -1,5 +1,6 @@
 """`verify`: the transformed computation against the model's own."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +10,12 @@ from torch import Tensor, nn
 from ..compiler.capture import captured_methods
 from ..compiler.dry_run import captured_afresh, preserve_state
 from ..tables.init import on_meta
-from ..torch_internals import compiled_wrapper, unwrap
+from ..torch_internals import compiled_wrapper
 from ..utils.format import counted
 from .bisect import find_culprit
+from .call import Call
 from .comparison import GRADIENT
-from .facts import options_of, require_forward
+from .facts import options_of
 from .reference_run import ReferenceRun
 
 _MOST_LISTED = 5
@@ -47,10 +49,13 @@ class Verification:
         return f"fxembed: {compared} match the untransformed model {how}"
 
 
-def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kwargs: Any) -> Verification:
+def verify(
+    model: nn.Module | Callable[..., Any], /, *args: Any, tolerance: float | None = None, **kwargs: Any
+) -> Verification:
     """Check outputs, buffers and gradients against the untransformed model's, from the same random state.
 
         fxembed.verify(model, *batch)
+        fxembed.verify(model.loss, *batch)
 
     On a mismatch it raises `MismatchError`, which names the first pass that causes it. The model need not
     be transformed, and is left as it was. With sharded tables every rank must call it, and needs room for
@@ -59,14 +64,13 @@ def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kw
     tolerance: the relative error allowed. By default 1e-4, or more with half precision; and for gradients,
         also as much as rounding changes the untransformed model's own.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"verify takes an nn.Module, but got {type(model).__name__}.")
+    call = Call.of(model, args, kwargs, "verify")
     if tolerance is not None and not 0 <= tolerance < 1:
         raise ValueError(f"tolerance= takes a number from 0 to below 1, but got {tolerance!r}.")
-    compiled, model = compiled_wrapper(model), unwrap(model)
+    compiled, model = compiled_wrapper(model) if call.method is None else None, call.model
     if on_meta(model):
         raise ValueError("A model on `meta` has no values to compare. Call `fxembed.transform` on it first.")
-    require_forward(model, "verify")
+    call.prepare("verify")
     if compiled is not None and not captured_methods(model):  # only a call tells the options of its backend
         with preserve_state(model, args, kwargs):
             compiled(*args, **kwargs)
@@ -74,9 +78,9 @@ def verify(model: nn.Module, /, *args: Any, tolerance: float | None = None, **kw
     if options.inductor is not None or compiled is not None:  # or its dropout would draw other numbers
         options = replace(options, inductor={**(options.inductor or {}), "fallback_random": True})
 
-    reference = ReferenceRun(model, args, kwargs, tolerance)
+    reference = ReferenceRun(call, tolerance)
     as_it_is = bool(captured_methods(model)) and options.inductor is None
-    with nullcontext() if as_it_is else captured_afresh(model, options):
+    with nullcontext() if as_it_is else captured_afresh(model, options, call.method):
         problems = reference.run()
     if not problems:
         names = [name for name, value in reference.expected.items() if isinstance(value, Tensor)]

@@ -13,7 +13,9 @@ from ..kernels import reference
 from ..kernels.interface import BagGradients, Bags, Piece
 from ..tables.gradient import ALL_REDUCED, add_to_weight, add_to_wrapper, require_plain_backward
 from ..tables.lazy_gradient import LazyGradient, materialize_all
+from ..tables.watch import WatchedWeight, after_backward
 from ..tables.weight import is_wrapped, local_of
+from ..torch_internals import dynamo
 from ..utils.reasons import Reason
 from .spec import LookupPlan
 
@@ -47,6 +49,7 @@ class _PoolRows(torch.autograd.Function):
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
         # the gradient of per-sample weights needs its table to stay as it is.
         ctx.plan, ctx.bags, ctx.tables, ctx.weights = plan, bags, tensors[:count], tensors[count:]
+        ctx.progress = dynamo.progress()
         ctx.waiting = set(range(len(outputs))).difference(plan.frozen_outputs)
         features = [plan.layout.features[index] for index in _weighted(bags)] if ctx.weights else []
         learned = [f.table for f, need in zip(features, ctx.needs_input_grad[2 + count :]) if need]
@@ -59,6 +62,7 @@ class _PoolRows(torch.autograd.Function):
     @torch_internals.outside_dynamo
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         plan, tables, rows, needed = ctx.plan, ctx.tables, ctx.rows, ctx.needs_input_grad[2:]
+        ctx.progress.ran_backward = True
         given = {at: gradient for at, gradient in enumerate(output_gradients) if gradient is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
@@ -124,9 +128,13 @@ def _deliver(
     for at, table, status, shape, sparse, pieces, need in zip(
         range(own), tables, plan.statuses, plan.shapes, all_sparse, all_pieces, needed
     ):
+        if type(table) is WatchedWeight:
+            after_backward(table, status)
         if not (pieces and need and table.requires_grad):
             continue
         lazy = LazyGradient(status, backend, shape, dtype, device, sparse, pieces)
+        if plan.implicit and any(index in plan.implicit for _, index in pieces):
+            lazy.listed = [piece for piece in pieces if piece[1] not in plan.implicit]
         if plan.has_wrappers and is_wrapped(table):
             add_to_wrapper(table, replace(lazy, shape=local_of(table).shape, sparse=False))
         elif not plain:

@@ -25,6 +25,8 @@ WEIGHTED_MEAN = Reason("torch takes per-sample weights only with mode='sum'", _C
 class TableBatchedLookup(nn.Module):
     """Called with the tables, then each lookup's ids, offsets and per-sample weights (or None)."""
 
+    is_eager = False  # whether it serves one lookup outside the graphs
+
     def __init__(
         self, names: Sequence[str], lookups: Sequence[Lookup], outputs: Sequence[Output], kernel: str
     ) -> None:
@@ -70,8 +72,9 @@ class TableBatchedLookup(nn.Module):
             if problem:
                 raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
         choice = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
-        for status in statuses:
-            status.note_call(self, choice)
+        explicit = {lookup.table for lookup in self.lookups if not lookup.implicit}
+        for at, status in enumerate(statuses):
+            status.note_call(None if self.is_eager else self, choice, at not in explicit)
         install_hooks()
         trained = [
             tables[lookup.table].requires_grad or (w is not None and w.requires_grad)
@@ -84,6 +87,7 @@ class TableBatchedLookup(nn.Module):
             lay_out(self.lookups, self.outputs, names, tables, inputs),
             statuses,
             {at for at, lookup in enumerate(self.lookups) if not lookup.sparse},
+            {at for at, lookup in enumerate(self.lookups) if lookup.implicit},
             [at for at, output in enumerate(self.outputs) if not any(trained[i] for i in output.lookups)],
             [table.shape for table in tables],
         )

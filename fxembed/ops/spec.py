@@ -20,6 +20,9 @@ class Lookup(NamedTuple):
     include_last_offset: bool = False
     sparse: bool = False
     summed: bool = False  # with `Pooling.NONE`: the rows are added up along the ids' last axis
+    # Whether it is one that `fxembed.optim` is not to notice: its weight does not become a table for that,
+    # and its rows count as present only if their gradient is not zero.
+    implicit: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class LookupPlan:
     layout: Layout
     statuses: list[TableStatus]
     dense: set[int]  # the lookups that do not ask for a sparse gradient
+    implicit: set[int]  # lookups, too
     frozen_outputs: list[int]
     shapes: list[torch.Size]  # of the tables
     # The last "tables" may be rows fetched from other ranks. For each: whether row i is simply bag i.

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import Rule, Target
+from ..tables import watch
 from ..tables.lazy_gradient import LazyGradient
-from ..tables.table import table_of
+from ..tables.table import DENSE_ELSEWHERE, table_of
 from ..utils.format import named
 from ..utils.reasons import Reason
 from ..utils.source import caller
@@ -55,7 +56,10 @@ def note_unfused(parameters: Iterable[Unfused]) -> None:
         if status.update_fused is not False:
             status.stepped_at = caller()
         status.update_fused, status.dense_steps = False, status.dense_steps + 1
-        status.update_reason = why = why or status.why_dense(p)
+        if why is None and status.dense_steps == 1 and status.sharding != "replicated":
+            watch.after_a_miss(p, status)
+        status.update_reason = why = why or status.why_dense()
+        status.dense_because = DENSE_ELSEWHERE  # the next step's cause may be another
         matters = p.numel() >= _LARGE and status.sharding != "replicated" and why.cost_ms is None
         if matters and status.dense_steps >= _PATIENCE and not status.has_warned:
             status.has_warned = True

@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .. import torch_internals
-from ..tables.table import table_of
+from ..tables import watch
+from ..tables.table import dry_run, table_of
 from ..tables.weight import is_wrapped
 from ..utils.reasons import Reason
 from .delegation import inner_optimizers, own_steps
@@ -38,7 +39,7 @@ def install_store_hooks() -> None:
 
     @torch_internals.outside_dynamo
     def before(optimizer: Optimizer, *_: Any) -> None:
-        if weights := list(filter(is_wrapped, parameters_of(optimizer))):
+        if weights := [] if dry_run.get() else list(filter(is_wrapped, parameters_of(optimizer))):
             fit_state(optimizer)
         for weight in weights:
             weight.store.before_step(weight, optimizer)
@@ -54,13 +55,22 @@ def install_store_hooks() -> None:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kind: type = type(optimizer)
-    if torch.compiler.is_dynamo_compiling() or (rule := rule_of(kind)).updates_rows:
+    if torch.compiler.is_dynamo_compiling() or dry_run.get():
         return None
-    if not any(table_of(p) for group in optimizer.param_groups for p in group["params"]):
+    parameters = parameters_of(optimizer)
+    for p in parameters if watch.WatchedWeight in map(type, parameters) else ():
+        if type(p) is watch.WatchedWeight and (table := table_of(p)):
+            watch.after_backward(p, table.status)
+    if not any(map(table_of, parameters)):
         return None
-    if optimizer not in _fitted or torch_internals.is_distributed():
+    rule = rule_of(kind)
+    if optimizer not in _fitted or (torch_internals.is_distributed() and not rule.updates_rows):
         fit_state(optimizer)
         _fitted.add(optimizer)
+        for table in filter(None, map(table_of, parameters)):
+            table.status.is_stepped = True
+    if rule.updates_rows:
+        return None
     given = args[1] if len(args) > 1 else kwargs.get("closure")
     if rule.kernel is None and not callable(given):  # it may have no `closure` argument at all
         return _materialize_gradients(optimizer)

@@ -42,6 +42,10 @@ _ACROSS = Reason(
     "Shard the table row_wise, with fxembed.plan(model, sharding=...)",
     cost_ms=0.05,
 )
+_NO_TABLE = Reason(
+    "fxembed.optim gives a bare parameter the dense rule, which moves all its rows",
+    "Keep the weight in an nn.Embedding, if absent rows may stand still",
+)
 _FOREIGN_OPTIONS = "amsgrad betas decoupled_weight_decay lr_decay maximize momentum nesterov"
 
 
@@ -120,6 +124,8 @@ class _RowOptimizer(Optimizer):
                 state["step"] += 1
                 if not (is_table := state["is_table"]) and p.element_size() > 2:
                     dense[-1].append(p)
+                    if type(gradient) is RowGradient:
+                        note_unfused([(p, _NO_TABLE)])
                     continue
                 if state["step"] != step:
                     settings = self._settings(group, step := state["step"])
@@ -131,7 +137,7 @@ class _RowOptimizer(Optimizer):
                         across.append((p, Target(weight, (), settings, tensors, seed)))
                         continue
                 if is_table and type(gradient) is RowGradient and gradient.lazy.fits(weight):
-                    pieces = _present_pieces(gradient.lazy)
+                    pieces = _present_pieces(gradient.lazy, self._rule.kernel, settings)
                 if pieces is None:
                     unfused.append((p, Target(weight, (), settings, tensors, seed), is_table))
                 else:
@@ -234,10 +240,12 @@ class _RowOptimizer(Optimizer):
         return lazy is not None and lazy.materialized is None
 
 
-def _present_pieces(lazy: LazyGradient) -> list[Piece] | None:
+def _present_pieces(lazy: LazyGradient, rule: Rule, s: Settings) -> list[Piece] | None:
     """For the rows that count as present. None if those may be any."""
     pieces = None if lazy.penalty else lazy.live_pieces()
     if pieces is None or lazy.listed is None or lazy.materialized is not None:
+        return pieces
+    if rule == Rule.ROW_WISE_ADAGRAD and s.eps and not s.l2 and s.shrink == 1:  # zeros would move nothing
         return pieces
     ids, values = lazy.rows()
     present = values[:-1].ne(0).any(1) | torch.isin(ids, lazy.ids(only_listed=True))

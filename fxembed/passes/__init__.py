@@ -8,6 +8,7 @@ from .deduplicate import deduplicate
 from .fold_pooling import fold_pooling
 from .fuse_lookups import fuse_lookups
 from .join_outputs import join_outputs
+from .penalties import penalties
 from .prune import prune
 from .read_features import read_features
 from .regroup import regroup
@@ -36,10 +37,11 @@ ALL: tuple[Pass, ...] = (
     fuse_lookups,
     regroup,  # while each of the batched calls' outputs is still one lookup
     join_outputs,
-    # These follow whatever `passes=` is, and do nothing to plain tables in one process.
+    # These follow whatever `passes=` is, and but for the first, do nothing to plain tables in one process.
+    penalties,
     prune,
     shard,
     stage,  # once the ids' routing is a node that it can take along
     schedule,
 )
-DEFAULT, REQUIRED = ALL[: ALL.index(prune)], ALL[ALL.index(prune) :]
+DEFAULT, REQUIRED = ALL[: ALL.index(penalties)], ALL[ALL.index(penalties) :]

@@ -1,6 +1,7 @@
 """What the passes know beyond the graph, and where they say what they left alone."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Context:
     lookups: dict[str, tuple[Tensor | None, str | None]] = field(default_factory=dict)
     regroups: dict[Any, RegroupOutcome] = field(default_factory=dict)  # for the report
     inductor: bool = False  # whether it will compile the dense stage
+    is_implicit: Callable[[fx.Node], bool] = lambda lookup: False  # see `Lookup.implicit`
     # Graphs, since the passes also run on the bodies of checkpoints within them.
     to_stage: fx.Graph | None = None  # the one whose input stage is to be split off
     whole_call: fx.Graph | None = None  # the one that is all that the model's method does

@@ -12,7 +12,8 @@ from .context import context_of
 from .dependencies import why_late
 from .effects import Effects
 from .lookups import Found, arguments, find_lookups
-from .nodes import add_module, hand_over, results_of
+from .nodes import add_module, hand_over, name_of, results_of
+from .purity import draws_random_numbers
 
 
 def fuse_lookups(gm: fx.GraphModule) -> fx.GraphModule:
@@ -70,8 +71,17 @@ def _why_apart(
         advice = "Look all tables up under one mode, and detach() a result that needs no gradient"
         return "a change of mode, such as no_grad or autocast, comes between", advice
     if depth[found.node] > 1:
+        sources = nx.ancestors(
+            nx.DiGraph((s, n) for n in effects.nodes for s in n.all_input_nodes), found.node
+        )
+        waited_for = [
+            n for n in effects.nodes[: effects.nodes.index(found.node)] if depth[n] and n not in effects.pure
+        ]
         advice = "If the ids need no rows, work them out before the first lookup"
-        return "its ids depend on an earlier lookup, or on a side effect that does", advice
+        if not waited_for or any(other.node in sources for group in groups.values() for other in group):
+            return "its ids depend on an earlier lookup", advice
+        what = "draws random numbers" if draws_random_numbers(waited_for[0]) else "may have a side effect"
+        return f"it must wait for `{name_of(waited_for[0])}`, which takes earlier rows and {what}", advice
     if found.weight is not None and (found.weight.device, found.weight.dtype) == (device, dtype):
         return "of the two calls' ids, only one's can be sent a batch early", IDS_FROM_THE_BATCH
     return f"the first call is for {dtype} tables on {device}", "Give all tables one dtype and device"

@@ -68,6 +68,8 @@ def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
         weight = example(table)
     pooling = {None: Pooling.NONE, "sum": Pooling.SUM}.get(mode, Pooling.MEAN)
     last = offsets is not None and given["include_last_offset"]
+    options = given["padding_idx"], last, given["sparse"], node.target is summed_embedding
+    implicit = node.meta.get("implicit", False) or (context.is_implicit(node) and not given["sparse"])
     found = Found(
         node,
         _module_path(node) if weight is None else context.name(weight, _module_path(node)),
@@ -76,11 +78,11 @@ def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
         given["input"],
         offsets,
         given.get("per_sample_weights"),
-        Lookup(-1, pooling, given["padding_idx"], last, given["sparse"], node.target is summed_embedding),
+        Lookup(-1, pooling, *options, implicit),
     )
     context.lookups.setdefault(found.name, (weight, node.stack_trace))
-    options = given.get("max_norm"), given.get("scale_grad_by_freq", False), mode
-    found.reason = why_not_options(*options) or _why_not(found, context)
+    scaling = given.get("max_norm"), given.get("scale_grad_by_freq", False)
+    found.reason = why_not_options(*scaling, mode) or _why_not(found, context)
     return found
 
 

@@ -11,6 +11,7 @@ from torch import fx, nn
 from ..tables.modules import TableModule, why_not_module
 from ..torch_internals import own_weight
 from .context import Context
+from .indexing import normalize_indexing
 from .nodes import example, name_of
 
 _MODES = ("sum", "mean", "max")
@@ -27,6 +28,7 @@ def normalize_lookups(gm: fx.GraphModule, context: Context) -> None:
                 _from_bag_operator(node)
             elif node.target is F.embedding_bag:
                 _from_nested_ids(node)
+    normalize_indexing(gm, context)
 
 
 def _from_module(node: fx.Node, module: TableModule, context: Context) -> None:

@@ -14,7 +14,7 @@ _ASSIGNMENTS = {
 # Harmless methods that have no operator of their name.
 _PURE = {
     "getattr", "long", "int", "float", "double", "half", "bfloat16", "bool", "type", "cpu", "cuda", "tensor",
-    "new_tensor", "array", "offsets", "lengths", "weights",
+    "new_tensor", "array", "offsets", "lengths", "weights", "normalize", "softmin", "softsign", "tanhshrink",
 }  # fmt: skip
 _CHECKS = ("_check", "_assert", "sym_constrain", "_log_api_usage")
 
@@ -26,7 +26,9 @@ def is_pure(node: fx.Node) -> bool:
     name = _bare_name(node)
     if not name or _is_in_place(name) or "out" in node.kwargs:
         return False
-    if name.endswith("_norm") or "embedding" in name:  # running statistics, and `max_norm`
+    if (
+        "batch_norm" in name or "instance_norm" in name or "embedding" in name
+    ):  # running statistics, and `max_norm`
         return False
     home = "torch" if node.op == "call_method" else (getattr(node.target, "__module__", None) or "torch")
     if home in ("_operator", "math") or home.startswith("fxembed.") or home.endswith(".fxembed"):

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import torch_internals
 from ..kernels.interface import Pooling
 from ..ops import resolve
+from ..ops.eager import POOLINGS
 from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..ops.spec import Lookup, Output
 from ..tables.weight import ShardedReadError, TableWeight
@@ -93,7 +94,7 @@ def sharded_forward(
     module: Any, /, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
 ) -> Tensor:
     """The forward of a sharded `nn.Embedding` or `nn.EmbeddingBag`."""
-    pooling = {None: Pooling.NONE, "sum": Pooling.SUM, "mean": Pooling.MEAN}[getattr(module, "mode", None)]
+    pooling = POOLINGS[getattr(module, "mode", None)]
     lookup = Lookup(0, pooling, module.padding_idx, offsets is not None and module.include_last_offset)
     return look_up_alone(lookup, module.weight, input, offsets, per_sample_weights)
 

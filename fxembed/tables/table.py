@@ -39,7 +39,8 @@ class TableStatus:
     eager_at: str | None = None
     stepped_at: str | None = None
     log: Any = None  # of its last graph under the "fxembed" backend
-    update_fused: bool | None = None  # None until its first step
+    is_stepped: bool = False  # whether an optimizer that has it has taken a step
+    update_fused: bool | None = None  # None until its first step with a gradient
     update_reason: Reason | None = None
     dense_because: Reason = DENSE_ELSEWHERE  # or why its gradient was materialized
     read_whole: Reason | None = (
@@ -47,16 +48,20 @@ class TableStatus:
     )
     dense_steps: int = 0  # in a row
     has_warned: bool = False  # of those
+    # See `watch`: for how many more backward passes, after forward or at all times; and whether it is after.
+    watch_for: int = 3
+    watch_always_for: int = 0
+    is_after_forward: bool = False
     read_after_step: bool | None = None  # whether a `Penalty` was; None until one's first step
 
-    def why_dense(self, weight: Tensor) -> Reason:
-        if self.dense_because is not DENSE_ELSEWHERE:
-            return self.dense_because
-        return self.left_alone.get((weight.device, weight.dtype)) or self.read_whole or DENSE_ELSEWHERE
+    def why_dense(self) -> Reason:
+        return (self.read_whole if self.dense_because is DENSE_ELSEWHERE else None) or self.dense_because
 
-    def note_call(self, call: object, choice: Choice) -> None:
-        self.call, self.kernel, self.kernel_reason = id(call), choice.backend.name, choice.why
-        self.is_looked_up |= not dry_run.get()
+    def note_call(self, call: object, choice: Choice, implicit: bool = False) -> None:
+        """`call` is None for a lookup outside the graphs. See `Lookup.implicit`."""
+        self.call = self.call if call is None else id(call)
+        self.kernel, self.kernel_reason = choice.backend.name, choice.why
+        self.is_looked_up |= not (implicit or dry_run.get())
 
 
 @dataclass(eq=False)

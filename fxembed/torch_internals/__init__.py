@@ -27,6 +27,7 @@ address_to_read: Callable[[Tensor], int] = getattr(
     "const_data_ptr",
     lambda t: torch._C._data_address(t) + t.storage_offset() * t.itemsize,  # type: ignore[attr-defined]
 )
+PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 GROUP_STEP = "_init_group"  # the method by which torch's optimizers collect a group's gradients and state
 
 
@@ -149,6 +150,11 @@ def keep_from_reducer(ddp: Any, names: set[str]) -> None:
         return [unused], [False]
 
     ddp._build_params_for_reducer = parameters
+
+
+def own_parameters(module: Any) -> dict[str, Any]:
+    """By name. The dict stays current."""
+    return module._parameters
 
 
 def own_weight(module: Any) -> Any:
@@ -278,6 +284,17 @@ def under_another_tracer() -> bool:
     )
 
 
+def runs_for_real() -> bool:
+    """Whether gradients are being recorded for operators that no tracer or mode wants to see."""
+    watched = torch._C._len_torch_dispatch_stack() or is_exporting() or under_another_tracer()
+    return torch.is_grad_enabled() and not watched and not torch.is_inference_mode_enabled()
+
+
+def saved_tensors_are_hooked() -> bool:
+    """As under a checkpoint, whose second run must save just what its first did."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def run_first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> None:
     hooks: Any = optimizer._optimizer_step_post_hooks
     if next(iter(hooks.values()), None) is not hook:
@@ -295,7 +312,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is no subclass, or is the fake of a tensor that is none."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) or is_fake(tensor)
+    return type(tensor) in PLAIN_TYPES or is_fake(tensor)
 
 
 def storage_of(fake: Tensor) -> int:

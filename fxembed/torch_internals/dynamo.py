@@ -46,6 +46,7 @@ class Captured:
     def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, Interruption | None]:
         """The result; and, if Dynamo gave up on some code in this call, which then ran eagerly, why."""
         outer, _calls.running, _calls.failure = _calls.running, self, None
+        _calls.progress = Progress()
         try:
             return self._compiled(model, *args, **kwargs), _calls.failure
         except BaseException:
@@ -82,6 +83,8 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
     """Dynamo's settings and counters may be shared by all threads, so they are touched under its lock."""
     from torch._dynamo import config, convert_frame, utils
 
+    if (skip := _skip_training(args[0])) is not None:
+        return skip
     running, frames = _calls.running, utils.counters["frames"]
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     with convert_frame.compile_lock, config.patch(settings), _blind_to(running.blind_to):
@@ -94,6 +97,25 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
                 at_limit=result.frame_exec_strategy.cur_action.name == "RUN_ONLY"
             )
         return result
+
+
+def _skip_training(frame: Any) -> Any:
+    """A verdict for an optimizer's frames, and for those after backward, which handle row gradients."""
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    code, values = frame.f_code, frame.f_locals
+    first = values.get(code.co_varnames[0]) if code.co_varnames else None
+    first = first[0] if type(first) is tuple and first else first  # as in the wrappers of `step`
+    if issubclass(type(first), torch.optim.Optimizer):
+        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+    if _calls.progress.ran_backward and code.co_name != "forward":
+        return ConvertFrameReturn(apply_to_code=False)
+    return None
+
+
+def progress() -> "Progress":
+    """That of this thread's latest call."""
+    return _calls.progress
 
 
 def _last_failure() -> Interruption:
@@ -227,10 +249,17 @@ def _with_own_code(function: Any) -> types.FunctionType:
     return copy
 
 
+class Progress:
+    """What one call has done so far."""
+
+    ran_backward = False
+
+
 class _Calls(threading.local):
     def __init__(self) -> None:
         self.running: Any = None  # a `Captured`
         self.failure: Interruption | None = None  # why Dynamo last gave up in that call
+        self.progress = Progress()
         self.crash: str | None = None  # from its log, for the frame that it is compiling
 
 

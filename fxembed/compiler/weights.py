@@ -1,0 +1,45 @@
+"""Having a model's tables watched between the calls that Dynamo runs, which must see plain parameters."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..tables import watch
+from ..tables.modules import TableModule
+from ..tables.table import dry_run
+from ..torch_internals import own_parameters
+
+
+def possible_tables(model: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """By the name that it would have: where each matrix is kept that could be looked up."""
+    places = {}
+    for path, module in model.named_modules():
+        for name, p in (parameters := own_parameters(module)).items():
+            if isinstance(module, TableModule) and name == "weight":
+                places[path or type(module).__name__] = parameters, name
+            elif p is not None and not nn.parameter.is_lazy(p) and p.dim() == 2:
+                places[f"{path}.{name}".lstrip(".")] = parameters, name
+    return places
+
+
+class Weights:
+    """One captured method's way to them. It costs next to nothing once none is to be watched."""
+
+    def __init__(self) -> None:
+        self._places: list[tuple[dict[str, Any], str]] | None = None
+        self._idle_at: tuple[int, bool] | None = None  # `watch.starts` and the mode, when that was last so
+
+    def stop_watching(self, model: nn.Module) -> None:
+        if self._idle_at is None or self._idle_at[0] != watch.starts[0]:
+            watch.stop(self._of(model))
+
+    def watch(self, model: nn.Module) -> None:
+        now = watch.starts[0], model.training and torch.is_grad_enabled()
+        if now != self._idle_at and not dry_run.get():
+            self._idle_at = None if watch.after_forward(self._of(model), now[1]) else now
+
+    def _of(self, model: nn.Module) -> list[Any]:
+        if self._places is None:
+            self._places = list(possible_tables(model).values())
+        return [parameters.get(name) for parameters, name in self._places]

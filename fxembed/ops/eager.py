@@ -1,0 +1,139 @@
+"""Lookups outside any graph, one at a time. They leave row gradients, as the batched calls do."""
+
+import inspect
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import kernels
+from ..kernels.interface import ID_DTYPES, Pooling
+from ..tables import watch
+from ..tables.modules import why_not_options, why_not_weight
+from ..tables.table import register, table_of
+from ..utils.source import caller
+from .lookup import TableBatchedLookup, why_not_inputs
+from .spec import Lookup, Output
+
+POOLINGS = {None: Pooling.NONE, "sum": Pooling.SUM, "mean": Pooling.MEAN}
+INDEXED = Lookup(0, Pooling.NONE, implicit=True)
+_MOST_CALLS = 16  # kept for a table, each ready for one shape of ids
+_SIGNATURES = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
+
+
+@dataclass
+class Probe:
+    """Counts the lookups of one call."""
+
+    names: dict[int, str]  # by their `id`: parameters that are to become tables if they are looked up
+    kernel: str
+    eager: int = 0
+    batched: int = 0  # calls in the graphs of the methods that it called
+
+
+probe = ContextVar[Probe | None]("probe", default=None)
+
+
+def look_up(
+    lookup: Lookup, weight: Tensor, ids: Any, offsets: Any = None, weights: Any = None
+) -> Tensor | None:
+    """None if torch is to do it."""
+    if type(weight) is not nn.Parameter or not weight.requires_grad or why_not_weight(weight):
+        return None
+    if type(ids) is not Tensor or not {type(offsets), type(weights)} <= {Tensor, type(None)}:
+        return None
+    if why_not_inputs(lookup, weight, ids, offsets, weights) or (table := table_of(weight)) is None:
+        return None
+    if weights is not None and lookup.pooling == Pooling.MEAN:
+        return None
+    if lookup.padding_idx is not None and not -len(weight) <= lookup.padding_idx < len(weight):
+        return None
+    if (call := table.calls.get(key := (lookup, ids.shape, weight.device))) is None:
+        try:
+            kernels.choose(table.kernel, weight.device, weight.dtype)
+        except kernels.UnsupportedError:
+            return None
+        if len(table.calls) >= _MOST_CALLS:
+            table.calls.clear()
+        table.status.eager_at = table.status.eager_at or caller()
+        call = table.calls[key] = TableBatchedLookup([table.name], [lookup], [Output((0,))], table.kernel)
+        call.is_eager = True
+    if counting := probe.get():
+        counting.eager += 1
+    return call.forward([weight], [ids], [offsets], [weights])[0]
+
+
+def lookup_for(options: Any, offsets: Tensor | None) -> Lookup | None:
+    """From a table module's attributes, or the arguments of `F`'s function. None if it is not covered."""
+    if why_not_options(options["max_norm"], options["scale_grad_by_freq"], mode := options.get("mode")):
+        return None
+    last, sparse = offsets is not None and options["include_last_offset"], options["sparse"]
+    return Lookup(0, POOLINGS[mode], options["padding_idx"], last, sparse, implicit=not sparse)
+
+
+def table_forward(
+    module: Any, weight: Tensor, /, input: Tensor, offsets: Any = None, per_sample_weights: Any = None
+) -> Tensor | None:
+    """That of torch's `nn.Embedding` or `nn.EmbeddingBag`."""
+    lookup = lookup_for(vars(module), offsets)
+    return None if lookup is None else look_up(lookup, weight, input, offsets, per_sample_weights)
+
+
+def from_the_start(ids: Tensor, rows: int) -> Tensor:
+    """Indices as ids. One that is out of range stays as it is, for the error."""
+    return torch.where((ids < 0) & (ids >= -rows), ids + rows, ids)
+
+
+def indexed_by(name: str, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """The matrix and the indices, if a call of this name takes whole rows. They may be tensors or nodes."""
+    if name == "index_select":
+        given = dict(zip(("input", "dim", "index"), args)) | kwargs
+        takes_rows = len(given) == 3 and "input" in given and given.get("dim") in (0, -2)
+        return (given["input"], given["index"]) if takes_rows else None
+    if name.strip("_") != "getitem":
+        return None
+    matrix, index = args
+    if type(index) is tuple and len(index) == 2 and (index[1] is ... or _is_everything(index[1])):
+        index = index[0]
+    return matrix, index
+
+
+def are_indices(name: str, ids: Any) -> bool:
+    """A lone index would give a view, and a mask is no index."""
+    is_integer = isinstance(ids, Tensor) and ids.dtype in ID_DTYPES
+    return is_integer and (ids.dim() == 1 if name == "index_select" else ids.dim() > 0)
+
+
+def _is_everything(index: Any) -> bool:
+    return type(index) is slice and index == slice(None)
+
+
+def _read_rows(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    weight, ids = indexed_by(name := func.__name__, args, kwargs) or (None, None)
+    if type(ids) is not Tensor or not are_indices(name, ids) or type(weight) is not nn.Parameter:
+        return None
+    _register_bare(weight)
+    return look_up(INDEXED, weight, ids if name == "index_select" else from_the_start(ids, len(weight)))
+
+
+def _read_by_function(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    if func not in _SIGNATURES:
+        return None
+    (bound := _SIGNATURES[func].bind(*args, **kwargs)).apply_defaults()
+    given, offsets = bound.arguments, bound.arguments.get("offsets")
+    if (lookup := lookup_for(given, offsets)) is None:
+        return None
+    _register_bare(given["weight"])
+    return look_up(lookup, given["weight"], given["input"], offsets, given.get("per_sample_weights"))
+
+
+def _register_bare(weight: Tensor) -> None:
+    if (probing := probe.get()) and id(weight) in probing.names and not why_not_weight(weight):
+        register(weight, probing.names[id(weight)]).kernel = probing.kernel
+
+
+watch.READERS.update(dict.fromkeys(["__getitem__", "index_select"], _read_rows))
+watch.READERS.update(dict.fromkeys(["embedding", "embedding_bag"], _read_by_function))
