@@ -18,6 +18,8 @@ BENCHMARKS = {
     "fixed-cost": "embeddings:fixed_cost",
     "deepfm": "deepfm:adagrad",
     "adam": "deepfm:adam",
+    "own-loops": "own_loops:libraries",
+    "optimizers": "own_loops:optimizers",
     "dlrm": "models:dlrm",
     "sharding": "distributed.py sharding",
     "pipeline": "distributed.py pipeline",

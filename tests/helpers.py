@@ -102,3 +102,40 @@ def lookups(model, *args):
 
 def tables(model):
     return fxembed.explain(model).to_dict()["tables"]
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.05, eps=1e-3)
+
+
+def assert_trains_alike(models, step, make=adam, steps=4):
+    """`step(model, optimizer, number)` gives what else to compare. Returns each table's `update_fused`."""
+    results = []
+    for model in models:
+        torch.manual_seed(1)
+        optimizer = make(model)
+        seen = [step(model, optimizer, number) for number in range(steps)]
+        results.append((seen, model.state_dict(), optimizer.state_dict()["state"]))
+    assert_close(results[1], results[0])
+    return {name: table["update_fused"] for name, table in tables(models[1]).items()}
+
+
+def descending(loss):
+    """A step on `loss(model)`, for the above."""
+
+    def step(model, optimizer, number):
+        optimizer.zero_grad()
+        (value := loss(model)).backward()
+        optimizer.step()
+        return value.detach()
+
+    return step
+
+
+def largest_allocation(run):
+    """In bytes."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as seen:
+        run()
+    return max(event.self_cpu_memory_usage for event in seen.events())

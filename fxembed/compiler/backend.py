@@ -99,7 +99,8 @@ def compile_graph(
         return _raising(NotFusedError({name: reason for name, reason, *_ in context.left_alone}))
     for module in gm.modules():
         if isinstance(module, TableBatchedLookup):
-            module.guarded, history.calls = True, history.calls + 1
+            module.guarded = True
+            history.calls.add(id(module))
     dynamo.forget_counts(_id_lists(gm))
     if options.inductor is not None and not log.is_simulated:
         try:

@@ -132,7 +132,7 @@ class CapturedMethod(InstanceMethod):
         self._captured: dict[Any, Captured] = {}
         self.group: ShardGroup | None = None  # that shares the model
         self.prefetcher: Prefetcher | None = None  # once a pipeline has been made for it
-        self._has_collections = self._has_warned = False
+        self._has_collections = self._has_warned = self._hides_a_reader = False
         self._exchanges_with: ShardGroup | None = None
         self._weights = Weights()
 
@@ -169,7 +169,26 @@ class CapturedMethod(InstanceMethod):
             or (not compiling and torch_internals.under_another_tracer())
         ):
             return self.func(self.owner, *args, **kwargs)
-        return self._run_outside_dynamo(args, kwargs) if compiling else self._run(False, args, kwargs)
+        if compiling:
+            return self._run_outside_dynamo(args, kwargs)
+        return self._run_eagerly(args, kwargs) if self._trains_eagerly() else self._run(False, args, kwargs)
+
+    def _trains_eagerly(self) -> bool:
+        """Weights are not watched under Dynamo, even in the code that it leaves out of the graphs."""
+        if self.log.notes and not (
+            self._weights.is_idle() or self.options.strict or self.group or self.prefetcher
+        ):
+            self._hides_a_reader = self._hides_a_reader or self._weights.have_an_unseen_reader(self.owner)
+        return self._hides_a_reader and torch.is_grad_enabled()
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.log.ran:  # its graphs have served until now
+            for table in tables_of(self.owner):
+                if any(table.status.call in history.calls for history in self.log.histories):
+                    table.status.call = None
+        self.log.ran = []
+        self._weights.watch(self.owner)
+        return self.func(self.owner, *args, **kwargs)
 
     @torch_internals.outside_dynamo
     def _run_outside_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -193,7 +212,7 @@ class CapturedMethod(InstanceMethod):
             _running.active, _running.uncaptured = False, []
             self._weights.watch(self.owner)
         if counting := eager.probe.get():
-            counting.batched += sum(history.calls for history in self.log.ran or ())
+            counting.batched += sum(len(history.calls) for history in self.log.ran or ())
         if interruption:
             self._fell_back(interruption)
         self.log.eager_lookups = len(uncaptured)

@@ -87,9 +87,12 @@ class FoundMethod(CapturedMethod):
             return self.func(self.owner, *args, **kwargs)
         if self.eager_calls is None:
             return self._probe(args, kwargs)
-        if not self._is_captured or any(method.prefetcher for method in self._named):
-            self._weights.watch(self.owner)
-            return self.func(self.owner, *args, **kwargs)
+        if (
+            not self._is_captured
+            or self._trains_eagerly()
+            or any(method.prefetcher for method in self._named)
+        ):
+            return self._run_eagerly(args, kwargs)
         compiled = len(self.log.histories)
         result = self._run(False, args, kwargs)
         if len(self.log.histories) > compiled or not compiled:
@@ -121,10 +124,10 @@ class FoundMethod(CapturedMethod):
 
     def _review(self) -> None:
         """Once Dynamo has compiled something."""
-        calls = self.log.eager_lookups + sum(history.calls for history in self.log.ran or ())
+        calls = self.log.eager_lookups + sum(len(history.calls) for history in self.log.ran or ())
         assert self.eager_calls is not None
         if len(self.log.histories) > _MOST_GRAPHS or calls > self.eager_calls:
-            self._is_captured, self.log.ran = False, []
+            self._is_captured = False
         else:
             for method in self._named:  # it inlines them
                 method.log.ran = []
@@ -134,6 +137,7 @@ class FoundMethod(CapturedMethod):
 
     def _fell_back(self, interruption: Interruption) -> None:
         self._is_captured = False
+        self.log.notes.clear()
         self.log.notes[reason_for(f"{self.log.method} runs eagerly", interruption)] = None
 
 

@@ -71,7 +71,7 @@ class History:
         self.seconds: dict[str, float] = {}
         self.lookups: dict[str, str | None] = {}  # the stack trace of each table's first, by its name
         self.arguments: Sequence[str] = ()  # their names, if the graph is the whole method
-        self.calls = 0  # its batched calls
+        self.calls: set[int] = set()  # the `id` of each of its batched calls
         self._inputs: dict[str, dict[str, Any]] = {}
         self._seen: dict[fx.Node, tuple[Any, Any, Any, NodeRecord]] = {}
         self._since = time.perf_counter()

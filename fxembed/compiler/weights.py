@@ -7,7 +7,7 @@ from torch import nn
 
 from ..tables import watch
 from ..tables.modules import TableModule
-from ..tables.table import dry_run
+from ..tables.table import DENSE_ELSEWHERE, dry_run, table_of
 from ..torch_internals import own_parameters
 
 
@@ -30,14 +30,22 @@ class Weights:
         self._places: list[tuple[dict[str, Any], str]] | None = None
         self._idle_at: tuple[int, bool] | None = None  # `watch.starts` and the mode, when that was last so
 
+    def is_idle(self) -> bool:
+        return self._idle_at is not None and self._idle_at[0] == watch.starts[0]
+
     def stop_watching(self, model: nn.Module) -> None:
-        if self._idle_at is None or self._idle_at[0] != watch.starts[0]:
+        if not self.is_idle():
             watch.stop(self._of(model))
 
     def watch(self, model: nn.Module) -> None:
         now = watch.starts[0], model.training and torch.is_grad_enabled()
         if now != self._idle_at and not dry_run.get():
             self._idle_at = None if watch.after_forward(self._of(model), now[1]) else now
+
+    def have_an_unseen_reader(self, model: nn.Module) -> bool:
+        """Whether something makes a gradient dense that watching at all times did not find."""
+        tables = filter(None, (table_of(weight) for weight in self._of(model) if weight is not None))
+        return any(t.status.dense_steps > 1 and t.status.update_reason is DENSE_ELSEWHERE for t in tables)
 
     def _of(self, model: nn.Module) -> list[Any]:
         if self._places is None:

@@ -10,14 +10,14 @@ from ..compiler.entry_points import FoundMethod
 from ..torch_internals import unwrap
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     model: nn.Module
     method: str | None  # None for the model itself
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, given: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str) -> "Call":
+    def of(cls, given: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: str) -> "ModelCall":
         if isinstance(given, nn.Module):
             return cls(unwrap(given), None, args, kwargs)
         model = getattr(given, "__self__", None)
@@ -37,7 +37,7 @@ class Call(NamedTuple):
         captured = captured_methods(self.model)
         if self.method is None and captured and all(method.name != "forward" for method in captured):
             raise ValueError(
-                f"Given a batch, {caller} calls the model, whose forward is not among transform's methods=. "
+                f"Given a batch, {caller} calls the model, but its forward is not among the methods= given. "
                 f"To try another method, pass that: `fxembed.{caller}(model.{captured[0].name}, ...)`."
             )
         if (

@@ -12,7 +12,7 @@ from ..tables.store import StoreState
 from ..tables.weight import local_of
 from ..torch_internals import tree_leaves, tree_map_only
 from ..utils.traverse import Parts, parts_of, walk
-from .call import Call
+from .call import ModelCall
 
 GRADIENT = "the gradient of "
 _DEPTH = 6  # of containers and objects in a result
@@ -23,7 +23,7 @@ class Difference(NamedTuple):
     text: str
 
 
-def observe(call: Call) -> dict[str, Any]:
+def observe(call: ModelCall) -> dict[str, Any]:
     """The outputs, the buffers, and the gradients of a fixed random weighting of the outputs.
 
     Of a method that runs backward itself, the gradients are those that it leaves.

@@ -10,7 +10,7 @@ from ..compiler.capture import captured_methods
 from ..compiler.dry_run import captured_afresh, preserve_state
 from ..planner import Plan
 from ..tables.init import on_meta
-from .call import Call
+from .call import ModelCall
 from .facts import compile_logs, options_of, report_on
 from .report import Report
 from .simulate import simulate
@@ -35,7 +35,7 @@ def explain(
     world_size: show the graph and the plan that so many ranks would have, from this one process.
     plan: the same, for a plan of your own.
     """
-    call = Call.of(model, args, kwargs, "explain")
+    call = ModelCall.of(model, args, kwargs, "explain")
     model, runs = call.model, bool(args or kwargs or call.method)
     if world_size is not None or plan is not None or (on_meta(model) and runs):
         return simulate(call, world_size, plan)

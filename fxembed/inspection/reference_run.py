@@ -13,7 +13,7 @@ from ..kernels import UnsupportedError
 from ..tables.table import group_of
 from ..tables.weight import is_wrapped, read, wrapped_weights
 from ..torch_internals import is_plain
-from .call import Call
+from .call import ModelCall
 from .comparison import GRADIENT, differences, observe, spread
 
 _TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4}
@@ -23,7 +23,7 @@ _ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-20
 class ReferenceRun:
     """One batch, and what the model's own code makes of it."""
 
-    def __init__(self, call: Call, tolerance: float | None) -> None:
+    def __init__(self, call: ModelCall, tolerance: float | None) -> None:
         self.call, self.model = call, (model := call.model)
         self.sharded: dict[str, Any] = {name: p for name, p in model.named_parameters() if is_wrapped(p)}
         self._group = group_of(model)

@@ -30,12 +30,12 @@ from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight, tree_map_only
 from ..utils.format import in_bytes
 from . import flow
-from .call import Call
+from .call import ModelCall
 from .facts import options_of, report_on
 from .report import Report
 
 
-def simulate(call: Call, world_size: int | None, plan: Plan | None) -> Report:
+def simulate(call: ModelCall, world_size: int | None, plan: Plan | None) -> Report:
     """The report on a stand-in, whose tables are made to say what the ranks would do."""
     model, method, args, kwargs = call
     if method is None:
@@ -62,7 +62,7 @@ def simulate(call: Call, world_size: int | None, plan: Plan | None) -> Report:
         for log in logs:
             log.is_simulated = True
         args, kwargs = tree_map_only(Tensor, lambda t: _zeros(t) if t.is_meta else t, (args, kwargs))
-        Call(stand_in, method, args, kwargs).run()
+        ModelCall(stand_in, method, args, kwargs).run()
     _record_calls(stand_in, logs, options.kernel, device)
     return report_on(stand_in, what_if=True, plan=plan, caveat=caveat)
 

@@ -13,7 +13,7 @@ from ..tables.init import on_meta
 from ..torch_internals import compiled_wrapper
 from ..utils.format import counted
 from .bisect import find_culprit
-from .call import Call
+from .call import ModelCall
 from .comparison import GRADIENT
 from .facts import options_of
 from .reference_run import ReferenceRun
@@ -64,7 +64,7 @@ def verify(
     tolerance: the relative error allowed. By default 1e-4, or more with half precision; and for gradients,
         also as much as rounding changes the untransformed model's own.
     """
-    call = Call.of(model, args, kwargs, "verify")
+    call = ModelCall.of(model, args, kwargs, "verify")
     if tolerance is not None and not 0 <= tolerance < 1:
         raise ValueError(f"tolerance= takes a number from 0 to below 1, but got {tolerance!r}.")
     compiled, model = compiled_wrapper(model) if call.method is None else None, call.model

@@ -17,7 +17,7 @@ from .. import torch_internals
 from ..tables import watch
 from ..tables.modules import why_not_weight
 from ..tables.penalty import rows_to_a_chunk
-from ..tables.snapshot import Snapshot
+from ..tables.snapshot import WeightSnapshot
 from ..tables.table import table_of
 from .penalty import Compute, of_weight
 
@@ -37,7 +37,7 @@ class _Formula(NamedTuple):
     weight: Tensor
     polynomial: Polynomial
     compute: Compute
-    snapshot: Snapshot | None = None  # None for the weight itself
+    snapshot: WeightSnapshot | None = None  # None for the weight itself
 
 
 class Term(Tensor):
@@ -100,7 +100,7 @@ def defer(func: Any, args: Any, kwargs: Any) -> Tensor | None:
             return None
         if name in TOTALS:
             return _total(name, func, formulas[0], operands[1:], kwargs)
-        return _step(name, func, weight, operands, kwargs)
+        return None if kwargs else _step(name, func, weight, operands, args)
 
 
 def _operand(value: Any) -> _Formula | float | str | None:
@@ -116,15 +116,19 @@ def _operand(value: Any) -> _Formula | float | str | None:
     return value if isinstance(value, int | float | str) else None
 
 
+def _kept(scalar: Any) -> Any:
+    return scalar.clone() if isinstance(scalar, Tensor) else scalar
+
+
 def _itself(weight: Tensor) -> Tensor:
     return weight
 
 
-def _step(name: str, func: Any, weight: Tensor, operands: list[Any], kwargs: Any) -> Tensor | None:
+def _step(name: str, func: Any, weight: Tensor, operands: list[Any], args: Any) -> Tensor | None:
     polynomial = _combine(name, *(o.polynomial if isinstance(o, _Formula) else o for o in operands))
-    if kwargs or not polynomial or max(polynomial)[0] > _HIGHEST:
+    if not polynomial or max(polynomial)[0] > _HIGHEST:
         return None
-    parts = [o.compute if isinstance(o, _Formula) else o for o in operands]  # but not their snapshots
+    parts = [o.compute if isinstance(o, _Formula) else _kept(arg) for o, arg in zip(operands, args)]
 
     def compute(w: Tensor) -> Tensor:
         return func(*[part(w) if callable(part) else part for part in parts])
@@ -133,7 +137,7 @@ def _step(name: str, func: Any, weight: Tensor, operands: list[Any], kwargs: Any
         return torch_internals.wrapper(Term, weight.shape, dtype=weight.dtype, device=weight.device)
 
     term: Any = of_weight(weight, compute, blank)
-    term.formula = _Formula(weight, polynomial, compute, Snapshot.of(weight, table_of(weight)))  # type: ignore[arg-type]
+    term.formula = _Formula(weight, polynomial, compute, WeightSnapshot.of(weight, table_of(weight)))  # type: ignore[arg-type]
     return term
 
 

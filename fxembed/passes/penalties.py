@@ -4,11 +4,11 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from .. import torch_internals
-from ..ops.terms import STEPS, TOTALS, defer, step_name
+from ..ops.terms import STEPS, TOTALS, Term, defer, step_name
 from ..tables.store import PLAIN
 from ..tables.table import register, store_of, table_of
 from ..tables.watch import note_whole_read
-from ..utils.source import source_in
+from ..utils.source import Source, source_in
 from .context import context_of
 from .lookups import find_lookups
 from .nodes import add_module, example, name_of, real_users, tensors_of
@@ -17,13 +17,19 @@ from .nodes import add_module, example, name_of, real_users, tensors_of
 class Deferred(nn.Module):
     """One step of a regulariser. It gives a `Term` where it can."""
 
-    def __init__(self, func: Any) -> None:
+    def __init__(self, func: Any, source: Source | None) -> None:
         super().__init__()
-        self.func = func
+        self.func, self.source = func, source
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        result = defer(self.func, args, kwargs) if torch_internals.runs_for_real() else None
-        return self.func(*args, **kwargs) if result is None else result
+        if not torch_internals.runs_for_real():
+            return self.func(*args, **kwargs)
+        if (result := defer(self.func, args, kwargs)) is None:
+            weights = [a.formula.weight if type(a) is Term else a for a in args if isinstance(a, Tensor)]
+            result = self.func(*args, **kwargs)
+            for weight in weights:
+                note_whole_read(weight, self.func.__name__, self.source)
+        return result
 
 
 def penalties(gm: fx.GraphModule) -> fx.GraphModule:
@@ -53,7 +59,9 @@ def penalties(gm: fx.GraphModule) -> fx.GraphModule:
                 note_whole_read(weight, name_of(reader) or reader.name, source_in(reader.stack_trace))
             for step in (step for step in chain or () if step.op != "call_module"):
                 func: Any = getattr(Tensor, str(step.target)) if step.op == "call_method" else step.target
-                name = add_module(gm, f"deferred_{step_name(name_of(step))}", Deferred(func))
+                name = add_module(
+                    gm, f"deferred_{step_name(name_of(step))}", Deferred(func, source_in(step.stack_trace))
+                )
                 step.op, step.target = "call_module", name
     gm.recompile()
     return gm

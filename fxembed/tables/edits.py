@@ -27,6 +27,7 @@ def is_editable(lazy: LazyGradient) -> bool:
     return lazy.materialized is None and not lazy.sparse and lazy.penalty is None
 
 
+@torch_internals.outside_dynamo
 @functools.cache
 def may_stay_on_rows(name: str) -> bool:
     """Of a function or method, by its name. A copy is expected to be a real tensor."""

@@ -75,7 +75,7 @@ class RowGradient(Tensor):
             ):
                 args[0].masked_fill_(*masking)
                 return None if name == "__setitem__" else args[0]
-            if not (edits.may_stay_on_rows(name) and any(map(_is_editable, args))):
+            if not (any(map(_is_editable, args)) and edits.may_stay_on_rows(name)):
                 return _on_materialized(func, args, kwargs)
         with torch_internals.without_torch_function():
             return func(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.reference import regulariser_gradient
-from .snapshot import Snapshot
+from .snapshot import WeightSnapshot
 from .table import Table
 
 _ALWAYS_KEPT, _KEPT_AT_FIRST = 2**14, 2**24  # values in a table; see `hand_over`
@@ -20,8 +20,8 @@ class Penalty:
 
     def __init__(self, weight: Tensor, table: Table, slopes: Tensor) -> None:
         self.slopes, self._name, self._status = slopes, table.name, table.status
-        snapshot = Snapshot.of(weight, table)
-        self._snapshot: Snapshot | None = snapshot
+        snapshot = WeightSnapshot.of(weight, table)
+        self._snapshot: WeightSnapshot | None = snapshot
         self._latest = snapshot.latest
         self._stepped = False
 

@@ -13,7 +13,7 @@ from ..torch_internals import address_to_read, copy_on_write
 from .table import Table
 
 
-class Snapshot:
+class WeightSnapshot:
     """Version counters miss a write through `.data`. Copy-on-write memory misses none."""
 
     def __init__(self, weight: Tensor) -> None:
@@ -23,7 +23,7 @@ class Snapshot:
         self.latest = functools.partial(_view, weight.untyped_storage(), weight.dtype, weight.shape)
 
     @classmethod
-    def of(cls, weight: Tensor, table: Table) -> Snapshot:
+    def of(cls, weight: Tensor, table: Table) -> WeightSnapshot:
         """All that want one of the same values share it, so that the last of them can end the sharing."""
         snapshot = table.snapshot and table.snapshot()
         if snapshot is None or not snapshot._shares_with(weight):

@@ -31,6 +31,10 @@ class InstanceMethod:
             self._owner = lambda: owner
         return owner
 
+    @property
+    def __code__(self) -> Any:  # `torch.export` expects a function
+        return self.func.__code__
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(self.owner, *args, **kwargs)
 

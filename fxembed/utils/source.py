@@ -40,6 +40,6 @@ def source_of_error(error: BaseException) -> Source | None:
 def caller() -> str | None:
     """The user's innermost running frame, as a stack trace."""
     frame: Any = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_OURS):
+    while frame and frame.f_code.co_filename.startswith((*_OURS, "<eval_with_key>")):
         frame = frame.f_back
     return frame and f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'

@@ -34,7 +34,9 @@ class Case:
 
     def __str__(self):
         plan = f"sharding={self.sharding}, pipelined={self.pipelined}" * (self.ranks > 1)
-        return f"{self.model.source}\n{pprint.pformat(self.loop, width=110)}\n{plan}"
+        return (
+            f"{self.model.source}\nentry={self.model.entry}\n{pprint.pformat(self.loop, width=110)}\n{plan}"
+        )
 
     def train(self, run):
         named = dict(run.module.named_parameters())
@@ -52,7 +54,7 @@ def draw_case(seed, ranks=1):
         torch.manual_seed(0)
         model = write_model(draws, ranks > 1)
         with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-            sparse, dense = _gradient_kinds(build(model.source, seed))
+            sparse, dense = _gradient_kinds(model, build(model.source, seed))
             loop = draw_loop(draws, bool(sparse), bool(dense), model.exact, ranks > 1)
             sharding = _draw_sharding(draws, model, sparse) if ranks > 1 else {}
             case = Case(seed, ranks, model, loop, sparse, sharding, ranks > 1 and draws.random() < 0.5)
@@ -77,8 +79,8 @@ def _is_well_conditioned(case, plain):
     return not case.train(Run(model, case)).first_difference(plain, case.model.tolerance / 4)
 
 
-def _gradient_kinds(model):
-    sum(output.sum() for output in model(*draw_batch(0, 5))).backward()
+def _gradient_kinds(written, model):
+    sum(output.sum() for output in written.call(model, *draw_batch(0, 5))).backward()
     tables = {name: p.grad for name, p in model.named_parameters() if name.startswith("t")}
     sparse = {name for name, gradient in tables.items() if gradient is not None and gradient.is_sparse}
     return sparse, tables.keys() - sparse
@@ -129,6 +131,7 @@ def _tally(model):
     for graph in report.graphs:
         rows = {stage: [(row.name, row.target) for row in s.rows] for stage, s in graph.snapshots.items()}
         found |= {f"pass {after}" for before, after in pairwise(rows) if rows[before] != rows[after]}
+    found |= {f"captured {graph.method}" for graph in report.graphs}
     found |= {f"regroup by {entry['done_by']}" for entry in facts["regroups"]}
     for table in facts["tables"].values():
         found |= {key for key in ("fused", "update_fused", "overlapped") if table[key]}

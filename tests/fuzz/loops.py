@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from .models import PENALTIES
+
 # For each: whether it takes sparse gradients and dense ones, then options to choose among. A small `eps`
 # would turn the rounding error of a gradient that should be zero into a whole step.
 _OPTIMIZERS = {
@@ -18,6 +20,7 @@ _OPTIMIZERS = {
         "maximize=True",
         "foreach=True",
         "fused=True",
+        "dampening=0.5",
     ),
     "torch.optim.Adagrad({}, lr=0.1, eps=0.05": (
         *(True, True, "lr_decay=0.5", "initial_accumulator_value=0.1", "weight_decay=0.1", "maximize=True"),
@@ -36,8 +39,11 @@ _OPTIMIZERS = {
     ),
     "torch.optim.SparseAdam({}, lr=0.05, eps=0.05": (True, False, "betas=(0.5, 0.75)", "maximize=True"),
 }
+_OPTIMIZERS["torch.optim.SGD({}, lr=0.1, momentum=0.5"] = False, True, "nesterov=True", "weight_decay=0.1"
+_OPTIMIZERS["torch.optim.RMSprop({}, lr=0.01, eps=0.05"] = (
+    *(False, True, "momentum=0.5", "centered=True", "weight_decay=0.1", "maximize=True", "foreach=True"),
+)
 _RARE_OPTIMIZERS = {
-    "torch.optim.RMSprop({}, lr=0.01, eps=0.05": (False, True, "momentum=0.5", "foreach=True"),
     "torch.optim.Adamax({}, lr=0.05, eps=0.05": (False, True, "weight_decay=0.1"),
     "torch.optim.NAdam({}, lr=0.05, eps=0.05": (False, True, "foreach=True"),
     "torch.optim.Adadelta({}, eps=0.01": (False, True, "rho=0.5"),
@@ -50,6 +56,12 @@ _DENSE_EDITS = (
     "p.grad.add_(p.detach(), alpha=0.1)",
     "p.grad.data.clamp_(-0.1, 0.1)",
     "p.grad = None",
+    "assert p.grad.isfinite().all() and not torch.isnan(p.grad).any()",
+    "p.grad = torch.nan_to_num(p.grad).tanh()",
+    "p.grad[p.grad.isnan()] = 0",
+    "p.dim() and p.grad[:1].zero_()",
+    "if p.dim(): p.grad[0] = 0",
+    "p.data.mul_(0.875)",
 )
 
 
@@ -75,6 +87,8 @@ class Loop:
     closure: bool
     ragged: bool  # whether the number of ids in the bags changes
     steps: list[Step]
+    penalty: str | None  # on each table `p`, added to the loss by the loop
+    penalty_first: bool  # whether that comes before the forward pass
 
 
 def draw_loop(random, sparse, dense, exact, on_ranks):
@@ -94,7 +108,7 @@ def draw_loop(random, sparse, dense, exact, on_ranks):
             bool(seldom(True)),
             seldom("no_grad", "inference_mode", probability=0.04),
             not on_ranks and bool(seldom(True, probability=0.3)),
-            seldom(*_EDITS, *_DENSE_EDITS * (not sparse), probability=0.1),
+            seldom(*_EDITS, *_DENSE_EDITS * (not sparse), probability=0.2),
             None if on_ranks else seldom(0, 1, 2, probability=0.03),
             not on_ranks and bool(seldom(True, probability=0.05)),
         )
@@ -117,6 +131,8 @@ def draw_loop(random, sparse, dense, exact, on_ranks):
         not scaled and bool(seldom(True, probability=0.1)),
         bool(varied),
         steps,
+        None if sparse or on_ranks else seldom(*PENALTIES, probability=0.35),
+        bool(seldom(True, probability=0.3)),
     )
 
 
@@ -187,14 +203,16 @@ def _find_gradients(loop, step, run, optimizers, scaler):
     halves = ["even", "odd"] if step.outputs == "apart" else [step.outputs]
     for at, batches in enumerate(passes, 1):
         with run.no_sync() if at < len(passes) else nullcontext():
+            penalty = _penalty(loop, run) if loop.penalty_first else 0
             results = [run.forward() for _ in range(batches)]
+            penalty = penalty if loop.penalty_first else _penalty(loop, run)
             for half in halves:
-                if (loss := sum(run.loss(outputs, half) for outputs in results)).requires_grad:
+                if (loss := sum(run.loss(outputs, half) for outputs in results) + penalty).requires_grad:
                     scaler.scale(loss).backward(retain_graph=half != halves[-1])
         run.overwrite(results[0])
     for parameter in run.module.parameters() if step.edit else ():
         if parameter.grad is not None:
-            exec(step.edit, {"p": parameter})
+            exec(step.edit, {"p": parameter, "torch": torch})
     if step.evaluate:
         run.module.eval()
         with getattr(torch, step.evaluate)():
@@ -208,6 +226,11 @@ def _find_gradients(loop, step, run, optimizers, scaler):
     run.see("which gradients there are", {n: p.grad is not None for n, p in run.module.named_parameters()})
     if step.look:
         run.see("gradients", _gradients(run.module))
+
+
+def _penalty(loop, run):
+    tables = [p for name, p in run.module.named_parameters() if loop.penalty and name.startswith("t")]
+    return sum(eval(loop.penalty.format("p"), {"p": p, "torch": torch}) for p in tables)
 
 
 def _gradients(model):

@@ -15,6 +15,12 @@ class Written:
     tables: list[Table]
     exact: bool  # whether nothing is in 16 bits
     tolerance: float  # of an element's error, as a share of its tensor's largest
+    entry: str  # "forward"; "loss", a method that nobody names; or "outside" of any method
+
+    def call(self, model, *batch):
+        if self.entry == "outside":
+            return type(model).forward(model, *batch)
+        return model.loss(*batch) if self.entry == "loss" else model(*batch)
 
 
 class Writer(Program):
@@ -45,10 +51,20 @@ def write_model(random, on_ranks=False):
         move(p)
     for table in pending:
         look_up(p, table)
+    for move in () if on_ranks else (_index, _index, _regularise):
+        if p.chance(0.3):
+            move(p)
+    entry = "forward" if on_ranks else p.pick("forward", "forward", "loss", "loss", "outside")
     names = p.features + p.totals
     outputs = [name for name in names if p.chance(0.07 if p.is_used(name) else 0.93)] or names[-1:]
     epsilon = max(torch.finfo(getattr(torch, dtype)).eps for dtype in p.dtypes)
-    return Written(p.source(outputs), p.tables, p.exact, 2e-5 if p.exact else 8 * epsilon)
+    return Written(
+        p.source(outputs, "loss" if entry == "loss" else "forward"),
+        p.tables,
+        p.exact,
+        2e-5 if p.exact else 8 * epsilon,
+        entry,
+    )
 
 
 def _another_lookup(p):
@@ -276,6 +292,24 @@ def _read_weight(p):
         _repeat(p)
     else:
         p.let(p.pick(*reads))
+
+
+def _index(p):
+    weight, ids = p.pick(*p.tables).weight, p.pick("ids[:, 1]", "ids[:, 0] - 3", "seq", "ids[:, 2].int()")
+    forms = ["{0}[{1}]", "{0}[{1}, :]", "{0}.index_select(0, {1})", "torch.index_select({0}, 0, {1})"]
+    p.let(p.pick(*forms, "F.embedding(torch.arange(len({0})), {0})[{1}]", "{0}[{1}, 0]").format(weight, ids))
+
+
+PENALTIES = (
+    *("torch.sum(0.01 * torch.square({0}))", "{0}.norm(2)", "torch.norm({0}, 3) ** 3 / 50"),
+    "{0}.abs().mean()",
+    *("({0} * {0}).mean()", "({0}.abs() / 90 + {0}.pow(2) / 70).sum()", "torch.linalg.norm({0})"),
+    *("{0}.square().sum(1).sqrt().mean()", "{0}.mean()"),  # these two are no sums of powers
+)  # fmt: skip
+
+
+def _regularise(p):
+    p.let(p.pick(*PENALTIES).format(p.pick(*p.tables).weight))
 
 
 _MOVES = {

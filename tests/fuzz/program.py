@@ -85,12 +85,12 @@ class Program:
         ranked = sorted(names, key=lambda name: self.random.random() + 0.8 * self.is_used(name))
         return ranked[:count]
 
-    def source(self, outputs):
+    def source(self, outputs, method):
         body = [*self.lines, f"return [{', '.join(outputs)}]"]
         init, forward = (textwrap.indent("\n".join(lines), " " * 8) for lines in (self.parts, body))
         return (
             f"{_IMPORTS}\n\nclass Model(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
-            f"{init}\n\n    def forward(self, {ARGUMENTS}):\n{forward}\n"
+            f"{init}\n\n    def {method}(self, {ARGUMENTS}):\n{forward}\n"
         )
 
 

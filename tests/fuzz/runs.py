@@ -36,7 +36,7 @@ class Run:
 
     def forward(self):
         batches = next(self._batches)
-        outputs = [self.model(*batch) for batch in batches]
+        outputs = [self.case.model.call(self.model, *batch) for batch in batches]
         self._see_call(batches[self.rank], outputs[self.rank])
         return outputs
 
@@ -95,7 +95,7 @@ class TransformedRun(Run):
             self._batches = iter(fxembed.pipeline(model, list(self._batches)))
 
     def forward(self):
-        outputs = self.model(*(batch := next(self._batches)))
+        outputs = self.case.model.call(self.model, *(batch := next(self._batches)))
         self._see_call(batch, outputs)
         return [outputs]
 

@@ -23,6 +23,8 @@ def test_random_models_train_as_their_twins():
         "regroup by lookup",
         "regroup by node",
         "update_fused",
+        "pass penalties",
+        "captured Model.loss",
     }
 
 

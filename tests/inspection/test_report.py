@@ -25,7 +25,7 @@ def test_it_says_per_table_what_was_done():
     tables = json.loads(json.dumps(report.to_dict()))["tables"]
     assert [(t["fused"], t["kernel"]) for t in tables.values()] == [(True, "cpu")] * 2 + [(False, None)] * 2
     assert tables["item"]["shape"] == [400, 16] and tables["item"]["reason"] is None
-    assert "2 of 4 tables fused, in 1 batched call\n" in str(report)
+    assert "2 of 4 tables have batched lookups, in 1 call; no step yet\n" in str(report)
     assert (
         "tags: Lookup not fused: mode='max'" in str(report) and "looked it up" in tables["unused"]["reason"]
     )
@@ -90,7 +90,7 @@ def test_findings_have_a_line_and_advice_and_the_costliest_comes_first():
     def forward(self, x):
         small = self.small(x)
         large = self.large(x)
-        penalty = self.read.weight.square().sum()
+        penalty = self.read.weight.exp().sum()
         return small + large + self.read(x) + self.plain(x) + penalty
 
     tables = {"small": nn.EmbeddingBag(9, 4, mode="max"), "large": nn.EmbeddingBag(90_000, 4, max_norm=9.0)}
@@ -106,12 +106,12 @@ def test_findings_have_a_line_and_advice_and_the_costliest_comes_first():
 
     assert findings(x) == [
         (["large"], "large = self.large(x)", ["Drop", "max_norm,"]),
-        (["read"], "penalty = self.read.weight.square().sum()", ["Regularise", "the"]),
+        (["read"], "penalty = self.read.weight.exp().sum()", ["If", "only"]),
         (["small"], "small = self.small(x)", ["Use", "mode='sum'"]),
     ]
     model(x).sum().backward()
-    torch.optim.RMSprop(model.parameters()).step()
-    step = "torch.optim.RMSprop(model.parameters()).step()"
+    torch.optim.Adamax(model.parameters()).step()
+    step = "torch.optim.Adamax(model.parameters()).step()"
     assert findings()[1] == (["read", "plain"], step, ["Give", "the"])
 
 
@@ -132,7 +132,7 @@ def test_a_thousand_tables_fit_a_terminal(monkeypatch):
     model = Model(lambda self, x: self.bags[0](x) + self.bags[2](x), bags=nn.ModuleList(bags))
     text = str(fxembed.explain(model, torch.arange(6).view(2, 3)))
     assert len(text.splitlines()) < 40 and max(map(len, text.splitlines())) <= 80
-    assert "2 of 1,000 tables fused" in text and "and 498 more: Lookup not fused: mode='max'" in text
+    assert "2 of 1,000 tables have batched" in text and "and 498 more: Lookup not fused: mode='max'" in text
 
 
 def test_each_stage_is_a_graph_that_runs_and_keeps_nothing_alive(caplog):

@@ -153,7 +153,7 @@ def test_the_error_says_by_how_much_and_what_cannot_be_split():
     with pytest.raises(
         ValueError, match=r"(?s)by 300 MB a rank.*needs 1 GB.*'capped' takes 200 MB.*max_norm"
     ):
-        plan(model, 2, memory=700e6, device="cuda")
+        plan(model, 2, memory=700e6, device="cuda", optimizer="NAdam")
 
 
 # Arithmetic
@@ -184,7 +184,7 @@ def test_each_table_is_charged_for_its_own_group():
     demands = result.basis.demands
     assert [(demands[name].state_per_value, demands[name].fused) for name in ("t0", "t1")] == [
         (0, True),
-        (4, False),
+        (4, True),
     ]
 
 
@@ -210,21 +210,21 @@ def test_the_planner_predicts_the_state_and_the_update_of_a_real_step(kind, opti
     assert demand.fused == fxembed.explain(model).to_dict()["tables"]["0"]["update_fused"]
 
 
-def test_adam_needs_a_gradient_wherever_the_cpu_kernel_does_not_sweep():
+def test_adam_needs_no_gradient_where_a_kernel_sweeps():
     def values_kept(dtype=torch.float32, device="cpu", **options):
         model = model_of((1000, 10)).to(dtype)
         adam = torch.optim.AdamW(model.parameters(), **options)
         result = plan(model, 2, sharding={"t0": "row_wise"}, optimizer=adam, device=device, memory=PLENTY)
         return per_rank(result, "memory")[0] / 5000 / dtype.itemsize
 
-    assert values_kept() == 3 and values_kept(amsgrad=True) == 5
-    assert values_kept(device="cuda") == values_kept(torch.bfloat16) == 4
+    assert values_kept() == 3 and values_kept(amsgrad=True) == 4
+    assert values_kept(device="cuda") == values_kept(torch.bfloat16) == 3
 
 
 def test_an_instance_tells_its_options():
     optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], momentum=0.9)
     result = plan(model_of((1000, 10)), 2, sharding={"t0": "row_wise"}, optimizer=optimizer)
-    assert per_rank(result, "memory") == [500 * 120] * 2
+    assert per_rank(result, "memory") == [500 * 80] * 2
 
 
 def test_a_pruned_table_has_fewer_rows_and_a_map_on_every_rank():

@@ -47,7 +47,7 @@ def check_movielens(output):
 
 
 def check_inspection(output):
-    assert "27 of 28 tables fused, in 1 batched call, if run on 64 ranks" in output
+    assert "27 of 28 tables have batched lookups, in 1 call, if run on 64 ranks" in output
     assert "match the untransformed model" in output and "causes it is 'drop_the_dropout'" in output
 
 
@@ -84,7 +84,7 @@ def test_example_gives_its_result(script, tmp_path):
         "inspect_graphs.py": check_inspection,
         "multi_tower.py": check_multi_tower,
         "pruning.py": check_pruning,
-        "tensordict_input.py": lambda output: check_losses(output, "2 of 2 tables fused, in 1 batched call"),
+        "tensordict_input.py": lambda output: check_losses(output, "2 of 2 have row updates"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
     }[script]
     arguments = {

@@ -49,7 +49,8 @@ def slow_or_eager(rank):
     assert_trains_alike(plain, model, steps=2)
     with torch.compiler.set_stance("force_eager" if rank else "default"):
         assert_trains_alike(plain, model, steps=2)
-        assert lookups(model.module, *draw(0))[0] == 5  # one round for each of the eager rank's lookups
+        # One round for each of the eager rank's sharded lookups, and a call for its replicated table.
+        assert lookups(model.module, *draw(0))[0] == 5 + rank
 
 
 def test_one_rank_slow_recompiling_or_eager():

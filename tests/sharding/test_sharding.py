@@ -32,17 +32,19 @@ FUSED = [
     lambda p: optim.Adagrad(p, 0.1, eps=1e-3, fused=True),
     lambda p: LazyAdam(p, 0.01, eps=1e-3, weight_decay=0.1),
     lambda p: optim.AdamW(p, 0.01, eps=1e-3),
+    lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1),
+    lambda p: optim.Adam(p, 0.01, eps=1e-3, amsgrad=True),
+    lambda p: optim.AdamW(p, 0.01, eps=1e-3, amsgrad=True, foreach=True),
+    lambda p: optim.AdamW(p, 0.01, eps=1e-3, amsgrad=True, fused=True),
+    lambda p: optim.RMSprop(p, 0.01, eps=1e-3),
 ]
 ROW_WISE = [
     lambda p: RowWiseAdagrad(p, 0.1, eps=1e-3, weight_decay=0.1),
     lambda p: PartialRowWiseAdam(p, 0.01, eps=1e-3),
 ]
 UNFUSED = [
-    lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1),
-    lambda p: optim.Adam(p, 0.01, eps=1e-3, amsgrad=True),
-    lambda p: optim.AdamW(p, 0.01, eps=1e-3, amsgrad=True, foreach=True),
-    lambda p: optim.AdamW(p, 0.01, eps=1e-3, amsgrad=True, fused=True),
-    lambda p: optim.RMSprop(p, 0.01, eps=1e-3),
+    lambda p: optim.NAdam(p, 0.01, eps=1e-3, foreach=True),
+    lambda p: optim.Adamax(p, 0.01, eps=1e-3),
     lambda p: optim.Rprop(p, 0.001),
 ]
 
@@ -104,7 +106,7 @@ def every_optimizer_and_loop(rank, sharding):
         for make in (FUSED[1], FUSED[2], ROW_WISE[0], UNFUSED[1]):
             if not (loop is clipping_values and make is FUSED[2]):
                 assert_trains_alike(plain, model, make, loop)
-            if loop is not clipping_values and make is FUSED[1]:
+            if make is FUSED[1]:
                 assert all(tables(model.module)[name]["update_fused"] for name in sharded)
     loss(model(*(batch := draw(rank)))).backward()
     FUSED[0](model.parameters()).step()
