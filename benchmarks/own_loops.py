@@ -13,11 +13,10 @@ from torch import nn, optim
 
 import fxembed
 
-SIZE = Size(rows=1_000_000, width=32, batch=1024, steps=8)
+SIZE = Size(rows=1_000_000, width=32, batch=1024, steps=4)
 LIBRARIES: list[tuple[str, dict[str, Any]]] = [
     ("recbole.BPR", {}),
     ("recbole.DeepFM", {}),
-    ("recbole.LightGCN", {}),
     ("deepctr.DeepFM", {"optimizer": "adam"}),
     ("deepctr.DeepFM", {"optimizer": "adagrad"}),
     ("geometric.TransE", {}),
@@ -33,6 +32,12 @@ EDITS: dict[str, Callable[[list[Any]], object]] = {
     "`clip_grad_value_`": lambda parameters: nn.utils.clip_grad_value_(parameters, 0.1),
     "an `isfinite` guard": lambda parameters: all(torch.isfinite(p.grad).all() for p in parameters),
 }
+# Losses on a table `t` and a batch of ids. The last three need a gradient for every row.
+LOSSES = [
+    *("t(ids).sum() + t.weight.norm(2)", "t.weight[ids].sum() + t.weight.abs().sum()"),
+    *("t(torch.arange(len(t.weight)))[ids].sum()", "(t(ids[:8]) @ t.weight.T).logsumexp(1).sum()"),
+    *("(t.weight + t.weight[neighbours])[ids].sum()", "t(neighbours).tanh()[ids].sum()"),
+]
 
 
 def _compare(title: str, build: Callable[[Callable[[nn.Module], object]], Step], steps: int = 1) -> None:
@@ -89,3 +94,26 @@ def optimizers() -> None:
             return step
 
         _compare(title, build)
+
+
+def readers() -> None:
+    _header("Other readers of a table, under Adam", "loss")
+    neighbours = torch.randint(SIZE.rows, (SIZE.rows,))
+    for source in LOSSES:
+
+        def build(prepare: Any, source: str = source) -> Step:
+            scope = {"torch": torch, "neighbours": neighbours}
+            exec(f"def loss(self, ids):\n    t = self.t\n    return {source}", scope)
+            model = type("Model", (nn.Module,), {"loss": scope["loss"]})()
+            model.t = nn.Embedding(SIZE.rows, SIZE.width)
+            prepare(model)
+            optimizer = optim.Adam(model.parameters())
+
+            def step(_: int) -> None:
+                optimizer.zero_grad()
+                model.loss(torch.randint(SIZE.rows, (SIZE.batch,))).backward()
+                optimizer.step()
+
+            return step
+
+        _compare(f"`{source}`", build)

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "adam": "deepfm:adam",
     "own-loops": "own_loops:libraries",
     "optimizers": "own_loops:optimizers",
+    "readers": "own_loops:readers",
     "dlrm": "models:dlrm",
     "sharding": "distributed.py sharding",
     "pipeline": "distributed.py pipeline",

@@ -194,8 +194,10 @@ def _total(name: str, func: Any, formula: _Formula, rest: list[Any], kwargs: Any
 def _in_chunks(weight: Tensor, whole: Compute, compute: Compute, share: float) -> Tensor:
     if len(weight) <= (rows := rows_to_a_chunk(weight)):
         return whole(weight)
-    sums = [compute(chunk).sum(dtype=torch.float32) for chunk in weight.detach().split(rows)]
-    return (torch.stack(sums).sum() * share).to(weight.dtype)
+    total = weight.new_zeros((), dtype=torch.float64)  # a list of sums would keep the heap from being reused
+    for chunk in weight.detach().split(rows):
+        total += compute(chunk).sum(dtype=torch.float32)
+    return (total * share).to(weight.dtype)
 
 
 def _slopes_of_norm(order: int) -> Callable[[float], list[float]]:

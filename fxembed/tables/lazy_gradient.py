@@ -126,7 +126,11 @@ class LazyGradient:
         """In float32."""
         if self.penalty is None:
             return vector_norm(self._nonzero_rows(), order)
-        return vector_norm(torch.stack([vector_norm(chunk, order) for _, chunk in self.chunks()]), order)
+        both = torch.zeros(2, dtype=torch.float64, device=self.device)  # the norm so far, and a chunk's
+        for _, chunk in self.chunks():
+            both[1] = vector_norm(chunk, order)
+            both[0] = vector_norm(both, order)
+        return both[0].float()
 
     @torch_internals.outside_dynamo
     def _nonzero_rows(self) -> Tensor:

@@ -15,7 +15,7 @@ from .runtime import EXTRA, RECORDS, jit, kernel, share, tasks
 from .simd import absolute, advance, load, maximum, pointer, record, sign, sqrt, store, zeros
 
 _SGD, _ADAGRAD, _ADAM, _MOMENTUM, _NESTEROV, _AMSGRAD, _RMSPROP, _CENTERED_RMSPROP = map(int, SWEEP_RULES)
-_LANES = 16
+_LANES, _RUN = 16, 32
 
 
 @kernel
@@ -46,8 +46,12 @@ def _sweep_rows(rule: int, t: Any, pieces: int, rows: Any, scratch: Any, tensors
         start += 1
     while row < end:
         occurs = min(keys[start] >> shift, end) if start < count else end
-        for at in range(row * width, occurs * width, _LANES):
-            _move(rule, numbers, tensors, at, occurs * width - at, zero)
+        at = row * width
+        while at + _RUN <= occurs * width:  # whole vectors, so with no test of what is left
+            _move(rule, numbers, tensors, at, _RUN, zeros(_RUN))
+            at += _RUN
+        for rest in range(at, occurs * width, _LANES):
+            _move(rule, numbers, tensors, rest, occurs * width - rest, zero)
         stop = start
         for c in range(0, width if occurs < end else 0, _LANES):
             summed, stop = zero, start
