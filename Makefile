@@ -36,5 +36,5 @@ $(VENV)/.demo: constraints.txt pyproject.toml Makefile
 # The libraries whose models are tested come without their dependencies: TorchRec's include CUDA FBGEMM.
 $(VENV)/.dev: $(VENV)/.demo
 	$(INSTALL) --editable '.[dev,examples,triton,fbgemm]'
-	$(INSTALL) --no-deps deepctr-torch torch-rechub torchfm 'torchrec; sys_platform == "linux"'
+	$(INSTALL) --no-deps deepctr-torch recbole torch-geometric torch-rechub torchfm 'torchrec; sys_platform == "linux"'
 	touch $@
