@@ -64,9 +64,10 @@ def draw_case(seed, ranks=1):
 
 
 def _is_a_known_limit(case):
-    """A sharded table's `.grad` that is replaced with a new tensor is dense, which `SparseAdam` refuses."""
-    replaces = any((step.edit or "").startswith("p.grad = p") for step in case.loop.steps)
-    return case.ranks > 1 and replaces and any("SparseAdam" in source for source in case.loop.optimizers)
+    """A sharded `.grad` refuses indices and `all`. Once replaced it is dense, which `SparseAdam` refuses."""
+    edits = " ".join(step.edit or "" for step in case.loop.steps)
+    replaces = "p.grad = p" in edits and any("SparseAdam" in source for source in case.loop.optimizers)
+    return case.ranks > 1 and (replaces or "p.grad[" in edits or ".all()" in edits)
 
 
 def _is_well_conditioned(case, plain):

@@ -18,7 +18,7 @@ def rewrites(seeds, ranks):
 
 def test_random_models_train_as_their_twins():
     passes = {f"pass {run.__name__}" for run in fxembed.passes.DEFAULT}
-    assert rewrites([6, *range(11, 20)], 1) >= {
+    assert rewrites([6, *range(11, 20), 23], 1) >= {
         *passes,
         "regroup by lookup",
         "regroup by node",
