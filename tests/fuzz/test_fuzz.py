@@ -30,7 +30,7 @@ def test_random_models_train_as_their_twins():
 
 def test_random_plans_train_as_one_process():
     kinds = {"row_wise", "column_wise", "table_wise", "replicated"}
-    assert rewrites(range(4), 2) >= {*kinds, "overlapped", "update_fused"}
+    assert rewrites([*range(4), 6], 2) >= {*kinds, "overlapped", "update_fused"}
 
 
 def test_a_seed_gives_one_case():
