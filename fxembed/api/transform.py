@@ -14,7 +14,7 @@ from ..passes import Pass
 from ..planner import Plan
 from ..stores.pruned.install import checked
 from ..stores.pruned.options import Prune
-from ..tables.gradient import materialize_gradients
+from ..tables.gradient import is_spent, materialize_gradients
 from ..tables.init import Init
 from ..tables.table import group_of, unregister
 from ..tables.weight import wrapped_weights
@@ -87,7 +87,7 @@ def restore(model: Model) -> Model:
     replaced with one that maps ids to the rows that are left.
     """
     model = gather_tables(release(model))  # type: ignore[assignment]
-    materialize_gradients(model.parameters())
+    materialize_gradients(p for p in model.parameters() if not is_spent(p.grad))
     for tensor in (*model.parameters(), *model.buffers()):
         unregister(tensor)
     return model

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils.checkpoint import checkpoint
 
 from .. import kernels
 from ..jagged.convert import unpack_entries
@@ -20,8 +19,9 @@ from ..tables.table import dry_run, register
 from ..torch_internals import dynamo, graphs
 from ..utils.reasons import Reason
 from ..utils.source import Source
+from .finishing import run_as_written, separate_outputs
 from .history import CompileLog, History
-from .inductor import Calling, compile_dense_stage
+from .inductor import compile_dense_stage
 
 _GRAPH_MS = 0.15  # to enter one more graph
 _logger = logging.getLogger(__name__)
@@ -102,6 +102,7 @@ def compile_graph(
             module.guarded = True
             history.calls.add(id(module))
     dynamo.forget_counts(_id_lists(gm))
+    separate_outputs(gm)
     if options.inductor is not None and not log.is_simulated:
         try:
             compile_dense_stage(gm, context.tensors, options.inductor)
@@ -122,8 +123,7 @@ def compile_graph(
     _file(history, log, context)
     if log.is_simulated:
         gm = history.stages["captured"].build()
-    _checkpoint_eagerly(gm)
-    gm.recompile()
+    run_as_written(gm)
     return _recording(gm.forward, context.left_alone, log, history)
 
 
@@ -154,7 +154,12 @@ def _recording(
     """Report what was left alone only once it has run, since torch may refuse it as a bad batch."""
 
     def run(*args: Any) -> Any:
-        results = forward(*args)
+        grad_enabled = torch.is_grad_enabled()
+        try:
+            results = forward(*args)
+        except BaseException as error:
+            graphs.leave_modes(error, forward, grad_enabled)
+            raise
         for _, reason, status, key in left_alone:
             if status is not None:
                 status.left_alone[key] = reason
@@ -219,15 +224,3 @@ def _run_passes(
 
 def name_of_pass(run: Pass) -> str:
     return getattr(getattr(run, "func", run), "__name__", type(run).__name__)
-
-
-def _checkpoint_eagerly(gm: fx.GraphModule) -> None:
-    """Dynamo's operator is only a mark for AOTAutograd. Run as it is, it loses the random state."""
-    for node, name, context_fn in graphs.checkpointed_regions(gm):
-        node.target, node.kwargs = checkpoint, {**node.kwargs, "use_reentrant": False}
-        if context_fn:
-            gm.add_submodule(f"{name}_context_fn", Calling(context_fn))
-            with gm.graph.inserting_before(node):
-                node.update_kwarg("context_fn", gm.graph.get_attr(f"{name}_context_fn"))
-        _checkpoint_eagerly(body := getattr(gm, name))
-        body.recompile()

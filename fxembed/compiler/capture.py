@@ -28,8 +28,8 @@ from ..tables import watch
 from ..tables.modules import TableModule, own_weights, why_not_module
 from ..tables.table import group_of, register, table_of, tables_of
 from ..tables.weight import is_wrapped
-from ..torch_internals import own_weight
-from ..torch_internals.dynamo import Captured, trace_tables_directly
+from ..torch_internals import own_weight, tracing
+from ..torch_internals.dynamo import Captured
 from ..torch_internals.graphs import Interruption
 from ..utils.methods import InstanceMethod
 from ..utils.reasons import Reason
@@ -135,6 +135,8 @@ class CapturedMethod(InstanceMethod):
         self._has_collections = self._has_warned = self._hides_a_reader = False
         self._exchanges_with: ShardGroup | None = None
         self._weights = Weights()
+        self._in_its_place: Callable[..., Any] | None = None  # what is captured, if not the class's function
+        self.__doc__ = getattr(previous or getattr(type(model), name, None), "__doc__", None)
 
     def __reduce__(self) -> Any:
         state = {"model": self.owner, "name": self.name, "previous": self.previous, "format": PICKLE_FORMAT}
@@ -151,13 +153,26 @@ class CapturedMethod(InstanceMethod):
         """The method as it was. `inspect.signature` looks here, too."""
         return self.previous or getattr(type(self.owner), self.name).__get__(self.owner)
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Libraries such as Accelerate wrap this and bind it again, so that it then serves copies too."""
+
+        def function(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            known = (value for value in (self, *vars(model).values()) if isinstance(value, CapturedMethod))
+            if method := next((m for m in known if m.owner is model and m.name == self.name), None):
+                return method(*args, **kwargs)
+            return original(model, *args, **kwargs)
+
+        original = self.__wrapped__.__func__  # type: ignore[attr-defined]
+        functools.update_wrapper(function, original)
+        del vars(function)["__wrapped__"]  # or unwrapping would pass the capture by
+        vars(function)["__signature__"] = inspect.signature(original)
+        return function
+
     def __getattr__(self, name: str) -> Any:
-        if name in (
-            "__code__",
-            "__name__",
-            "__qualname__",
-            "__self__",
-        ):  # `torch.export` and others expect these
+        """Those that `torch.export` and others expect, and the marks that decorators leave on a function."""
+        is_expected = name in ("__code__", "__name__", "__qualname__", "__self__", "__annotations__")
+        if is_expected or ("previous" in vars(self) and not name.startswith("_")):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -198,6 +213,7 @@ class CapturedMethod(InstanceMethod):
     def _run(self, compiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (captured := self._captured.get(key := (compiling, torch_internals.global_hooks()))) is None:
             captured = self._captured[key] = self._capture(compiling)
+        captured.follow(self._function())
         if self._has_collections:
             torchrec.note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []
@@ -245,7 +261,7 @@ class CapturedMethod(InstanceMethod):
 
     def _capture(self, compiling: bool) -> Captured:
         torchrec.recognise_functions()
-        trace_tables_directly(_passes_through)
+        tracing.install(_passes_through)
         for module in self.owner.modules():
             if isinstance(forward := vars(module).get("forward"), functools.partial) and _is_our_forward(
                 forward
@@ -260,12 +276,14 @@ class CapturedMethod(InstanceMethod):
         def fxembed(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return compile_own()(gm, inputs, compiling)  # type: ignore[misc]
 
-        function = self.func if self.previous else getattr(type(self.owner), self.name)
-        if self.name == "forward" and self.previous is None and not isinstance(self.owner, TableModule):
-            function = _forward_for(self.owner) or function
+        is_forward = self.name == "forward" and not isinstance(self.owner, TableModule)
+        self._in_its_place = self.func if self.previous else _forward_for(self.owner) if is_forward else None
         if inspect.ismethod(bound := self.__wrapped__) and (code := getattr(bound, "__code__", None)):
             self.log.arguments = code.co_varnames[1 : code.co_argcount]
-        return Captured(function, fxembed)
+        return Captured(self._function(), fxembed)
+
+    def _function(self) -> Callable[..., Any]:
+        return self._in_its_place or getattr(type(self.owner), self.name)
 
     def _compile(self, gm: fx.GraphModule, inputs: Sequence[Any], compiling: bool) -> Callable[..., Any]:
         options = replace(self.options, inductor={}) if compiling else self.options

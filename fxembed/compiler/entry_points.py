@@ -18,6 +18,7 @@ from .. import torch_internals
 from ..ops import eager
 from ..tables import watch
 from ..tables.table import table_of, tables_of
+from ..torch_internals import own_parameters
 from ..torch_internals.graphs import Interruption
 from .backend import Options, reason_for
 from .capture import CapturedMethod, captured_methods, is_running
@@ -83,7 +84,7 @@ class FoundMethod(CapturedMethod):
         self._named: list[CapturedMethod] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or is_running() or not self._is_for_training():
+        if torch.compiler.is_dynamo_compiling() or is_running() or not self._can_capture_now():
             return self.func(self.owner, *args, **kwargs)
         if self.eager_calls is None:
             return self._probe(args, kwargs)
@@ -99,13 +100,14 @@ class FoundMethod(CapturedMethod):
             self._review()
         return result
 
-    def _is_for_training(self) -> bool:
+    def _can_capture_now(self) -> bool:
         if eager.probe.get() or not torch_internals.runs_for_real():
             return False
         return not torch_internals.saved_tensors_are_hooked()
 
     def _probe(self, args: Any, kwargs: Any) -> Any:
-        weights = {name: place[key] for name, (place, key) in possible_tables(self.owner).items()}
+        places = possible_tables(self.owner)
+        weights = {name: own_parameters(module)[key] for name, (module, key) in places.items()}
         probe = eager.Probe({id(weight): name for name, weight in weights.items()}, self.options.kernel)
         token = eager.probe.set(probe)
         watch.start(weights.values())

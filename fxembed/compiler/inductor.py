@@ -8,6 +8,7 @@ import networkx as nx
 import torch
 from torch import Tensor, fx, nn
 
+from ..ops.call import GraphCall
 from ..ops.input_stage import InputStage
 from ..ops.lookup import TableBatchedLookup
 from ..ops.regroup import Permute, Regroup
@@ -44,7 +45,7 @@ def compile_dense_stage(
             outline(gm, chosen, name, compiled, before, sizes)
 
 
-class Calling(nn.Module):
+class Calling(GraphCall):
     """Lets a graph refer to a function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -57,7 +58,7 @@ def _sparse_stage(gm: fx.GraphModule) -> tuple[set[fx.Node], bool]:
 
     Also whether the rest may be cut in two, which a change of mode or a write in place rules out.
     """
-    ours = {node for node in gm.graph.nodes if _is_ours(gm, node)}
+    ours = {node for node in gm.graph.nodes if is_ours(gm, node)}
     effects = Effects(gm, ours)
     order = effects.order()
     order.add_edges_from((node, "lookups") for node in ours)
@@ -80,7 +81,7 @@ def _sparse_stage(gm: fx.GraphModule) -> tuple[set[fx.Node], bool]:
     return early, not any(effects.region[node] or effects.contested(node) for node in effects.nodes)
 
 
-def _is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
+def is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
     if node.op == "call_function":
         if getattr(node.target, "__module__", "").startswith("fxembed."):
             return True

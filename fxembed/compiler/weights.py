@@ -1,5 +1,6 @@
 """Having a model's tables watched between the calls that Dynamo runs, which must see plain parameters."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,15 +12,15 @@ from ..tables.table import DENSE_ELSEWHERE, dry_run, table_of
 from ..torch_internals import own_parameters
 
 
-def possible_tables(model: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+def possible_tables(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """By the name that it would have: where each matrix is kept that could be looked up."""
-    places = {}
+    places: dict[str, tuple[nn.Module, str]] = {}
     for path, module in model.named_modules():
-        for name, p in (parameters := own_parameters(module)).items():
+        for name, p in own_parameters(module).items():
             if isinstance(module, TableModule) and name == "weight":
-                places[path or type(module).__name__] = parameters, name
+                places[path or type(module).__name__] = module, name
             elif p is not None and not nn.parameter.is_lazy(p) and p.dim() == 2:
-                places[f"{path}.{name}".lstrip(".")] = parameters, name
+                places[f"{path}.{name}".lstrip(".")] = module, name
     return places
 
 
@@ -27,7 +28,7 @@ class Weights:
     """One captured method's way to them. It costs next to nothing once none is to be watched."""
 
     def __init__(self) -> None:
-        self._places: list[tuple[dict[str, Any], str]] | None = None
+        self._places: list[tuple[weakref.ref[nn.Module], str]] | None = None
         self._idle_at: tuple[int, bool] | None = None  # `watch.starts` and the mode, when that was last so
 
     def is_idle(self) -> bool:
@@ -48,6 +49,6 @@ class Weights:
         return any(t.status.dense_steps > 1 and t.status.update_reason is DENSE_ELSEWHERE for t in tables)
 
     def _of(self, model: nn.Module) -> list[Any]:
-        if self._places is None:
-            self._places = list(possible_tables(model).values())
-        return [parameters.get(name) for parameters, name in self._places]
+        if self._places is None or not all(module() is not None for module, _ in self._places):
+            self._places = [(weakref.ref(module), name) for module, name in possible_tables(model).values()]
+        return [own_parameters(module()).get(name) for module, name in self._places]

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from ..torch_internals import address_to_read
+from ..torch_internals import address_to_read, in_memory
 from .interface import BagGradients, Bags, Feature, Inputs, Layout, Settings, Target
+from .validation import require_memory
 
 
 def _record(integers: Sequence[str], floats: Sequence[str] = ()) -> np.dtype:
@@ -57,6 +58,8 @@ def sources(inputs: Inputs) -> tuple[np.ndarray, list[Tensor]]:
 
 def _source(tensor: Tensor, copies: list[Tensor]) -> bytes:
     count = tensor.numel()
+    if tensor.is_neg() or not address_to_read(tensor):
+        copies.append(tensor := in_memory(tensor))
     if tensor.is_contiguous():
         return _pack_source(tensor.data_ptr(), count, tensor.itemsize, count or 1, 0, 1)
     if tensor.dim() == 1:
@@ -82,6 +85,8 @@ def features(
         return np.ndarray(len(layout.features), FEATURE, bags.described.copy())
     # NumPy's time goes by the number of its calls, so all fields are picked from one list.
     numbers = [0, 0 if values is None else values.data_ptr(), *map(address_to_read, tables)]
+    if not all(numbers[2:]):
+        require_memory(layout.names, tables)
     for matrix, (_, columns) in zip(matrices, layout.matrices):
         if matrix is None:
             numbers += 0, 0

@@ -1,7 +1,11 @@
-"""The errors for bad ids and offsets. Kernels only notice that something is wrong, then come here."""
+"""The errors for bad ids, offsets and tables. Kernels only notice that something is wrong, then come here."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
+from torch import Tensor
+
+from ..torch_internals import address_to_read
 from .interface import Bags
 
 
@@ -18,6 +22,13 @@ def validate(bags: Bags) -> None:
             raise IndexError(
                 f"Id {int(bad[0])} is out of range for table {name!r}, which has {feature.rows} rows."
             )
+
+
+def require_memory(names: Iterable[str], tensors: Iterable[Tensor]) -> None:
+    """For tables, or their optimizer state."""
+    for name, tensor in zip(names, tensors):
+        if tensor.numel() and not address_to_read(tensor):
+            raise RuntimeError(f"The memory of table {name!r}, or of its optimizer state, has been freed.")
 
 
 class BadOffsetsError(ValueError, RuntimeError):

@@ -1,6 +1,6 @@
 """A batched call under autograd: its backward leaves each table a `RowGradient`."""
 
-import functools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,77 +10,109 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels import reference
-from ..kernels.interface import BagGradients, Bags, Piece
-from ..tables.gradient import ALL_REDUCED, add_to_weight, add_to_wrapper, require_plain_backward
-from ..tables.lazy_gradient import LazyGradient, materialize_all
-from ..tables.watch import WatchedWeight, after_backward
-from ..tables.weight import is_wrapped, local_of
+from ..kernels.interface import Bags
 from ..torch_internals import dynamo
-from ..utils.reasons import Reason
+from ..torch_internals.accumulation import hooks_on, is_wanted
+from .delivery import deliver, require_plain_backward
 from .spec import LookupPlan
-
-_ASKED_FOR = Reason(
-    "its gradient was asked for through `autograd.grad` or `inputs=`", "Call a plain loss.backward()"
-)
-_WATCHED = Reason(
-    "its weight has a gradient hook, or is computed",
-    "Remove the hook from the weight, and make the weight a plain parameter",
-)
-_SPARSE_FOR_DDP = Reason("DistributedDataParallel needs a real sparse gradient", ALL_REDUCED.advice)
 
 
 def pool_rows(
     plan: LookupPlan, bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """A call's outputs from its packed inputs, through autograd if that is on."""
-    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        return _PoolRows.apply(plan, bags, *tables, *[w for w in weights if w is not None])
-    return plan.backend.lookup(bags, plan.rows_of(tables))
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        return plan.backend.lookup(bags, plan.rows_of(tables))
+    inputs = [*tables, *[w for w in weights if w is not None]]
+    if len(plan.layout.shapes) == 1 or len(groups := _independent_outputs(plan, bags, inputs)) < 2:
+        return _PoolRows.apply(plan, bags, None, *inputs)
+    with torch.no_grad():
+        outputs = plan.backend.lookup(bags, plan.rows_of(tables))
+    apart = frozenset().union(*groups)
+    for own, places in groups.items():
+        attached = [x.detach() if at in apart and at not in own else x for at, x in enumerate(inputs)]
+        share = [output if at in places else None for at, output in enumerate(outputs)]
+        results = _PoolRows.apply(plan, bags, share, *attached)
+        outputs = [result if at in places else outputs[at] for at, result in enumerate(results)]
+    return outputs
+
+
+def is_shared_freely(tensor: Tensor) -> bool:
+    """Whether nobody can tell if backward visits its node with no gradient."""
+    return not hooks_on(tensor) or getattr(tensor.grad_fn, "has_no_witness", False)
+
+
+def _independent_outputs(
+    plan: LookupPlan, bags: Bags, inputs: Sequence[Tensor]
+) -> dict[frozenset[int], set[int]]:
+    """The outputs, by which of those inputs they have that would notice another output's backward.
+
+    That would free the graph of learned per-sample weights, and call a table's hooks with None.
+    """
+    count, features = len(plan.statuses), plan.layout.features
+    hooked = {at for at in range(count - len(plan.fetched)) if hooks_on(inputs[at])}
+    if not hooked and len(inputs) == count:
+        return {}
+    own: list[set[int]] = [set() for _ in plan.layout.shapes]
+    for f in features:
+        own[f.output] |= hooked & {f.table}
+    for at, index in enumerate(_weighted(bags), count):
+        if inputs[at].requires_grad:
+            own[features[index].output].add(at)
+    groups = defaultdict(set)
+    for output, places in enumerate(own):
+        groups[frozenset(places)].add(output)
+    return groups
 
 
 class _PoolRows(torch.autograd.Function):
-    """Takes the tables, then the per-sample weights of the lookups that have them."""
+    """Takes the tables, then the per-sample weights of the lookups that have them.
+
+    `share`: if several nodes serve the call, this one's outputs, with None for the others'.
+    """
 
     @staticmethod
-    def forward(ctx: Any, plan: LookupPlan, bags: Bags, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: LookupPlan, bags: Bags, share: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(plan.statuses)
         ctx.rows = plan.rows_of(tensors[:count])
-        outputs = plan.backend.lookup(bags, ctx.rows)
+        outputs = share or plan.backend.lookup(bags, ctx.rows)
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
         # the gradient of per-sample weights needs its table to stay as it is.
         ctx.plan, ctx.bags, ctx.tables, ctx.weights = plan, bags, tensors[:count], tensors[count:]
         ctx.progress = dynamo.progress()
-        ctx.waiting = set(range(len(outputs))).difference(plan.frozen_outputs)
+        frozen = [at for at in plan.frozen_outputs if outputs[at] is not None]
+        ctx.waiting = {at for at, output in enumerate(outputs) if output is not None}.difference(frozen)
         features = [plan.layout.features[index] for index in _weighted(bags)] if ctx.weights else []
-        learned = [f.table for f, need in zip(features, ctx.needs_input_grad[2 + count :]) if need]
+        learned = [f.table for f, need in zip(features, ctx.needs_input_grad[3 + count :]) if need]
         ctx.versions = {table: torch_internals.version(ctx.rows[table]) for table in learned}
+        ctx.has_no_witness = not (learned or share)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(outputs[at] for at in plan.frozen_outputs))
+        ctx.mark_non_differentiable(*(outputs[at] for at in frozen))
         return tuple(outputs)
 
     @staticmethod
     @torch_internals.outside_dynamo
     def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan, tables, rows, needed = ctx.plan, ctx.tables, ctx.rows, ctx.needs_input_grad[2:]
+        plan, tables, rows, needed = ctx.plan, ctx.tables, ctx.rows, ctx.needs_input_grad[3:]
         ctx.progress.ran_backward = True
         given = {at: gradient for at, gradient in enumerate(output_gradients) if gradient is not None}
         if not given:
             return (None,) * len(ctx.needs_input_grad)
         if plan.has_wrappers:
-            require_plain_backward(table for table, need in zip(tables, needed) if need)
+            require_plain_backward(tables, ctx)
         bags, weights = _take_inputs(ctx, given)
-        if torch.is_grad_enabled() or not torch_internals.has_memory(next(iter(given.values()))):
-            return None, None, *_differentiable_backward(bags, rows, weights, needed, output_gradients)
+        if torch.is_grad_enabled() or not all(map(torch_internals.has_memory, given.values())):
+            needed = [need and is_wanted(edge[0]) for need, edge in zip(needed, ctx.next_functions)]
+            return None, None, None, *_differentiable_backward(plan, bags, rows, weights, needed, given)
         output_gradients = tuple(g if g is None else torch_internals.in_memory(g) for g in output_gradients)
         gradients = plan.backend.gather(bags, output_gradients)
-        results: list[Tensor | None] = [None] * len(needed)
+        of_weights: list[Tensor | None] = [None] * (len(needed) - len(tables))
         if weights:
             flat = plan.backend.weight_gradients(gradients, rows).to(plan.layout.dtype)
-            for at, (index, like) in enumerate(zip(_weighted(bags), weights), len(tables)):
-                if needed[at] and output_gradients[plan.layout.features[index].output] is not None:
-                    results[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
-        _deliver(plan, tables, gradients, output_gradients, needed, results)
-        return None, None, *results
+            for at, (index, like) in enumerate(zip(_weighted(bags), weights)):
+                if needed[len(tables) + at] and plan.layout.features[index].output in given:
+                    of_weights[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
+        return None, None, None, *deliver(ctx, plan, tables, gradients, output_gradients, needed), *of_weights
 
 
 def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tensor]]:
@@ -96,6 +128,14 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
             raise RuntimeError(
                 f"Table {name!r} was modified by an inplace operation since its weighted lookup."
             )
+    layout = bags.layout
+    for f in map(
+        layout.features.__getitem__, _weighted(bags) if weights else ()
+    ):  # the kernel reads them all
+        now = ctx.rows[f.table]
+        was = (f.rows, f.width), layout.dtype, layout.device, True
+        if (now.shape, now.dtype, now.device, now.is_contiguous()) != was:
+            raise RuntimeError(f"Table {layout.names[f.table]!r} was converted since its weighted lookup.")
     if not torch_internals.backward_keeps_the_graph():
         ctx.waiting.difference_update(outputs)
         if not ctx.waiting:
@@ -103,86 +143,37 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
     return bags, weights
 
 
-def _deliver(
-    plan: LookupPlan,
-    tables: Sequence[Tensor],
-    gradients: BagGradients,
-    output_gradients: Sequence[Tensor | None],
-    needed: Sequence[bool],
-    results: list[Tensor | None],
-) -> None:
-    """Add to each `table.grad` directly where autograd would only do the same; else fill in `results`."""
-    backend, dtype, device = plan.backend, plan.layout.dtype, plan.layout.device
-    all_pieces: list[list[Piece]] = [[] for _ in tables]
-    all_sparse = [True] * len(tables)  # only the lookups that have a gradient count
-    for index, feature in enumerate(plan.layout.features):
-        if output_gradients[feature.output] is not None:
-            all_pieces[feature.table].append((gradients, index))
-            if index in plan.dense:
-                all_sparse[feature.table] = False
-    plain = torch_internals.backward_fills_every_grad()
-    distributed = torch_internals.is_distributed()
-    own = len(tables) - len(plan.fetched)
-    if plan.fetched:
-        results[own : len(tables)] = _of_fetched_rows(plan, tables[own:], all_pieces[own:], needed[own:])
-    for at, table, status, shape, sparse, pieces, need in zip(
-        range(own), tables, plan.statuses, plan.shapes, all_sparse, all_pieces, needed
-    ):
-        if type(table) is WatchedWeight:
-            after_backward(table, status)
-        if not (pieces and need and table.requires_grad):
-            continue
-        lazy = LazyGradient(status, backend, shape, dtype, device, sparse, pieces)
-        if plan.implicit and any(index in plan.implicit for _, index in pieces):
-            lazy.listed = [piece for piece in pieces if piece[1] not in plan.implicit]
-        if plan.has_wrappers and is_wrapped(table):
-            add_to_wrapper(table, replace(lazy, shape=local_of(table).shape, sparse=False))
-        elif not plain:
-            results[at] = lazy.materialize(_ASKED_FOR)
-        elif torch_internals.is_watched(table):
-            results[at] = lazy.materialize(_WATCHED)
-        elif sparse and distributed:
-            results[at] = lazy.materialize(_SPARSE_FOR_DDP)
-        else:
-            results[at] = add_to_weight(table, lazy)
-
-
-def _of_fetched_rows(
-    plan: LookupPlan, tables: Sequence[Tensor], all_pieces: Sequence[list[Piece]], needed: Sequence[bool]
-) -> list[Tensor | None]:
-    """Their gradients are sent to other ranks, so they are real tensors."""
-    layout, statuses = plan.layout, plan.statuses[-len(tables) :]
-    gradients = [
-        LazyGradient(status, plan.backend, table.shape, layout.dtype, layout.device, False, pieces * need)
-        for status, table, pieces, need in zip(statuses, tables, all_pieces, needed)
-    ]
-    materialize_all([lazy for lazy, pooled in zip(gradients, plan.fetched) if lazy.pieces and not pooled])
-    return [
-        functools.reduce(torch.add, lazy.values()) if lazy.pieces and pooled else lazy.materialized
-        for lazy, pooled in zip(gradients, plan.fetched)
-    ]
-
-
 def _weighted(bags: Bags) -> list[int]:
     return [index for index, weighted in enumerate(bags.weighted) if weighted]
 
 
 def _differentiable_backward(
+    plan: LookupPlan,
     bags: Bags,
     tables: Sequence[Tensor],
     weights: Sequence[Tensor],
     needed: Sequence[bool],
-    output_gradients: Sequence[Tensor | None],
+    given: dict[int, Tensor],
 ) -> list[Tensor | None]:
-    """For `create_graph` and `is_grads_batched`: redo the lookup in plain PyTorch, and differentiate that."""
+    """For `create_graph` and unusual gradients: redo the lookup in plain PyTorch, and differentiate that."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         outputs, aliases = _lookup_in_torch(bags, tables, weights)
-    pairs = [(out, g) for out, g in zip(outputs, output_gradients) if g is not None and out.requires_grad]
+    given = {at: g.to_dense() if g.is_sparse else g for at, g in given.items() if outputs[at].requires_grad}
     wanted = [alias for alias, need in zip(aliases, needed) if need]
-    outs, grads = [out for out, _ in pairs], [g for _, g in pairs]
-    results = iter(torch.autograd.grad(outs, wanted, grads, create_graph=create_graph, allow_unused=True))
-    return [next(results) if need else None for need in needed]
+    outs, grads = [outputs[at] for at in given], list(given.values())
+    found = iter(
+        wanted and torch.autograd.grad(outs, wanted, grads, create_graph=create_graph, allow_unused=True)
+    )
+    results = [next(found) if need else None for need in needed]
+    for at, dense in enumerate(results[: len(tables) - len(plan.fetched)]):
+        own = {i: f for i, f in enumerate(plan.layout.features) if f.table == at and f.output in given}
+        if not own:
+            results[at] = None
+        elif dense is not None and plan.dense.isdisjoint(own):
+            ids = torch.cat([bags.of(i)[0][bags.of(i)[0] != f.padding] for i, f in own.items()]).unique()
+            results[at] = torch.sparse_coo_tensor(ids[None], dense[ids], dense.shape, check_invariants=False)
+    return results
 
 
 def _lookup_in_torch(

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from ..tables.table import TableStatus
 from ..torch_internals import profiled
 from ..utils.reasons import Reason
+from .call import GraphCall
 from .prefetch import Prefetched, PrefetchPlan
 
 _PATIENCE = 4  # batches in a row whose early results go unused, before that is reported
@@ -29,7 +30,7 @@ _CHANGED = Reason(
 _NOT_FIRST = Reason("a graph break, and another lookup, come before it", IDS_FROM_THE_BATCH)
 
 
-class InputStage(nn.Module):
+class InputStage(GraphCall):
     """`reasons` has, for each of the graph's tables, why its ids are not made here; or None."""
 
     def __init__(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import kernels, torch_internals
 from ..kernels.interface import ID_DTYPES, Bags, Inputs, Pooling
@@ -15,6 +15,7 @@ from ..tables.modules import why_not_weight
 from ..tables.table import Table, dry_run, register
 from ..utils.reasons import Reason
 from .autograd import pool_rows
+from .call import GraphCall
 from .spec import Lookup, LookupPlan, Output, lay_out
 
 _PASS_PLAIN = "Pass plain tensors: flat ids, with offsets for bags"
@@ -22,7 +23,7 @@ _CALL_AS_DOCUMENTED = "Call the table as nn.EmbeddingBag's documentation says"
 WEIGHTED_MEAN = Reason("torch takes per-sample weights only with mode='sum'", _CALL_AS_DOCUMENTED)
 
 
-class TableBatchedLookup(nn.Module):
+class TableBatchedLookup(GraphCall):
     """Called with the tables, then each lookup's ids, offsets and per-sample weights (or None)."""
 
     is_eager = False  # whether it serves one lookup outside the graphs
@@ -146,7 +147,7 @@ class Packed(NamedTuple):
     repeats: Sequence[int]  # for each lookup, the first one that is the very same
 
 
-class CheckIds(nn.Module):
+class CheckIds(GraphCall):
     """Takes a `TableBatchedLookup`'s arguments, and makes a checked copy of the ids. It reads no rows."""
 
     def __init__(self, call: TableBatchedLookup, repeats: Sequence[int]) -> None:

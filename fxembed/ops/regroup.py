@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..kernels import regroup as kernels
 from ..kernels.regroup import RegroupJob, RegroupPlan, Run
+from .autograd import is_shared_freely
+from .call import GraphCall
 
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_CALLS = 16
@@ -40,7 +43,7 @@ class RegroupOutcome:
         return f"{what}: one node, since {self.reason}. Its kernel is {self.kernel!r}: {self.kernel_reason}"
 
 
-class Regroup(nn.Module):
+class Regroup(GraphCall):
     """Copies columns from many tensors to many fresh ones. The first `lead` axes of each count as its rows.
 
     shapes: of each output's row.
@@ -80,7 +83,7 @@ class Regroup(nn.Module):
             if call.mixed:
                 inputs = tuple(x.to(self.dtype) for x in inputs)
             if call.trained and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-                return _RegroupFunction.apply(call, *inputs)
+                return _through_autograd(call, inputs)
             return call.run(inputs)
 
     def _prepare(self, key: object, inputs: Sequence[Tensor]) -> _RegroupCall:
@@ -107,7 +110,8 @@ class Regroup(nn.Module):
             mixed,
             [x.shape for x in inputs],
             bool(trained),
-            [trained.intersection(reached) for reached in self.reach],
+            reach := [trained.intersection(reached) for reached in self.reach],
+            set.union(*reach) - set.intersection(*reach),
         )
         return call
 
@@ -121,6 +125,7 @@ class _RegroupCall:
     shapes: list[torch.Size]  # of the inputs
     trained: bool
     reach: list[set[int]]  # without the inputs that need no gradient
+    uneven: set[int]  # the inputs that only some of the outputs reach
     _backwards: dict[object, tuple[list[int], Run]] = field(default_factory=dict)
 
     def backward(self, given: tuple[int, ...], kernel: str) -> tuple[list[int], Run]:
@@ -135,13 +140,34 @@ class _RegroupCall:
         return self._backwards[given, kernel]
 
 
+def _through_autograd(call: _RegroupCall, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """One output's backward must not visit, and so free, the graph behind another's inputs."""
+    if not (apart := {at for at in call.uneven if not is_shared_freely(inputs[at])}):
+        return _RegroupFunction.apply(call, None, *inputs)
+    groups = defaultdict(set)
+    for at, reached in enumerate(call.reach):
+        groups[frozenset(reached & apart)].add(at)
+    with torch.no_grad():
+        outputs = call.run(inputs)
+    for own, places in groups.items():
+        attached = [x.detach() if at in apart and at not in own else x for at, x in enumerate(inputs)]
+        share = [output if at in places else None for at, output in enumerate(outputs)]
+        results = _RegroupFunction.apply(call, share, *attached)
+        outputs = [result if at in places else outputs[at] for at, result in enumerate(results)]
+    return outputs
+
+
 class _RegroupFunction(torch.autograd.Function):
+    """`share`: if several nodes serve the call, this one's outputs, with None for the others'."""
+
     @staticmethod
-    def forward(ctx: Any, call: _RegroupCall, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, outputs = call, call.run(inputs)
+    def forward(ctx: Any, call: _RegroupCall, share: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, outputs = call, share or call.run(inputs)
         ctx.set_materialize_grads(False)
         if not all(call.reach):
-            ctx.mark_non_differentiable(*(out for out, reached in zip(outputs, call.reach) if not reached))
+            ctx.mark_non_differentiable(
+                *(out for out, reached in zip(outputs, call.reach) if out is not None and not reached)
+            )
         return tuple(outputs)
 
     @staticmethod
@@ -152,19 +178,19 @@ class _RegroupFunction(torch.autograd.Function):
         for at, gradient in enumerate(gradients):
             if gradient is not None:
                 given.append(at)
-                present.append(gradient)
-                if type(gradient) is not Tensor or not torch_internals.has_memory(gradient):
+                present.append(gradient := gradient.to_dense() if gradient.is_sparse else gradient)
+                if not torch_internals.has_memory(gradient):
                     kernel = "split_cat"
-        results: list[Tensor | None] = [None] * (1 + len(call.shapes))
+        results: list[Tensor | None] = [None] * (2 + len(call.shapes))
         if given:
             with torch_internals.profiled("fxembed::regroup"):
                 wanted, run = call.backward(tuple(given), kernel)
                 for at, result in zip(wanted, run(present)):
-                    results[1 + at] = result
+                    results[2 + at] = result
         return tuple(results)
 
 
-class Permute(nn.Module):
+class Permute(GraphCall):
     """Stands for one of FBGEMM's permute operators where the order is in tensors, and so may change."""
 
     def __init__(self, operator: Callable[..., Any], kernel: str, outcome: RegroupOutcome) -> None:
@@ -214,8 +240,15 @@ def tie(outputs: Sequence[Tensor], holds: Sequence[int], reach: Sequence[int]) -
     tell the two apart. For each output, `holds` and `reach` are sets of lookups, as bits: those that it
     holds, and those that get a gradient whenever it does.
     """
-    if trained := [at for at, output in enumerate(outputs) if output.requires_grad]:
-        _Tie.apply([(holds[at], reach[at]) for at in trained], *(outputs[at] for at in trained))
+    groups: dict[int, list[int]] = {}  # of outputs that have nothing to do with the rest, by their lookups
+    for at, output in enumerate(outputs):
+        if output.requires_grad:
+            met = [lookups for lookups in groups if lookups & reach[at]]
+            places = [place for lookups in met for place in groups.pop(lookups)]
+            groups[functools.reduce(int.__or__, met, reach[at])] = [*places, at]
+    for places in groups.values():
+        if len(places) > 1:
+            _Tie.apply([(holds[at], reach[at]) for at in places], *(outputs[at] for at in places))
     return outputs
 
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from ..tables.modules import why_not_weight
 from ..tables.penalty import rows_to_a_chunk
 from ..tables.snapshot import WeightSnapshot
 from ..tables.table import table_of
+from ..torch_internals.wrappers import wrapper
 from .penalty import Compute, of_weight
 
 # The coefficient of each `|w|**k`, and with True, of each `sign(w) * |w|**k`.
@@ -45,6 +47,7 @@ class Term(Tensor):
     computed: Tensor | None = None
 
     @classmethod
+    @torch_internals.outside_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if (func.__self__.__name__ if name == "__get__" else name) in _FACTS:
@@ -63,6 +66,9 @@ class Term(Tensor):
         args, kwargs = torch_internals.tree_map_only(cls, cls._values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def values_for(self, use: str) -> Tensor:
+        return self._values()
+
     def _values(self) -> Tensor:
         if self.computed is None:
             assert self.formula.snapshot is not None
@@ -75,7 +81,7 @@ class Term(Tensor):
             if self.computed is None and snapshot is not None and snapshot.is_still(weight):
                 real = compute(weight)
             else:
-                real = of_weight(weight, compute, self._values)
+                real = of_weight(weight, compute, self._values, snapshot)
         torch_internals.become(self, real)
         watch.note_whole_read(weight, use)
 
@@ -111,7 +117,9 @@ def _operand(value: Any) -> _Formula | float | str | None:
             return None
         recast = value.dtype != torch.float32 and torch.is_autocast_enabled(value.device.type)
         return None if recast or why_not_weight(value) else _Formula(value, _WEIGHT, _itself)
-    if type(value) is Tensor and not value.dim() and not value.requires_grad:
+    if isinstance(value, np.number) or (
+        type(value) is Tensor and not value.dim() and not value.requires_grad
+    ):
         value = value.item()
     return value if isinstance(value, int | float | str) else None
 
@@ -134,10 +142,11 @@ def _step(name: str, func: Any, weight: Tensor, operands: list[Any], args: Any) 
         return func(*[part(w) if callable(part) else part for part in parts])
 
     def blank() -> Tensor:
-        return torch_internals.wrapper(Term, weight.shape, dtype=weight.dtype, device=weight.device)
+        return wrapper(Term, weight.shape, weight.dtype, weight.device)
 
-    term: Any = of_weight(weight, compute, blank)
-    term.formula = _Formula(weight, polynomial, compute, WeightSnapshot.of(weight, table_of(weight)))  # type: ignore[arg-type]
+    snapshot = WeightSnapshot.of(weight, table_of(weight))  # type: ignore[arg-type]
+    term: Any = of_weight(weight, compute, blank, snapshot)
+    term.formula = _Formula(weight, polynomial, compute, snapshot)
     return term
 
 
@@ -171,7 +180,7 @@ def _product(left: Polynomial, right: Polynomial) -> Polynomial:
 
 
 def _total(name: str, func: Any, formula: _Formula, rest: list[Any], kwargs: Any) -> Tensor | None:
-    weight, polynomial, compute, _ = formula
+    weight, polynomial, compute, snapshot = formula
     options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
 
     def whole(w: Tensor) -> Tensor:
@@ -182,13 +191,15 @@ def _total(name: str, func: Any, formula: _Formula, rest: list[Any], kwargs: Any
             return None
         share = 1 / weight.numel() if name == "mean" else 1
         slopes = [share * k * polynomial.get((k, False), 0) for k in range(1, _HIGHEST + 1)]
-        return of_weight(weight, whole, lambda: _in_chunks(weight, whole, compute, share), lambda _: slopes)
+        return of_weight(
+            weight, whole, lambda: _in_chunks(weight, whole, compute, share), snapshot, lambda _: slopes
+        )
     orders = [*rest, *(options.pop(key) for key in ("p", "ord") if key in options)] or ["fro"]
     if len(orders) > 1 or options or compute is not _itself or (name == "linalg_norm" and orders != ["fro"]):
         return None  # with an order, `linalg.norm` of a matrix is another thing
     if (order := 2 if orders == ["fro"] else orders[0]) not in (1, 2, 3, 4):
         return None
-    return of_weight(weight, whole, lambda: whole(weight), _slopes_of_norm(int(order)))
+    return of_weight(weight, whole, lambda: whole(weight), None, _slopes_of_norm(int(order)))
 
 
 def _in_chunks(weight: Tensor, whole: Compute, compute: Compute, share: float) -> Tensor:

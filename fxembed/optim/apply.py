@@ -1,8 +1,10 @@
 """Handing a step's updates to the kernels, for torch's optimizers and our own; and noting how it went."""
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import Rule, Target
+from ..kernels.validation import require_memory
 from ..tables import watch
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.table import DENSE_ELSEWHERE, table_of
@@ -37,13 +40,23 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
         if target.dense is None:
             status.update_fused, status.update_reason, status.dense_steps = True, None, 0
         written += target.weight, *state
+    addresses = tuple(map(torch_internals.address_to_read, written))
+    if not all(addresses):
+        for target in chain(*batches.values()):
+            table = table_of(target.weight)
+            require_memory(repeat(table.name if table else "?"), (target.weight, *target.state))
+    one_by_one = _overlap(addresses, tuple([tensor.nbytes for tensor in written]))  # or threads would race
     for (backend, *_), targets in batches.items():
         with torch_internals.profiled("fxembed::update"):
-            if all_rows:
-                backend.sweep(rule, targets)
-            else:
-                backend.update(rule, targets)
+            for together in [[target] for target in targets] if one_by_one else [targets]:
+                (backend.sweep if all_rows else backend.update)(rule, together)
     torch.autograd.graph.increment_version(written)
+
+
+@functools.lru_cache(16)
+def _overlap(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
+    spans = sorted(zip(addresses, sizes))
+    return any(start + size > following for (start, size), (following, _) in pairwise(spans))
 
 
 def note_unfused(parameters: Iterable[Unfused]) -> None:

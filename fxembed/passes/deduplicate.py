@@ -1,3 +1,4 @@
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,7 +8,7 @@ from .context import context_of
 from .effects import Effects
 from .join_outputs import ON_THE_WAY
 from .lookups import find_lookups
-from .nodes import JOINS, is_hooked, name_of
+from .nodes import JOINS, is_hooked, name_of, tensors_of
 
 
 def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
@@ -16,13 +17,16 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
     Before:  a = embedding(x[:, 0], w); b = embedding(x[:, 0], w)
     After:   a = b = embedding(x[:, 0], w)
 
-    Left alone: results that the graph returns, anything that is hooked or written to, and repeats
-    under another mode, such as `no_grad`.
+    Left alone: results that the graph returns, anything that is hooked or written to, repeats under
+    another mode, such as `no_grad`, and those that lead to outputs which could each have their own backward.
     """
     lookups = {found.node for found in find_lookups(gm, context_of(gm)) if found.reason is None}
     effects = Effects(gm, lookups)
     upstream, downstream = set(lookups), set(lookups)
+    trains: dict[fx.Node, set[fx.Node]] = defaultdict(set)  # the outputs whose backward comes by a node
     for node in reversed(effects.nodes):
+        if any(tensor.requires_grad for tensor in tensors_of(node)) or not tensors_of(node):
+            trains[node].update(*({node} if user.op == "output" else trains[user] for user in node.users))
         if node in upstream:
             upstream.update(node.all_input_nodes)
     for node in effects.nodes:
@@ -34,8 +38,10 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
         related = node.op != "placeholder" and (node in upstream or node in downstream)
         if related and not is_hooked(node) and effects.is_stable(node) and not effects.escapes(node):
             key = (effects.region[node], node.op, node.target, _key(node.args), _key(node.kwargs))
-            if first.setdefault(key, node) is not node:
-                node.replace_all_uses_with(first[key])
+            kept = first.setdefault(key, node)
+            if kept is not node and (trains[node] <= trains[kept] or trains[kept] <= trains[node]):
+                trains[kept] |= trains[node]
+                node.replace_all_uses_with(kept)
                 gm.graph.erase_node(node)
     gm.recompile()
     return gm

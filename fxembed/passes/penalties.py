@@ -4,6 +4,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from .. import torch_internals
+from ..ops.call import GraphCall
 from ..ops.terms import STEPS, TOTALS, Term, defer, step_name
 from ..tables.store import PLAIN
 from ..tables.table import register, store_of, table_of
@@ -14,7 +15,7 @@ from .lookups import find_lookups
 from .nodes import add_module, example, name_of, real_users, tensors_of
 
 
-class Deferred(nn.Module):
+class Deferred(GraphCall):
     """One step of a regulariser. It gives a `Term` where it can."""
 
     def __init__(self, func: Any, source: Source | None) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..tables.gradient import require_plain_backward
+from ..ops.delivery import require_plain_backward
 from ..torch_internals import profiled
 from ..utils.traverse import tensors_in
 from .exchange import ExchangeRound, RankStatus
@@ -238,6 +238,6 @@ class _Fetched(torch.autograd.Function):
     @staticmethod
     @torch_internals.outside_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        require_plain_backward(ctx.weights)
+        require_plain_backward(ctx.weights, ctx)
         _BackwardPass.of(ctx.forward_pass).add(ctx.forward_pass, ctx.time, gradients)
         return (None,) * len(ctx.needs_input_grad)

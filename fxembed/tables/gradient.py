@@ -7,23 +7,31 @@ then on every alias of the gradient forwards to it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import torch_internals
 from ..torch_internals import operators, tree_map_only
+from ..torch_internals.wrappers import wrapper
 from ..utils.reasons import Reason
 from ..utils.source import caller, source_in
 from . import edits
-from .lazy_gradient import LazyGradient, materialize_all
+from .lazy_gradient import LazyGradient, adding, materialize_all
 from .table import DENSE_ELSEWHERE
 from .weight import TableWeight, local_of
 
 aten = torch.ops.aten
 _LEAVE_IT = "Between backward() and step(), only scale, clip and check its .grad"
+_SMALLEST = torch.finfo(torch.float32).tiny
+_CONVERTED = Reason(
+    "its gradient must have another dtype, device or shape than the table had in forward",
+    "Leave grad_dtype alone, and convert the model between steps",
+)
 _ALREADY_DENSE = Reason(
     "it had a dense gradient already, as `zero_grad(set_to_none=False)` keeps one",
     "Let zero_grad() set gradients to None",
@@ -40,12 +48,12 @@ class RowGradient(Tensor):
 
     @classmethod
     def of(cls, lazy: LazyGradient) -> RowGradient:
-        # By position, which is a third quicker.
-        self = torch_internals.wrapper(
-            cls, lazy.shape, None, None, None, lazy.dtype, torch.strided, lazy.device
-        )
+        self = wrapper(cls, lazy.shape, lazy.dtype, lazy.device)
         self.lazy = lazy
         return self
+
+    def values_for(self, use: str) -> Tensor:
+        return _materialized(self, use)
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
@@ -62,6 +70,8 @@ class RowGradient(Tensor):
         """Catches what never reaches the dispatcher, such as `numpy()`, `data_ptr()` and pickling."""
         name, kwargs = func.__name__, kwargs or {}
         if func == Tensor.data.__set__ and isinstance(args[0], RowGradient):  # type: ignore[attr-defined]
+            if args[1] is args[0]:
+                return None
             if _is_editable(args[1]) and (args[0].shape, args[0].dtype) == (args[1].shape, args[1].dtype):
                 args[0].lazy = args[1].lazy
                 return None
@@ -70,6 +80,8 @@ class RowGradient(Tensor):
             args[0].lazy.materialized = new.detach()
             args = (args[0], new if not new.is_sparse else torch.zeros_like(new, layout=torch.strided))
         elif name not in _LEFT_TO_DISPATCH and not torch_internals.dynamo_is_tracing():
+            if name in _CONVERSIONS and _changes_nothing(func, *args, **kwargs):
+                return args[0]
             if _is_editable(args[0] if args else None) and (
                 masking := _as_masked_fill(name, *args, **kwargs)
             ):
@@ -86,13 +98,13 @@ class RowGradient(Tensor):
         if func is aten.detach.default:
             return RowGradient.of(first.lazy)
         if func is operators.unscale_each:
-            tensors = [part for tensor in first for part in _parts(tensor)]
-            for dtype in {tensor.dtype for tensor in tensors}:
-                func([tensor for tensor in tensors if tensor.dtype == dtype], *args[1:])
-            return None
+            return _unscale(*args)
+        if func is operators.norm_of_each:
+            return operators.norms(*args, **kwargs)
         if single := operators.ONE_BY_ONE.get(func):
-            results = [single(tensor, *args[1:], **kwargs) for tensor in first]
-            return results if func is operators.norm_of_each else None
+            for tensor in first:
+                single(tensor, *args[1:], **kwargs)
+            return None
         if func is aten.zero_.default and not first.lazy.is_filled:
             first.lazy.clear()
         if is_lazy(first) and (result := _on_pieces(func, first, *args[1:], **kwargs)) is not None:
@@ -109,11 +121,13 @@ class RowGradient(Tensor):
         return first if is_ours and result is first.lazy.materialized else result
 
 
+_CONVERSIONS = {"to", "cpu", "cuda", "float", "half", "bfloat16", "type", "type_as", "contiguous"}
 _LEFT_TO_DISPATCH = {
     *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "element_size"),
     *("is_floating_point", "is_complex", "requires_grad_"),
     *("detach", "zero_", "mul_", "div_", "__imul__", "__idiv__", "norm", "linalg_vector_norm"),
-    *(operator.overloadpacket.__name__ for operator in (*operators.ONE_BY_ONE, operators.unscale_each)),
+    *(operator.overloadpacket.__name__ for operator in operators.ONE_BY_ONE),
+    *(operator.overloadpacket.__name__ for operator in (operators.norm_of_each, operators.unscale_each)),
     operators.may_share_a_type.__name__,
 }
 
@@ -123,17 +137,54 @@ def _on_pieces(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> T
     if packet is aten.zero_:
         return gradient
     scales = packet in (aten.mul_, aten.div_) and not kwargs
-    if scales and (not isinstance(factor := args[0], Tensor) or factor.numel() == 1):
+    if scales and _keeps_zeros(factor := args[0], packet is aten.div_, lazy):
         for values in lazy.values():
             func(values, factor.view(()) if isinstance(factor, Tensor) else factor)
         return gradient
     if func is aten.linalg_vector_norm.default and (not args or args[0] > 0) and len(args) < 2:
-        return lazy.norm(args[0] if args else 2).to(kwargs.get("dtype") or lazy.dtype)
+        return lazy.norm(args[0] if args else 2, kwargs.get("dtype") or lazy.dtype)
     return None
+
+
+def _keeps_zeros(factor: Any, divides: bool, lazy: LazyGradient) -> bool:
+    """Whether it is one number, and leaves the rows that were not looked up as they are."""
+    if isinstance(factor, Tensor) and (factor.numel() != 1 or factor.dim() > 2):
+        return False
+    if lazy.sparse:
+        return True
+    number = factor.item() if isinstance(factor, Tensor) else factor
+    return abs(number) > _SMALLEST if divides else math.isfinite(number) and abs(number) < 1 / _SMALLEST
+
+
+def _changes_nothing(convert: Any, gradient: Any = None, *args: Any, **kwargs: Any) -> bool:
+    if not is_lazy(gradient) or gradient.lazy.sparse or any(isinstance(a, RowGradient) for a in args):
+        return False
+    like = torch.empty(0, 0, dtype=gradient.lazy.dtype, device=gradient.lazy.device)
+    return convert(like, *args, **kwargs) is like
+
+
+def _unscale(gradients: Sequence[Any], found: Tensor, inverse: Tensor) -> None:
+    """`GradScaler`'s check. Some values reach no row, such as an empty bag's, so a find is confirmed."""
+    if real := [_materialized(gradient, "GradScaler") for gradient in gradients if not is_lazy(gradient)]:
+        operators.unscale_each(real, found, inverse)
+    pending, suspect = [gradient.lazy for gradient in gradients if is_lazy(gradient)], torch.zeros_like(found)
+    if not (values := [part for lazy in pending for part in lazy.values()]):
+        return
+    operators.unscale_each(values, suspect, inverse)
+    weights = [g.bags.of(index)[2] for lazy in pending for g, index in lazy.pieces if g.bags.weighted[index]]
+    if suspect or not all(part.isfinite().all() for part in weights):
+        for lazy in pending:
+            lazy.rows()
+            operators.unscale_each(lazy.values(), found, torch.ones_like(inverse))
 
 
 def is_lazy(value: object) -> bool:
     return isinstance(value, RowGradient) and value.lazy.is_lazy()
+
+
+def is_spent(value: Any) -> bool:
+    """Whether it is the gradient of a past step, which can no longer be materialized exactly."""
+    return is_lazy(value) and value.lazy.penalty is not None and value.lazy.penalty.is_spent()
 
 
 def _is_editable(value: object) -> bool:
@@ -157,6 +208,8 @@ def _as_masked_fill(name: str, gradient: Tensor, *args: Any, **kwargs: Any) -> t
         return None
     if isinstance(index, RowGradient):
         return (index, value) if index.dtype is torch.bool else None
+    if isinstance(index, list | np.ndarray | np.integer) and np.asarray(index).dtype.kind in "ib":
+        index = torch.as_tensor(index)
     if value == 0 and (type(index) in (int, slice) or (isinstance(index, Tensor) and index.dim() < 2)):
         mask = torch.zeros(len(gradient), 1, dtype=torch.bool, device=gradient.device)
         mask[index] = True
@@ -166,10 +219,6 @@ def _as_masked_fill(name: str, gradient: Tensor, *args: Any, **kwargs: Any) -> t
 
 def _is_sparse(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_sparse
-
-
-def _parts(tensor: Any) -> Sequence[Tensor]:
-    return tensor.lazy.values() if is_lazy(tensor) else [_materialized(tensor, "GradScaler")]
 
 
 def _materialized(tensor: Tensor, use: str) -> Tensor:
@@ -194,8 +243,11 @@ def _on_materialized(func: Any, args: Any, kwargs: Any) -> Any:
 def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:
     """Add to a plain weight's `.grad`, as autograd would. What it cannot add, it returns as a tensor."""
     if (present := weight.grad) is None:
-        weight.grad = RowGradient.of(lazy)
-    elif type(present) is RowGradient and present.lazy.is_lazy():
+        try:
+            weight.grad = RowGradient.of(lazy)
+        except RuntimeError:
+            return lazy.materialize(_CONVERTED)
+    elif type(present) is RowGradient and present.lazy.can_take(lazy):
         present.lazy.add(lazy)
     else:
         return lazy.materialize(lazy.status.read_whole or _ALREADY_DENSE)
@@ -213,7 +265,8 @@ def add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
     if isinstance(present.local, RowGradient):
         if present.local.lazy.is_filled:
             present.local.lazy.materialize()
-        present.local.lazy.add(lazy)
+        if present.local.lazy.add(lazy):
+            weight.store.pin(present.local.lazy.pieces[0][0].bags, 0)
     if not is_lazy(present.local):
         present.is_gradient = True
         present.local.add_(lazy.materialize(_ALREADY_DENSE))
@@ -222,21 +275,10 @@ def add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
 def materialize_gradients(parameters: Iterable[Any]) -> None:
     """Put real tensors in place of their row gradients."""
     pending = [(p, local.lazy) for p in parameters if isinstance(local := local_of(p.grad), RowGradient)]
-    materialize_all([lazy for _, lazy in pending if lazy.materialized is None])
+    with adding:
+        materialize_all([lazy for _, lazy in pending if lazy.materialized is None])
     for p, lazy in pending:
         if isinstance(p.grad, TableWeight):
             p.grad.local = lazy.materialize()
         else:
             p.grad = lazy.materialize()
-
-
-def require_plain_backward(weights: Iterable[Tensor]) -> None:
-    plain = torch_internals.backward_fills_every_grad() and not torch.is_grad_enabled()
-    for weight in weights:
-        if isinstance(weight, TableWeight) and (not plain or torch_internals.is_watched(weight)):
-            store = weight.store
-            raise RuntimeError(
-                f"Table {store.name!r} is {store.kind}, so only a plain `backward()` gives it a gradient: "
-                "gradient hooks, `autograd.grad`, `inputs=` and `create_graph` cannot have it. "
-                f"{store.remedy}."
-            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from ..kernels.reference import occurrences
 from ..utils.reasons import Reason
 from .penalty import Penalty
 from .table import TableStatus
+
+adding = threading.RLock()  # backward may run in several threads
+_FEW_PASSES, _FEW_VALUES, _VALUES_TO_A_PASS = 4, 2**20, 2**15  # the last stands for Python's objects
 
 
 class Rows(NamedTuple):
@@ -44,32 +48,53 @@ class LazyGradient:
     summed: Rows | None = None  # the memory of its only piece, once an edit has needed that
     # For what is computed from a gradient, such as `isfinite`: it has no pieces, and `summed` is all of it.
     is_filled: bool = False
+    # Since its pieces were last summed: how many gradients were added, and how many values those keep alive.
+    passes: int = 0
+    kept: int = 0
 
     def is_lazy(self) -> bool:
         return self.materialized is None and not self.is_filled
 
     def materialize(self, why: Reason | None = None) -> Tensor:
-        if self.materialized is None:
-            materialize_all([self], why)
+        with adding:
+            if self.materialized is None:
+                materialize_all([self], why)
         assert self.materialized is not None
         return self.materialized
 
-    def add(self, other: LazyGradient) -> None:
-        """Take over another's pieces."""
+    def can_take(self, other: LazyGradient) -> bool:
+        alike = (self.shape, self.dtype, self.device) == (other.shape, other.dtype, other.device)
+        return alike and self.is_lazy()
+
+    def add(self, other: LazyGradient) -> bool:
+        """Take over another's pieces. Returns whether all were then summed, to keep the memory bounded."""
         if self.listed is not None or other.listed is not None:
             self.listed = [*self.listed_pieces(), *other.listed_pieces()]
         self.pieces, self.sparse, self.summed = self.pieces + other.pieces, self.sparse and other.sparse, None
+        self.passes += 1
+        self.kept += _VALUES_TO_A_PASS + sum(
+            g.values.numel() + 2 * g.bags.ids.numel() for g in dict(other.pieces)
+        )
+        if self.passes < _FEW_PASSES or self.kept < max(self.shape.numel(), _FEW_VALUES):
+            return False
+        if self.listed is not None:  # only its ids are read
+            ids = self.ids(only_listed=True).unique()
+            self.listed = [self.piece(ids, torch.zeros(len(ids), 1, device=self.device))]
+        self.rows()
+        self.summed, self.passes, self.kept = None, 0, 0
+        return True
 
     def listed_pieces(self) -> list[Piece]:
         return self.pieces if self.listed is None else self.listed
 
     def clear(self) -> None:
         self.pieces, self.listed, self.penalty, self.summed = [], None, None, None
+        self.passes = self.kept = 0
 
     def fits(self, tensor: Tensor) -> bool:
         """Whether a kernel may write to the tensor as to one like this gradient."""
         alike = tensor.shape == self.shape and tensor.dtype is self.dtype and tensor.device == self.device
-        return alike and tensor.is_contiguous()
+        return alike and tensor.is_contiguous() and not tensor.is_neg()
 
     def values(self) -> list[Tensor]:
         """Scaling these scales the gradient."""
@@ -122,15 +147,15 @@ class LazyGradient:
             within = slice(*on_host.searchsorted([start, start + len(chunk)]))
             yield start, chunk.index_add_(0, ids[within] - start, values[within])
 
-    def norm(self, order: float) -> Tensor:
-        """In float32."""
+    def norm(self, order: float, dtype: torch.dtype) -> Tensor:
+        working = torch.promote_types(dtype, torch.float32)
         if self.penalty is None:
-            return vector_norm(self._nonzero_rows(), order)
+            return vector_norm(self._nonzero_rows(), order, dtype=working).to(dtype)
         both = torch.zeros(2, dtype=torch.float64, device=self.device)  # the norm so far, and a chunk's
         for _, chunk in self.chunks():
-            both[1] = vector_norm(chunk, order)
+            both[1] = vector_norm(chunk, order, dtype=working)
             both[0] = vector_norm(both, order)
-        return both[0].float()
+        return both[0].to(dtype)
 
     @torch_internals.outside_dynamo
     def _nonzero_rows(self) -> Tensor:

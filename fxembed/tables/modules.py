@@ -68,6 +68,6 @@ def why_not_weight(weight: Tensor) -> Reason | None:
     if weight.dtype not in TABLE_DTYPES:
         text = f"its dtype, {weight.dtype}, is not float32, bfloat16 or float16"
         return Reason(text, "Convert the table with .float(), .bfloat16() or .half()")
-    if weight.layout != torch.strided or weight.dim() != 2 or not weight.is_contiguous():
+    if weight.layout != torch.strided or weight.dim() != 2 or not weight.is_contiguous() or weight.is_neg():
         return Reason("its weight is not a contiguous matrix", "Set weight.data = weight.data.contiguous()")
     return None if weight.numel() else Reason("it is empty", "Remove the table, or give it rows and columns")

@@ -29,6 +29,10 @@ class Penalty:
         """Whether the weight is as it was when this gradient was taken."""
         return self._snapshot is not None and self._snapshot.is_still(weight)
 
+    def is_spent(self) -> bool:
+        """Whether a step has overwritten the weights that it was taken at."""
+        return self._snapshot is None
+
     def hand_over(self) -> list[float]:
         """The slopes, for an update that is about to overwrite the weights.
 

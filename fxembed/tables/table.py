@@ -52,6 +52,7 @@ class TableStatus:
     watch_for: int = 3
     watch_always_for: int = 0
     is_after_forward: bool = False
+    unhooked_at: int = -1  # `hooks_registered` when its accumulator was last found to have none
     read_after_step: bool | None = None  # whether a `Penalty` was; None until one's first step
 
     def why_dense(self) -> Reason:

@@ -40,15 +40,20 @@ class WatchedWeight(nn.Parameter):
         if name in ("__get__", "__set__") and func.__self__.__name__ not in ("T", "mT"):
             with torch_internals.without_torch_function():
                 return func(*args, **kwargs)
-        weights = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if type(leaf) is cls]
-        stop(weights)
-        try:
-            return _read(name, func, args, kwargs, weights)
-        finally:
-            start(weights)
+        return _read_as_plain(name, func, args, kwargs)
 
 
 torch_internals.PLAIN_TYPES.add(WatchedWeight)
+
+
+@torch_internals.outside_dynamo
+def _read_as_plain(name: str, func: Any, args: Any, kwargs: Any) -> Any:
+    weights = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if type(leaf) is WatchedWeight]
+    stop(weights)
+    try:
+        return _read(name, func, args, kwargs, weights)
+    finally:
+        start(weights)
 
 
 def _read(name: str, func: Any, args: Any, kwargs: Any, weights: list[Any]) -> Any:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
+from ..torch_internals.wrappers import wrapper
 from .store import PLAIN, Store
 from .table import Table, set_table, table_of
 
@@ -47,7 +48,7 @@ class TableWeight(Tensor):
             with torch.inference_mode(False):
                 return cls(local, table, is_gradient)
         shape = table.store.shape[: local.dim()]
-        self = torch_internals.wrapper(cls, shape, dtype=local.dtype, device=local.device)
+        self = wrapper(cls, shape, local.dtype, local.device)
         self.local, self.table, self.is_gradient = local, table, is_gradient
         return self
 
@@ -82,6 +83,9 @@ class TableWeight(Tensor):
     def data(self, value: Tensor) -> None:
         _refuse(self, "setting `.data`")
 
+    def values_for(self, use: str) -> NoReturn:
+        _refuse(self, use)
+
     def __tensor_flatten__(self) -> tuple[list[str], Table]:
         return ["local"], self.table
 
@@ -111,7 +115,7 @@ class TableWeight(Tensor):
         if name in ("new_empty", "new_full", "new_ones", "new_zeros"):
             return func(first.local, *args[1:], **kwargs)
         if func is operators.norm_of_each:
-            return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
+            return operators.norms(*args, **kwargs)
         if operators.works_on_lists_by_element(func):
             return _by_list(func, args, kwargs)
         if func is operators.unscale_each:

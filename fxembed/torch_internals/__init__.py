@@ -18,7 +18,6 @@ CONVERSION = "_apply"  # the method of a module behind `to()` and the like, whic
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl
-wrapper = Tensor._make_wrapper_subclass  # an instance of a tensor subclass that has no memory
 outside_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, without the slow import
 
 # As `data_ptr`, which counts as a write and so ends a `copy_on_write`.
@@ -82,7 +81,11 @@ def storage_at(address: int, size: int, device: torch.device) -> Any:
 
 def in_memory(tensor: Tensor) -> Tensor:
     """With its values where a kernel looks for them. Autograd's zeros may have no memory at all."""
-    return torch.zeros_like(tensor) if tensor._is_zerotensor() else tensor.resolve_neg()
+    if tensor._is_zerotensor():
+        return torch.zeros_like(tensor)
+    if tensor.numel() and not address_to_read(tensor):
+        raise RuntimeError(f"A tensor of shape {list(tensor.shape)} is used after its memory was freed.")
+    return tensor.resolve_neg()
 
 
 def unchanged(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
@@ -119,10 +122,15 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
     storage = tensor.untyped_storage()
     if torch._C._storage_Use_Count(storage._cdata) > 2 or storage.nbytes() != tensor.nbytes:
         return None
+    # Memory from `torch.load` has no allocator, so a write after the lazy copy would crash.
+    moved = None if storage.resizable() else tensor.detach().clone()
     try:
-        return tensor.detach()._lazy_clone()
+        shared = tensor.detach()._lazy_clone()
     except RuntimeError:  # the memory is not torch's own
         return None
+    if moved is not None:
+        tensor.data, shared = moved, moved._lazy_clone()
+    return shared
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
@@ -225,8 +233,8 @@ def copy_module_versions(state: Any, to: Any, rename: Callable[[str], str]) -> N
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """False of the gradients under `is_grads_batched`."""
-    return torch._C._has_storage(tensor)
+    """False of a subclass, a sparse tensor, and the gradients under `is_grads_batched`."""
+    return type(tensor) in PLAIN_TYPES and torch._C._has_storage(tensor)
 
 
 def version(tensor: Tensor) -> int:
@@ -252,11 +260,6 @@ def count_buckets(parameters: Sequence[Tensor]) -> int:
 
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def is_watched(tensor: Tensor) -> bool:
-    """Whether autograd does more with this tensor's gradient than add it to `.grad`."""
-    return not tensor.is_leaf or bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def dynamo_is_imported() -> bool:

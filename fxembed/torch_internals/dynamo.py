@@ -8,15 +8,16 @@ import re
 import textwrap
 import threading
 import types
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx
 
-from . import global_hooks
 from .graphs import Interruption, why_graph_ends
+from .traced_code import TracedCode
 
 _SETTINGS = {
     "recompile_limit": 64,  # train, eval, no_grad and batch size 1 alone reach the default of 8
@@ -30,6 +31,9 @@ _SETTINGS = {
     "use_numpy_random_stream": True,  # or `np.random` would draw from torch's generator
     "suppress_errors": True,  # a frame that Dynamo fails on runs as before, and raises what it did before
 }
+# After so many, a size of 1 gets no graph of its own, or padded features would need one for each combination.
+_FEW_GRAPHS = 6
+_MOST_CHANGES = 16  # to the code, before it runs eagerly for good
 
 
 class Captured:
@@ -37,20 +41,31 @@ class Captured:
 
     def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
         self._function, self._backend = function, backend
-        self._compiled = self._compile()
+        self._compiled, self.traced, self._changes = self._compile(), TracedCode(function), 0
         self.blind_to: set[str] = set()  # see `forget_counts`
-        _fold_numpy_constants()
+        self.values_seen: dict[str, set[Any]] = defaultdict(set)  # by their place; see `recompiling`
+        self.graphs: Counter[tuple[str, int]] = Counter()  # by the frame's file and line
         for logger in ("_dynamo.convert_frame", "_dynamo.variables.tensor", "_subclasses.fake_tensor"):
             logging.getLogger(f"torch.{logger}").addFilter(_outside_our_calls)
+
+    def follow(self, function: Callable[..., Any]) -> None:
+        """Start afresh if the method is now another function, or any that was traced has changed."""
+        if not self.traced.is_current(function):
+            self._function, self.traced, self._changes = function, TracedCode(function), self._changes + 1
+            self._compiled = self._compile() if self._changes <= _MOST_CHANGES else function
 
     def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, Interruption | None]:
         """The result; and, if Dynamo gave up on some code in this call, which then ran eagerly, why."""
         outer, _calls.running, _calls.failure = _calls.running, self, None
         _calls.progress = Progress()
+        if self._changes > _MOST_CHANGES:
+            _calls.failure = Interruption("its code keeps being replaced")
         try:
             return self._compiled(model, *args, **kwargs), _calls.failure
         except BaseException:
-            if _calls.failure:  # Dynamo would give up for good over one bad batch
+            if (
+                _calls.failure and self._changes <= _MOST_CHANGES
+            ):  # Dynamo would give up for good over one bad batch
                 self._compiled = self._compile()
             raise
         finally:
@@ -73,7 +88,8 @@ class Captured:
             isolation["isolate_recompiles"] = True
         # It learns which sizes vary by the code's name and place, so give it a name of its own, too.
         call.__code__ = call.__code__.replace(co_name=f"call_{next(_serial_numbers)}")
-        context: Any = eval_frame.optimize(self._backend, **isolation)
+        backend = _with_own_code(self._backend)  # an earlier one's graphs would be reused
+        context: Any = eval_frame.optimize(backend, **isolation)
         if convert := getattr(context, "callback", None):  # there is none if Dynamo is turned off
             context.callback = functools.update_wrapper(functools.partial(_convert_frame, convert), convert)
         return context(call)
@@ -85,11 +101,17 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
 
     if (skip := _skip_training(args[0])) is not None:
         return skip
-    running, frames = _calls.running, utils.counters["frames"]
+    shapes: Any = torch.fx.experimental._config
+    captured, frames = _calls.running, utils.counters["frames"]
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-    with convert_frame.compile_lock, config.patch(settings), _blind_to(running.blind_to):
+    captured.graphs[place := (args[0].f_code.co_filename, args[0].f_code.co_firstlineno)] += 1
+    ones_vary = (
+        shapes.patch(backed_size_oblivious=True) if captured.graphs[place] > _FEW_GRAPHS else nullcontext()
+    )
+    with convert_frame.compile_lock, config.patch(settings), _blind_to(captured.blind_to), ones_vary:
         failures = frames["total"] - frames["ok"]
         result = convert(*args)
+        captured.traced.find_methods()
         if frames["total"] - frames["ok"] > failures:
             crash, _calls.crash = _calls.crash, None
             failure = Interruption(textwrap.shorten(crash, 300)) if crash else _last_failure()
@@ -129,6 +151,10 @@ def _last_failure() -> Interruption:
     return Interruption("Dynamo gave up on a frame")
 
 
+def running() -> Captured | None:
+    return _calls.running
+
+
 def in_our_call() -> bool:
     return _calls.running is not None
 
@@ -161,76 +187,6 @@ def substitute(original: Any, replacement: Callable[..., Any]) -> None:
         return (replacement if _calls.running is not None else own_copy)(*args, **kwargs)
 
     torch.compiler.substitute_in_graph(original, skip_signature_check=True)(traced)
-
-
-@functools.cache
-def trace_tables_directly(passes_through: Callable[[nn.Module], bool]) -> None:
-    """In our calls, trace torch's `forward` for a table whose own would only pass the call on to that.
-
-    The way round, through `_call_impl` and that `forward`, is a third of a table's tracing and of its guards.
-    """
-    from torch._dynamo.variables.functions import UserFunctionVariable
-    from torch._dynamo.variables.nn_module import (
-        UnspecializedNNModuleVariable,
-        guard_to_detect_forward_monkeypatching,
-        record_nn_module_stack,
-    )
-
-    call_function = UnspecializedNNModuleVariable.call_function
-
-    def call_directly(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        module = self.value
-        if not (
-            _calls.running
-            and self.source
-            and not any(global_hooks())
-            and type(module) in (nn.Embedding, nn.EmbeddingBag)
-            and passes_through(module)
-            and type(module).__call__ is nn.Module._wrapped_call_impl
-            and vars(module).get("_compiled_call_impl") is None
-            and not tx.output.side_effects.has_pending_mutation(self)
-        ):
-            return call_function(self, tx, args, kwargs)
-        guard_to_detect_forward_monkeypatching(self.source, module)
-        with record_nn_module_stack(str(id(module)), self.get_nn_module_stack_source(), tx, module):
-            function = UserFunctionVariable(_call_table)  # type: ignore[arg-type]
-            return function.call_function(tx, [self, *args], kwargs)
-
-    UnspecializedNNModuleVariable.call_function = call_directly  # type: ignore[method-assign]
-
-
-def _call_table(table: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Traced for each table, so it calls no helper. It names the classes, whose guards all share."""
-    if table._forward_hooks or table._forward_pre_hooks or table._backward_hooks or table._backward_pre_hooks:
-        return nn.Module._call_impl(table, *args, **kwargs)
-    return (nn.Embedding if type(table) is nn.Embedding else nn.EmbeddingBag).forward(table, *args, **kwargs)
-
-
-@functools.cache
-def _fold_numpy_constants() -> None:
-    """In our calls, let `x[:, bounds[0] : bounds[1]]` be traced where `bounds` is an array of constants.
-
-    Dynamo would break the graph there. `capture_scalar_outputs` also mends that, but it guesses at
-    shapes, and wrongly where a slice has one column.
-    """
-    from torch._dynamo.variables import ConstantVariable, NumpyNdarrayVariable
-    from torch._subclasses import FakeTensorMode
-
-    call_method, may_be_constant = NumpyNdarrayVariable.call_method, FakeTensorMode.may_turn_const
-
-    def call_or_fold(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        constant = getattr(self.proxy.node.meta.get("example_value"), "constant", None)
-        if _calls.running and name == "item" and not args and constant is not None and constant.numel() == 1:
-            return ConstantVariable.create(constant.item())
-        return call_method(self, tx, name, args, kwargs)
-
-    def may_be_small_constant(self: Any, tensor: Tensor) -> bool:
-        if _calls.running and type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == torch.int64:
-            return tensor.layout == torch.strided and tensor.numel() <= 8
-        return may_be_constant(self, tensor)
-
-    NumpyNdarrayVariable.call_method = call_or_fold  # type: ignore[method-assign]
-    FakeTensorMode.may_turn_const = may_be_small_constant  # type: ignore[method-assign, assignment]
 
 
 def _blind_to(sources: set[str]) -> AbstractContextManager[Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+
+ASSERT, NO_MESSAGE = torch._assert_async, "assertion error"  # what Dynamo makes of an `assert` on a tensor
 
 
 class Interruption(NamedTuple):
@@ -36,6 +39,23 @@ def checkpointed_regions(gm: fx.GraphModule) -> Iterator[tuple[fx.Node, str, Any
         if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
             name = node.args[0].target
             yield node, name, getattr(gm, name).meta.get("_checkpoint_context_fn")
+
+
+def leave_modes(error: BaseException, forward: Any, grad_enabled: bool) -> None:
+    """A graph has no `with`, so an error skips the nodes that end a mode. Its frame holds the open ones."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_code is forward.__code__:
+            for value in reversed(list(frame.f_locals.values())):
+                if isinstance(value, torch.autocast | torch._C._InferenceMode):
+                    value.__exit__(None, None, None)
+    torch.set_grad_enabled(grad_enabled)
+
+
+def call_directly(gm: fx.GraphModule) -> None:
+    """Generate its code now, and keep global module hooks from it. Each graph has a class of its own."""
+    gm.recompile()
+    fx._lazy_graph_module._LazyGraphModule.force_recompile(gm)
+    type(gm)._call_impl = lambda self, *args, **kwargs: self.forward(*args, **kwargs)  # type: ignore[method-assign]
 
 
 def splits_for_ddp() -> bool:

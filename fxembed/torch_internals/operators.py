@@ -18,8 +18,12 @@ ONE_BY_ONE: dict[Any, Any] = {
     aten._foreach_div_.Scalar: aten.div_,
     aten._foreach_clamp_min_.Scalar: aten.clamp_min_,
     aten._foreach_clamp_max_.Scalar: aten.clamp_max_,
-    norm_of_each: aten.linalg_vector_norm,
 }
+
+
+def norms(tensors: Any, ord: Any = 2, dtype: torch.dtype | None = None) -> list[torch.Tensor]:
+    """As `norm_of_each`, one by one."""
+    return [aten.linalg_vector_norm(tensor, ord, dtype=dtype) for tensor in tensors]
 
 
 def works_on_lists_by_element(operator: Any) -> bool:

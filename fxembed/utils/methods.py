@@ -35,6 +35,10 @@ class InstanceMethod:
     def __code__(self) -> Any:  # `torch.export` expects a function
         return self.func.__code__
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        return self.func
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func(self.owner, *args, **kwargs)
 

@@ -269,3 +269,25 @@ def test_the_weights_memory_is_its_own_again_after_the_step():
     assert len(set(addresses)) == 1
     in_the_loop(model)
     assert_close(model.item.weight.detach().resize_(4000, 6)[:3000], model.item.weight)
+
+
+def test_a_step_between_a_penalty_and_its_backward():
+    def step(model, optimizer, number):
+        loss, later = model(), (model.item.weight * 0.5).square().sum()
+        optimizer.zero_grad(), loss.backward(), optimizer.step()
+        optimizer.zero_grad(), later.backward(), optimizer.step()
+
+    assert_trains_alike(twins(Ranker()), step)
+
+
+def test_moving_and_restoring_a_trained_model_read_no_past_gradient():
+    plain, model = twins(Ranker(rows=3000))
+    assert_trains_alike((plain, model), descending(in_the_loop))
+    assert_close(
+        fxembed.restore(model.cpu().float()).state_dict(), plain.state_dict()
+    )  # a warning would raise
+
+
+def test_a_penalty_in_a_function_that_the_user_compiles():
+    penalty = torch.compile(lambda w: w.square().sum(), backend="eager")
+    assert_trains_alike(twins(Ranker()), descending(lambda m: m() + penalty(m.item.weight)))

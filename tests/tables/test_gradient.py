@@ -58,6 +58,15 @@ USES = {
     "data replaced": lambda p: setattr(p.grad, "data", torch.ones(9, 3)),
     "zeroed": lambda p: p.grad.zero_().norm(),
     "foreach": lambda p: (torch._foreach_mul_([p.grad], 2.0), torch._foreach_norm([p.grad, p]))[1],
+    "foreach norm in float64": lambda p: torch._foreach_norm([p.grad], 2, dtype=torch.float64),
+    "converted to what it is": lambda p: p.grad.to("cpu", torch.float32).float() is p.grad,
+    "scaled by NaN": lambda p: p.grad.mul_(torch.tensor(torch.nan)).nan_to_num_(7) + 0,
+    "scaled by infinity": lambda p: p.grad.mul_(torch.inf).nan_to_num_(7, 8, 9) + 0,
+    "divided by zero": lambda p: p.grad.div_(0).nan_to_num_(7, 8, 9) + 0,
+    "clipped by a NaN norm": lambda p: (
+        nn.utils.clip_grads_with_norm_(p, 1.0, torch.tensor(torch.nan)),
+        p.grad.nan_to_num_(7) + 0,
+    ),
     "alias": through_an_alias,
     "augmented": augmented,
 }
@@ -153,3 +162,18 @@ def test_learned_weights_need_only_their_own_table_unchanged():
         nn.init.zeros_(model.bag.weight)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             totals[1].backward()
+
+
+@pytest.mark.parametrize("reaches", ["an empty bag", "padding", "a row", "a row by its weight"])
+def test_loss_scaling_skips_a_step_only_if_torch_would(reaches):
+    table, scales = nn.EmbeddingBag(9, 3, mode="sum", padding_idx=2), []
+    bad = {"an empty bag": 1, "padding": 2, "a row": 0}.get(reaches)
+    gradient = torch.tensor([[torch.nan if at == bad else 1.0] * 3 for at in range(3)])
+    weights = torch.tensor([1.0, torch.inf, 1.0]) if bad is None else None
+    for model in (models := twins(table)):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+        scaler.scale(model(torch.tensor([1, 4, 2]), torch.tensor([0, 2, 2]), weights)).backward(gradient)
+        scaler.step(optimizer), scaler.update()
+        scales.append(scaler.get_scale())
+    assert scales == [2.0 ** (15 if "row" in reaches else 16)] * 2
+    assert_close(models[1].weight, models[0].weight)

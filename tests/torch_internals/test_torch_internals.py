@@ -13,6 +13,7 @@ from torch import nn
 import fxembed
 from fxembed import torch_internals
 from fxembed.torch_internals import dynamo
+from fxembed.torch_internals.accumulation import hooks_on
 
 ROOT = Path(fxembed.__file__).parent
 INSIDE = sorted((ROOT / "torch_internals").glob("*.py"))
@@ -94,9 +95,9 @@ def test_a_tensors_hooks_writes_and_holders_are_seen():
     assert torch_internals.version(tensor) == 7
     for register in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
         weight = nn.Parameter(tensor)
-        assert not torch_internals.is_watched(weight)
+        assert not hooks_on(weight)
         register(weight, print)
-        assert torch_internals.is_watched(weight)
+        assert hooks_on(weight)
 
 
 def test_the_kind_of_a_backward_pass_is_seen():

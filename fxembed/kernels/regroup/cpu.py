@@ -53,7 +53,7 @@ def prepare(job: RegroupJob) -> Run:
             return targets
         arguments, at, copies = template[:], first, []
         for tensor in (*sources, *targets):
-            if not (tensor.is_contiguous() and (start := tensor.data_ptr())):
+            if tensor.is_neg() or not (tensor.is_contiguous() and (start := tensor.data_ptr())):
                 copies.append(tensor := addressable(tensor, rows, arguments[at + 1]))
                 start, arguments[at + 1] = tensor.data_ptr(), tensor.stride(0)
             arguments[at] = start

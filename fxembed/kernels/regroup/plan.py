@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...torch_internals import in_memory
 from ..interface import starts
 
 Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -95,10 +96,8 @@ class RegroupJob:
 
 def addressable(source: Tensor, rows: int, width: int) -> Tensor:
     """As a matrix in memory whose rows are dense, though there may be gaps between them."""
-    matrix = source.reshape(rows, width)
-    return (
-        matrix if matrix.stride(1) == 1 and matrix.data_ptr() else matrix.new_empty(rows, width).copy_(matrix)
-    )
+    matrix = in_memory(source).reshape(rows, width)
+    return matrix if matrix.stride(1) == 1 else matrix.new_empty(rows, width).copy_(matrix)
 
 
 def _pieces(matrices: Sequence[Sequence[int]], chosen: Sequence[int]) -> list[int]:

@@ -1,0 +1,122 @@
+"""Giving tables their gradients: straight to `.grad`, where autograd would only do the same."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_internals
+from ..kernels.interface import BagGradients, Piece
+from ..tables.gradient import ALL_REDUCED, RowGradient, add_to_weight, add_to_wrapper
+from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
+from ..tables.table import TableStatus
+from ..tables.watch import WatchedWeight, after_backward
+from ..tables.weight import TableWeight, is_wrapped, local_of
+from ..torch_internals.accumulation import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
+from ..utils.reasons import Reason
+from .spec import LookupPlan
+
+_ASKED_FOR = Reason(
+    "its gradient was asked for through `autograd.grad` or `inputs=`", "Call a plain loss.backward()"
+)
+_WATCHED = Reason(
+    "its weight has a gradient hook, or is computed",
+    "Remove the hook from the weight, and make the weight a plain parameter",
+)
+_SPARSE_FOR_DDP = Reason("DistributedDataParallel needs a real sparse gradient", ALL_REDUCED.advice)
+
+
+def deliver(
+    node: Any,
+    plan: LookupPlan,
+    tables: Sequence[Tensor],
+    gradients: BagGradients,
+    output_gradients: Sequence[Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    """Returns what is left to autograd. `node` is the call's, whose first inputs are the tables."""
+    backend, dtype, device = plan.backend, plan.layout.dtype, plan.layout.device
+    all_pieces: list[list[Piece]] = [[] for _ in tables]
+    all_sparse = [True] * len(tables)  # only the lookups that have a gradient count
+    for index, feature in enumerate(plan.layout.features):
+        if output_gradients[feature.output] is not None:
+            all_pieces[feature.table].append((gradients, index))
+            if index in plan.dense:
+                all_sparse[feature.table] = False
+    if not (plain := torch_internals.backward_fills_every_grad()):
+        needed = [need and is_wanted(edge[0]) for need, edge in zip(needed, node.next_functions)]
+    distributed, registered = torch_internals.is_distributed(), hooks_registered()
+    own = len(tables) - len(plan.fetched)
+    results: list[Tensor | None] = [None] * own
+    with adding:
+        for at, table, status, shape, sparse, pieces, need in zip(
+            range(own), tables, plan.statuses, plan.shapes, all_sparse, all_pieces, needed
+        ):
+            if type(table) is WatchedWeight:
+                after_backward(table, status)
+            if not (pieces and need and table.requires_grad):
+                continue
+            lazy = LazyGradient(status, backend, shape, dtype, device, sparse, pieces)
+            if plan.implicit and any(index in plan.implicit for _, index in pieces):
+                lazy.listed = [piece for piece in pieces if piece[1] not in plan.implicit]
+            hooks = hooks_on(table) if status.unhooked_at == registered else hooks_of(table, status, node, at)
+            if plan.has_wrappers and is_wrapped(table):
+                add_to_wrapper(table, replace(lazy, shape=local_of(table).shape, sparse=False))
+            elif not plain:
+                results[at] = lazy.materialize(_ASKED_FOR)
+            elif sparse and distributed:
+                results[at] = lazy.materialize(_SPARSE_FOR_DDP)
+            elif not hooks:
+                results[at] = add_to_weight(table, lazy)
+            elif hooks is Hooks.AFTER and not sparse and table.grad is None:
+                results[at] = RowGradient.of(lazy)  # autograd takes it as it is, and then runs the hooks
+            else:
+                results[at] = lazy.materialize(_WATCHED)
+    if plan.fetched:
+        results += _of_fetched_rows(plan, tables[own:], all_pieces[own:], needed[own:])
+    return results
+
+
+def hooks_of(weight: Tensor, status: TableStatus, node: Any, position: int) -> Hooks:
+    """On a weight or its accumulator. It is that input of the node."""
+    registered, found = hooks_registered(), Hooks.NONE
+    if status.unhooked_at != registered and not (
+        found := hooks_on_accumulator(node.next_functions[position][0])
+    ):
+        status.unhooked_at = registered
+    return max(found, hooks_on(weight))
+
+
+def require_plain_backward(weights: Iterable[Tensor], node: Any) -> None:
+    """They are the node's first inputs."""
+    plain = torch_internals.backward_fills_every_grad() and not torch.is_grad_enabled()
+    for at, weight in enumerate(weights):
+        if not isinstance(weight, TableWeight) or not weight.requires_grad:
+            continue
+        hooks, store = hooks_of(weight, weight.table.status, node, at), weight.store
+        # An accumulator's later hooks do run, but before the gradient has come from other ranks.
+        if not plain or hooks_on(weight) or hooks is Hooks.BEFORE or (hooks and store.group):
+            raise RuntimeError(
+                f"Table {store.name!r} is {store.kind}, so only a plain `backward()` gives it a gradient: "
+                "gradient hooks, `autograd.grad`, `inputs=` and `create_graph` cannot have it. "
+                f"{store.remedy}."
+            )
+
+
+def _of_fetched_rows(
+    plan: LookupPlan, tables: Sequence[Tensor], all_pieces: Sequence[list[Piece]], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """Their gradients are sent to other ranks, so they are real tensors."""
+    layout, statuses = plan.layout, plan.statuses[-len(tables) :]
+    gradients = [
+        LazyGradient(status, plan.backend, table.shape, layout.dtype, layout.device, False, pieces * need)
+        for status, table, pieces, need in zip(statuses, tables, all_pieces, needed)
+    ]
+    materialize_all([lazy for lazy, pooled in zip(gradients, plan.fetched) if lazy.pieces and not pooled])
+    return [
+        functools.reduce(torch.add, lazy.values()) if lazy.pieces and pooled else lazy.materialized
+        for lazy, pooled in zip(gradients, plan.fetched)
+    ]

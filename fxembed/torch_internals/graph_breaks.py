@@ -1,0 +1,154 @@
+"""Code to which Dynamo would give another meaning. In our calls it breaks the graph, and runs as written."""
+
+import builtins
+import contextlib
+import dis
+import functools
+import itertools
+import os
+import types
+from collections.abc import Callable
+from pathlib import Path
+from traceback import StackSummary
+from typing import Any
+
+import torch
+
+from .dynamo import in_our_call
+
+_NOT_FROM_TENSORS = {
+    "AttributeError",
+    "ImportError",
+    "KeyError",
+    "ModuleNotFoundError",
+    "StopIteration",
+    "TypeError",
+}
+_PLAIN_ARRAY_METHODS = {"item", "tolist", "astype", "reshape", "size", "ndim", "shape"}
+_STATELESS_MODULES = {"torch", "math", "numpy"}
+_OWN_PACKAGES = ("torch.", "fxembed.")
+_OWN_FOLDERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
+
+
+def install() -> None:
+    from torch._dynamo import variables
+    from torch._dynamo.output_graph import OutputGraph
+
+    _break_if(
+        variables.RandomVariable, "call_method", "it draws from Python's random generator", lambda *_: True
+    )
+    _break_if(
+        variables.TensorVariable,
+        "_method_register_hook",
+        "a hook reads values that may change by backward",
+        _hook_has_state,
+    )
+    _break_if(
+        variables.AutogradFunctionVariable,
+        "call_apply",
+        "an autograd.Function's backward reads values that may change by then",
+        _function_has_state,
+    )
+    _break_if(variables.NumpyVariable, "call_function", "it computes with NumPy", _numpy_takes_data)
+    _break_if(variables.NumpyNdarrayVariable, "call_method", "it computes with NumPy", _array_computes)
+    _break_if(
+        OutputGraph, "create_proxy", "an `except` clause may catch a tensor operation's error", _may_be_caught
+    )
+
+
+def break_graph(why: str) -> None:
+    from torch._dynamo.exc import Unsupported
+
+    error = Unsupported(why)
+    # The report gives the last line of the stack, which should be the user's.
+    error.real_stack = StackSummary.from_list(
+        [f for f in error.real_stack if not f.filename.startswith(_OWN_FOLDERS)]
+    )
+    raise error
+
+
+def _break_if(owner: type, name: str, why: str, test: Callable[..., bool]) -> None:
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if in_our_call() and test(*args, **kwargs):
+            break_graph(why)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, checked)
+
+
+def _hook_has_state(tensor: Any, tx: Any, name: str, hook: Any) -> bool:
+    """Dynamo traces the hook of a computed tensor at once."""
+    if tensor.source:
+        return False
+    is_function = hasattr(hook, "get_code") and not hasattr(hook, "obj")
+    has_defaults = getattr(hook, "defaults", None) or getattr(getattr(hook, "fn", None), "__defaults__", None)
+    return not is_function or bool(has_defaults) or _has_state(hook.get_code(), hook.get_globals())
+
+
+def _function_has_state(function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+    backward = function.fn_cls.backward
+    if not torch.is_grad_enabled() or function.fn_cls.__module__.startswith(_OWN_PACKAGES):
+        return False
+    if not isinstance(backward, types.FunctionType) or _has_state(backward.__code__, backward.__globals__):
+        return True
+    plain = (torch.Tensor, int, float, str, tuple, type(None), torch.dtype, torch.device, torch.SymInt)
+    return not all(issubclass(value.python_type(), plain) for value in (*args, *kwargs.values()))
+
+
+def _has_state(code: types.CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether it may read anything but its arguments."""
+    for name in _globals_of(code):
+        value = namespace.get(name)
+        is_library = (
+            isinstance(value, types.ModuleType) and value.__name__.partition(".")[0] in _STATELESS_MODULES
+        )
+        if not is_library and (name in namespace or not hasattr(builtins, name)):
+            return True
+    return bool(code.co_freevars)
+
+
+def _globals_of(code: types.CodeType) -> set[str]:
+    inner = (_globals_of(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}.union(*inner)
+
+
+def _numpy_takes_data(function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+    """Dynamo would use torch's operators, which differ in dtypes and in how they break ties."""
+    return not all(value.is_python_constant() for value in (*args, *kwargs.values()))
+
+
+def _array_computes(array: Any, tx: Any, name: str, *_: Any) -> bool:
+    return not name.startswith("__") and name not in _PLAIN_ARRAY_METHODS
+
+
+def _may_be_caught(graph: Any, kind: str, *_: Any, **__: Any) -> bool:
+    """An error in a graph is raised where the graph is called, outside all of the `try` blocks in it."""
+    tx = graph.current_tx if kind.startswith("call") else None
+    while tx is not None:
+        managers = (getattr(manager, "cm_obj", None) for manager in tx.active_generic_context_managers)
+        is_users = not tx.f_globals.get("__name__", "").startswith(_OWN_PACKAGES)
+        if is_users and (_is_in_try(tx) or any(type(manager) is contextlib.suppress for manager in managers)):
+            return True
+        tx = tx.parent
+    return False
+
+
+def _is_in_try(tx: Any) -> bool:
+    entry = tx.current_instruction.exn_tab_entry
+    while entry is not None:
+        handler, entry = entry.target, entry.target.exn_tab_entry
+        if handler.opname != "PUSH_EXC_INFO":
+            continue
+        steps = tx.instructions[tx.indexof[handler] + 1 :]
+        if steps[0].opname == "POP_TOP":  # a bare `except`
+            return True
+        own = [s for s in steps if s.exn_tab_entry is not None and s.exn_tab_entry.target is entry.target]
+        for at in (at for at, step in enumerate(own) if step.opname == "CHECK_EXC_MATCH"):
+            clause = itertools.takewhile(lambda s: s.opname.startswith(("LOAD_", "BUILD_")), own[:at][::-1])
+            names = {step.argval for step in clause if step.opname.startswith("LOAD_")}
+            if not names or names - _NOT_FROM_TENSORS or own[at + 1].target.opname == "POP_TOP":
+                return True
+    return False
