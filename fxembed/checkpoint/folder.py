@@ -13,12 +13,13 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 FORMAT = 1
 MANIFEST = "fxembed-checkpoint.json"
 VALUES = "values.pt"
 METADATA = ".metadata"  # torch's name
+_LARGEST_MANIFEST = 1 << 28  # bytes: twice what the most ranks need
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
 _OURS = re.compile(r"__\d+_\d+\.distcp|\.metadata(\.tmp)?|values\.pt|fxembed-checkpoint\.json")
 
@@ -31,13 +32,16 @@ class Manifest(NamedTuple):
 
 
 class DamagedError(ValueError):
-    def __init__(self, path: Path, what: str) -> None:
-        super().__init__(f"The checkpoint in {str(path)!r} is damaged: {what}.")
+    @classmethod
+    def of(cls, path: Path, what: str) -> Self:
+        return cls(f"The checkpoint in {str(path)!r} is damaged: {what}.")
 
 
 @contextmanager
 def fresh_save(path: Path) -> Iterator[Path]:
     """An empty subfolder. Afterwards, only the save that the manifest names is left."""
+    if path.is_file():
+        raise FileExistsError(f"{str(path)!r} is a file, but a checkpoint is a folder.")
     path.mkdir(parents=True, exist_ok=True)
     names = sorted(os.listdir(path))
     if others := [n for n in names if n != MANIFEST and not _SAVE.fullmatch(n) and not n.startswith(".")]:
@@ -83,16 +87,20 @@ def unshared(unseen: Path) -> ValueError:
 
 
 def read_manifest(path: Path) -> Manifest:
-    if not (path / MANIFEST).exists():
+    if path.is_file():
+        raise FileNotFoundError(f"There is no checkpoint in {str(path)!r}: it is a file, not a folder.")
+    if not (path / MANIFEST).is_file():
         raise FileNotFoundError(f"There is no checkpoint in {str(path)!r}: it has no {MANIFEST}.")
+    if (size := (path / MANIFEST).stat().st_size) > _LARGEST_MANIFEST:
+        raise DamagedError.of(path, f"{MANIFEST} has {size:,} bytes")
     try:
         fields = json.loads((path / MANIFEST).read_bytes())
         later = fields["format"] > FORMAT
         whole = later or fields.pop("sha256") == _digest(fields)
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         whole = False
     if not whole:
-        raise DamagedError(path, f"{MANIFEST} fails its checksum")
+        raise DamagedError.of(path, f"{MANIFEST} fails its checksum")
     if later:
         raise ValueError(
             f"The checkpoint in {str(path)!r} has format {fields['format']}, but this fxembed knows only "
@@ -106,11 +114,11 @@ def verify(path: Path, manifest: Manifest, rank: int, count: int) -> None:
     for at, (name, facts) in enumerate(manifest.files.items()):
         file, shown = path / manifest.save / name, f"{manifest.save}/{name}"
         if not file.is_file():
-            raise DamagedError(path, f"{shown} is missing")
+            raise DamagedError.of(path, f"{shown} is missing")
         if (size := file.stat().st_size) != facts["bytes"]:
-            raise DamagedError(path, f"{shown} has {size} bytes, but was written with {facts['bytes']}")
+            raise DamagedError.of(path, f"{shown} has {size} bytes, but was written with {facts['bytes']}")
         if (at % count == rank or name in (VALUES, METADATA)) and _sha256(file) != facts["sha256"]:
-            raise DamagedError(path, f"{shown} fails its checksum")
+            raise DamagedError.of(path, f"{shown} fails its checksum")
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..utils.files import user_path
 from ..utils.format import differences
 from . import folder
 from .group import CheckpointGroup
@@ -113,9 +114,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
 
 def _local(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):
-        raise ValueError(f"A checkpoint needs a folder on a file system, but got {path!r}.")
-    return Path(path)
+    return Path(user_path(path, "A checkpoint needs a folder"))
 
 
 def _contents(

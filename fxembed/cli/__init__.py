@@ -30,7 +30,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = (parser := _parser()).parse_args(argv)
+    files = [os.path.realpath(path) for key in ("html", "plan", "save") if (path := vars(options).get(key))]
+    if len(set(files)) < len(files):
+        parser.error(f"--html would write over the plan in {options.html!r}")
     if options.verbose:
         logging.basicConfig(format="%(name)s: %(message)s")
         logging.getLogger("fxembed").setLevel(logging.DEBUG)
@@ -77,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--html", **page)
     add("--diff", action="store_true", help="also print what each pass changes")
     add("--world-size", type=_count, metavar="N", help="show the graph and the plan for N ranks")
-    add("--plan", metavar="FILE", help="the same, for a saved plan")
+    add("--plan", type=_input, metavar="FILE", help="the same, for a saved plan")
 
     add = command("plan", "choose where each table lives")
     add("--html", **page)
@@ -105,9 +108,7 @@ def _factory(text: str) -> tuple[str, str]:
     where, _, name = text.rpartition(":")
     if not where or not all(part.isidentifier() for part in name.split(".")):
         raise argparse.ArgumentTypeError(f"{text!r} is not package.module:factory or file.py:factory")
-    if where.endswith(".py") and not os.path.isfile(where):
-        raise argparse.ArgumentTypeError(f"there is no file {where!r}")
-    return where, name
+    return _input(where) if where.endswith(".py") else where, name
 
 
 def _count(text: str) -> int:
@@ -129,7 +130,16 @@ def _pair(text: str) -> tuple[str, str]:
     return path, kind
 
 
+def _input(text: str) -> str:
+    if os.path.isdir(path := os.path.expanduser(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder, not a file")
+    if not os.path.exists(path):
+        raise argparse.ArgumentTypeError(f"there is no file {text!r}")
+    return path
+
+
 def _output(text: str) -> str:
-    if os.path.isdir(text) or not os.path.isdir(os.path.dirname(text) or "."):
+    path = os.path.expanduser(text)
+    if not path.strip() or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
         raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
-    return text
+    return path

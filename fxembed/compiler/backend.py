@@ -30,9 +30,10 @@ _logger = logging.getLogger(__name__)
 class NotFusedError(RuntimeError):
     """Under `strict=True`, a lookup was left alone."""
 
-    def __init__(self, reasons: dict[str, Reason]) -> None:
+    @classmethod
+    def of(cls, reasons: dict[str, Reason]) -> RuntimeError:
         lines = [f"  {name}: {reason}" for name, reason in reasons.items()]
-        super().__init__("\n".join(["strict=True, but these tables are not fused:", *lines]))
+        return cls("\n".join(["strict=True, but these tables are not fused:", *lines]))
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def compile_graph(
     except Exception as error:
         return _raising(error)
     if options.strict and context.left_alone:
-        return _raising(NotFusedError({name: reason for name, reason, *_ in context.left_alone}))
+        return _raising(NotFusedError.of({name: reason for name, reason, *_ in context.left_alone}))
     for module in gm.modules():
         if isinstance(module, TableBatchedLookup):
             module.guarded = True

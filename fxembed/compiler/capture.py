@@ -241,7 +241,7 @@ class CapturedMethod(InstanceMethod):
             if weight is not None and (table := table_of(weight)):
                 reasons[table.name] = table.status.left_alone[weight.device, weight.dtype] = UNCAPTURED
         if self.options.strict:
-            raise NotFusedError(reasons)
+            raise NotFusedError.of(reasons)
 
     def _capture(self, compiling: bool) -> Captured:
         torchrec.recognise_functions()

@@ -2,10 +2,10 @@
 
 import copy
 import os
-from pathlib import Path
 from typing import Any
 
 from ..planner import Plan
+from ..utils.files import user_path
 from . import page, text
 from .graphs import Graph
 
@@ -26,7 +26,9 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page, with the graphs drawn, that needs no other file and no network."""
-        Path(path).write_text(page.render(self._data, self.graphs), "utf-8", "backslashreplace")
+        path, html = user_path(path, "A page needs a file"), page.render(self._data, self.graphs)
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(html)
 
     def __repr__(self) -> str:
         return text.render(self._data)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import nn
 from ..tables.discovery import Pruning, find_tables, names_by_path, require_shardable
 from ..tables.placement import Placement
 from ..torch_internals import unwrap
+from ..utils.files import user_path
 from ..utils.format import in_shape, near, some
 from . import storage
 from .costs import Costs, Ledger, id_bytes
@@ -94,12 +94,17 @@ class Plan:
         return cls(*storage.loads(text))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json(), encoding="utf-8")
+        storage.check_size(data := self.to_json().encode())
+        with open(user_path(path, "A plan needs a file"), "wb") as file:
+            file.write(data)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
+        with open(user_path(path, "A plan needs a file"), "rb") as file:
+            data = file.read(storage.MOST_BYTES + 1)
         try:
-            return cls.from_json(Path(path).read_bytes())
+            storage.check_size(data)
+            return cls.from_json(data)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 

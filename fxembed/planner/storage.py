@@ -23,6 +23,7 @@ from .search import even_cuts
 
 FORMAT = 1
 MOST_RANKS = 2**20
+MOST_BYTES = 64 << 20  # of a file
 _DTYPES = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -101,6 +102,11 @@ def check_world_size(world_size: int) -> None:
         raise ValueError(f"A plan can be for at most {MOST_RANKS:,} ranks, but world_size is {world_size:,}.")
 
 
+def check_size(data: bytes) -> None:
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"A plan file can have at most {MOST_BYTES >> 20} MiB, and this one is larger.")
+
+
 def check_exchange_dtype(dtype: object) -> None:
     if dtype not in _DTYPES.values():
         raise ValueError(f"exchange_dtype must be torch.bfloat16, torch.float16 or None, but got {dtype!r}.")
@@ -149,6 +155,8 @@ def _parse(text: str | bytes) -> Any:
         raise ValueError(
             f"The plan is cut short or is not Unicode text ({error}). Save it as UTF-8."
         ) from None
+    except RecursionError:
+        raise ValueError("This is no fxembed plan: its brackets are nested too deeply.") from None
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             raise ValueError("The plan is empty.") from None

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -45,7 +46,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(command):
         try:
-            status = main(command.split())
+            status = main(shlex.split(command))
         except SystemExit as stop:
             status = stop.code
         return status, *capsys.readouterr()
@@ -78,6 +79,13 @@ def test_a_saved_plan_is_explained(run):
     assert "send_ids" in data["graphs"][0]["diffs"]["shard"] and "<svg" in Path("page.html").read_text(
         "utf-8"
     )
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run("plan ~/factories.py:by_name --world-size 2 --save=~/p.json")[0] == 0
+    assert run("explain factories:by_name --plan=~/p.json --html=~/page.html")[0] == 0
+    assert fxembed.Plan.load(tmp_path / "p.json").world_size == 2 and (tmp_path / "page.html").is_file()
 
 
 def test_bench_times_both_models(run):
@@ -125,6 +133,12 @@ def test_doctor_says_what_works_and_why_not(run, monkeypatch):
         ("explain factories:broken", "factories.py:19: division by zero"),
         ("explain factories:by_name --html absent/page.html", "folder that exists"),
         ("explain factories:by_name --plan absent.json", "absent.json"),
+        ("explain factories:by_name --plan ''", "--plan: there is no file ''"),
+        ("explain factories:by_name --plan .", "'.' is a folder"),
+        ("explain factories:by_name --html ''", "--html: '' is not a file"),
+        ("plan factories:by_name --save ''", "--save: '' is not a file"),
+        ("plan factories:by_name --save absent/", "folder that exists"),
+        ("plan factories:by_name --save p --html ./p", "would write over the plan"),
         ("plan factories:by_name --world-size 0", "not a positive integer"),
         ("plan factories:by_name --memory 10", "do not fit"),
         ("plan factories:by_name --shard item=rowwise", "Did you mean 'row_wise'?"),
