@@ -1,11 +1,11 @@
 """An optimizer's state and settings by its parameters' names, and back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..optim.delegation import inner_optimizers
@@ -13,7 +13,8 @@ from ..optim.rules import parameters_of, rule_of
 from ..optim.state import fit_state
 from ..tables.weight import local_of, stored_shape, wrap_like
 from ..utils.format import differences
-from .weights import is_chunked, original_name
+from .own_state import OwnState
+from .weights import is_chunked
 
 SavedOptimizer = dict[str, Any]  # all of an optimizer but its state's tensors, which it names
 
@@ -22,13 +23,8 @@ class NamedOptimizer:
     def __init__(self, optimizer: Optimizer, number: int, names: Mapping[int, str]) -> None:
         self._optimizer, self._number = optimizer, number
         self._kind = type(optimizer).__name__
-        parameters = parameters_of(optimizer)
-        if strays := [p for p in parameters if id(p) not in names]:
-            raise ValueError(
-                f"{self._kind} has a {list(strays[0].shape)} parameter that is not the model's, and so has "
-                "no name. Pass a module that holds them all, such as an nn.ModuleDict."
-            )
-        self._parameters = {names[id(p)]: p for p in parameters}
+        self._parameters = named_parameters(optimizer, names)
+        self._own = OwnState(f"optimizer{number}/own", self._parameters)
         self._groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
 
     def take_apart(self) -> tuple[SavedOptimizer, dict[str, Tensor]]:
@@ -50,7 +46,10 @@ class NamedOptimizer:
                     value = value.to_dense()
                 if is_chunked(stored := f"optimizer{self._number}/{name}/{key}", value):
                     tensors[stored], record["tensors"][stored], state[key] = value, (name, key), None
-        return record, tensors
+        own, record["places"], more = self._own.take_apart(
+            {k: record[k] for k in ("shared", "other")}, tensors
+        )
+        return record | own, tensors | more
 
     def why_unfit(self, record: SavedOptimizer) -> str:
         if record["kind"] != self._kind:
@@ -67,7 +66,7 @@ class NamedOptimizer:
 
     def room_for(self, record: SavedOptimizer, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Tensors to read the state into: the optimizer's own where it has them, so none is held twice."""
-        room = {}
+        room = self._own.room_for(record.get("places", {}), outlines)
         for stored, (name, key) in record["tensors"].items():
             p, wanted = self._parameters[name], outlines[stored]
             device = p.device if wanted.dim() else torch.device("cpu")
@@ -92,45 +91,26 @@ class NamedOptimizer:
             groups[-1].pop("param_names", None)  # they follow the wrappers, so the optimizer keeps its own
         ours = rule_of(type(optimizer)).updates_rows  # its `load_state_dict` would copy the state
         given = {} if ours else {numbers[name]: values for name, values in state.items()}
+        shared, other = self._own.put_together([record["shared"], record["other"]], tensors)
         with _in_place(optimizer):
-            optimizer.load_state_dict(
-                {**record["other"], "state": given | record["shared"], "param_groups": groups}
-            )
+            optimizer.load_state_dict({**other, "state": given | shared, "param_groups": groups})
         if ours:
             optimizer.state.update({self._parameters[name]: values for name, values in state.items()})
         for stored, (name, key) in record["tensors"].items():  # torch casts state to its parameter's dtype
-            values, read = optimizer.state[self._parameters[name]], tensors[stored]
+            values, read = optimizer.state.get(self._parameters[name], {}), tensors[stored]
             if key != "step" and isinstance(values.get(key), Tensor) and values[key].dtype != read.dtype:
                 values[key] = _beside(read, values[key])
 
 
-def named_optimizers(model: nn.Module, given: Optimizer | Sequence[Optimizer] | None) -> list[NamedOptimizer]:
-    optimizers: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    names = {id(p): original_name(model, name) for name, p in model.named_parameters()}
-    for optimizer in optimizers:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"optimizer= takes a torch Optimizer or a list of them, but got {type(optimizer).__name__}. "
-                "Other state goes in `extra=`."
-            )
-    unwrapped = (inner for optimizer in optimizers for inner in _unwrapped(optimizer))
-    return [NamedOptimizer(optimizer, number, names) for number, optimizer in enumerate(unwrapped)]
-
-
-def _unwrapped(optimizer: Optimizer) -> list[Optimizer]:
-    """A wrapper whose `state_dict` has a form of its own is saved as the optimizers within it."""
-    if not (inner := inner_optimizers(optimizer)):
-        return [optimizer]
-    groups = optimizer.state_dict().get("param_groups")
-    if groups is not None and all(isinstance(key, int) for group in groups for key in group["params"]):
-        return [optimizer]
-    parameters = set(parameters_of(optimizer))
-    if any(isinstance(key, Tensor) and key not in parameters for key in optimizer.state):
+def named_parameters(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Tensor]:
+    """`names`: those of the model's parameters, by their `id`."""
+    parameters = parameters_of(optimizer)
+    if strays := [p for p in parameters if id(p) not in names]:
         raise ValueError(
-            f"{type(optimizer).__name__} keeps state of its own among that of the optimizer which it wraps. "
-            "Save and load it with its own `state_dict`."
+            f"{type(optimizer).__name__} has a {list(strays[0].shape)} parameter that is not the model's, "
+            "and so has no name. Pass a module that holds them all, such as an nn.ModuleDict."
         )
-    return [each for wrapped in inner for each in _unwrapped(wrapped)]
+    return {names[id(p)]: p for p in parameters}
 
 
 @contextmanager

@@ -2,23 +2,21 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from ..utils.files import user_path
 from ..utils.format import differences
 from . import folder
 from .group import CheckpointGroup
-from .optimizers import NamedOptimizer, named_optimizers
+from .migration import SavedModel, facts_of
 from .weights import is_chunked, original_name, outline
-
-Optimizers = Optimizer | Sequence[Optimizer] | None
+from .wrappers import NamedOptimizers, Optimizers
 
 
 def save(
@@ -45,7 +43,7 @@ def save(
     with ExitStack() as stack:
         with group.together():
             path = _local(path)
-            tensors, values = _contents(model, named_optimizers(model, optimizer), extra)
+            tensors, values = _contents(model, NamedOptimizers(model, optimizer), extra)
             if group.rank == 0:
                 fresh = stack.enter_context(folder.fresh_save(path))
         outlines = {name: outline(tensor) for name, tensor in tensors.items()}
@@ -74,7 +72,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
     Every rank that shares the model must call it. Load only checkpoints that you trust: they hold pickles.
     Before anything is changed, all ranks raise `FileNotFoundError` if there is no checkpoint, and
-    `ValueError` if it is damaged or does not fit.
+    `ValueError` if it is damaged or does not fit. A module that converts old entries is their judge, as in
+    `load_state_dict`.
 
     optimizer: as given to `save`, with or without state of its own. With none, only the model is loaded.
     """
@@ -83,7 +82,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     group = CheckpointGroup(model)
     with ExitStack() as stack:
         with group.together():
-            path, optimizers = _local(path), named_optimizers(model, optimizer)
+            path, optimizers = _local(path), NamedOptimizers(model, optimizer)
             if group.rank == 0:
                 stack.enter_context(folder.locked(path, writing=False))
         with group.together():
@@ -96,20 +95,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         with group.together():
             reader = chunks.Reader(path / manifest.save)
             values = torch.load(path / manifest.save / folder.VALUES, "cpu", weights_only=False)
-            state = model.state_dict()
-            names = {key: original_name(model, key) for key in state}
-            tensors = {names[key]: value for key, value in state.items() if is_chunked(names[key], value)}
-            ours = {name: outline(tensors[name]) if name in tensors else "present" for name in names.values()}
-            if why := _why_unfit(ours, optimizers, values, reader.outlines):
+            saved = SavedModel(model, values, reader.outlines)
+            if why := saved.why_unfit(optimizers.names) or optimizers.why_unfit(values):
                 raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.")
-            for each, record in zip(optimizers, values["optimizers"]):
-                tensors |= each.room_for(record, reader.outlines)
+            tensors = saved.room() | optimizers.room_for(values, reader.outlines)
         with group.together():
             reader.read_into(tensors)
-            state.update({key: values["model"][name] for key, name in names.items() if name not in tensors})
-            model.load_state_dict(state)  # for its hooks; it skips the copy of a tensor onto itself
-            for each, record in zip(optimizers, values["optimizers"]):
-                each.load(record, tensors)
+            saved.load(tensors)
+            optimizers.load(values, tensors)
     return values["extra"]
 
 
@@ -118,38 +111,21 @@ def _local(path: str | os.PathLike[str]) -> Path:
 
 
 def _contents(
-    model: nn.Module, optimizers: list[NamedOptimizer], extra: Mapping[str, Any] | None
+    model: nn.Module, optimizers: NamedOptimizers, extra: Mapping[str, Any] | None
 ) -> tuple[dict[str, Tensor], bytes]:
     """The tensors by their stored names, and a pickle of all else."""
     if not isinstance(extra, Mapping | None):
         raise TypeError(f"extra= takes a dict, but got {type(extra).__name__}.")
-    state = {original_name(model, key): value for key, value in model.state_dict().items()}
+    whole = model.state_dict()
+    state = {original_name(model, key): value for key, value in whole.items()}
     tensors = {name: value for name, value in state.items() if is_chunked(name, value)}
-    values: dict[str, Any] = {
+    records, their_tensors = optimizers.take_apart()
+    values = {
         "weights": list(tensors),
         "model": {name: value for name, value in state.items() if name not in tensors},
-        "optimizers": [],
+        "modules": facts_of(model, whole),
+        **records,
         "extra": dict(extra or {}),
     }
-    for optimizer in optimizers:
-        record, its_tensors = optimizer.take_apart()
-        values["optimizers"].append(record)
-        tensors |= its_tensors
     torch.save(values, pickled := io.BytesIO())
-    return tensors, pickled.getvalue()
-
-
-def _why_unfit(
-    ours: dict[str, str],
-    optimizers: list[NamedOptimizer],
-    values: dict[str, Any],
-    outlines: dict[str, Tensor],
-) -> str:
-    theirs = {name: outline(outlines[name]) for name in values["weights"]}
-    theirs |= dict.fromkeys(values["model"], "present")
-    if why := differences(ours, "in the model", theirs, "in the checkpoint"):
-        return why
-    if optimizers and len(optimizers) != len(records := values["optimizers"]):
-        kinds = " and ".join(record["kind"] for record in records) or "no optimizer"
-        return f"it was saved with {kinds}, but `load` was given {len(optimizers)}"
-    return "; ".join(filter(None, map(NamedOptimizer.why_unfit, optimizers, values["optimizers"])))
+    return tensors | their_tensors, pickled.getvalue()

@@ -40,6 +40,18 @@ def original_name(model: nn.Module, key: str) -> str:
     return ".".join(kept)
 
 
+def wrapped_name(model: nn.Module, name: str) -> str:
+    """The inverse of `original_name`, also for an entry that the model no longer has."""
+    parts, owner = [], model
+    for part in name.split("."):
+        while inside := torch_internals.wrapped_as(owner):
+            parts.append(inside)
+            owner = torch_internals.child(owner, inside)
+        parts.append(part)
+        owner = torch_internals.child(owner, part)
+    return ".".join(parts)
+
+
 def is_chunked(name: str, value: Any) -> bool:
     """Whether it is stored as a tensor, and read in place. Anything else is pickled from rank 0."""
     if not isinstance(value, Tensor) or torch_internals.is_extra_state(name):

@@ -115,7 +115,8 @@ def test_every_class_of_error_can_be_made_from_a_message_pickled_and_copied():
     ours = {kind for kind in kinds if kind.__module__.partition(".")[0] == "fxembed"}
     assert fxembed.MismatchError in ours and len(ours) >= 7
     for kind in ours:
-        assert str(error := kind("What happened.")) == "What happened."  # as a DataLoader raises it again
+        error = kind("What happened.")  # as a DataLoader raises it again
+        assert str(error) == "What happened."
         assert_survives(error)
 
 
