@@ -18,14 +18,14 @@ from torch import nn
 from ..compiler.capture import captured_methods
 from ..compiler.torchrec import note_key_orders
 from ..ops.input_stage import IDS_FROM_THE_BATCH, Prefetcher
-from ..ops.prefetch import Observed, Prefetched
+from ..ops.prefetch import Prefetched
 from ..sharding.collectives import Phase
 from ..sharding.exchange import ExchangeRound, RankStatus
 from ..sharding.schedule import prefetched_rounds
 from ..tables.modules import own_weights
 from ..tables.table import register
 from ..utils.reasons import Reason
-from ..utils.traverse import tensors_in
+from .snapshot import Snapshot
 from .streams import Copier
 
 Batch = TypeVar("Batch")
@@ -47,8 +47,8 @@ def pipeline(
         for x, y in fxembed.pipeline(model, loader, inputs=lambda batch: (batch[0],)):
             optimizer.zero_grad(); loss_fn(model(x), y).backward(); optimizer.step()
 
-    It reads one batch ahead, and can be looped over again if `batches` can. Every rank must loop over it,
-    and all stop when the first runs out.
+    It reads one batch ahead where that pays, and then yields copies if the loader refills its batches. It can
+    be looped over again if `batches` can. Every rank must loop over it, and all stop when the first runs out.
 
     model: the transformed model, or anything that wraps it.
     inputs: from a batch to the tuple of the model's arguments. By default they are looked for in the batch.
@@ -72,6 +72,7 @@ class _Upcoming:
     why_not: Reason | None = None
     round: ExchangeRound | None = None
     copied: Any = None  # an event
+    is_safe: bool = False  # from the loader
 
 
 class Pipeline(Generic[Batch]):
@@ -83,6 +84,7 @@ class Pipeline(Generic[Batch]):
         device: torch.device | str | None,
     ) -> None:
         self._model, self._batches, self._inputs, self._copier = model, batches, inputs, Copier(device)
+        self._refills = False  # whether the loader was seen to change a batch that it had given
         found = captured_methods(model)
         self._method, self._group = found[0], next((m.group for m in found if m.group), None)
         self._prefetcher = next((method.prefetcher for method in found if method.prefetcher), Prefetcher())
@@ -103,22 +105,44 @@ class Pipeline(Generic[Batch]):
                 for count in itertools.count():
                     if not self._all_have(upcoming, source, count):
                         break
-                    first = [] if count else [Observed(t, True) for _, t in tensors_in(upcoming.batch)]
-                    current, upcoming = upcoming, self._fetch(source, worker)
-                    if not all(seen.equals(seen.value) for seen in first):
-                        raise ValueError(
-                            "The loader wrote the next batch over the one before. A pipeline holds two at a "
-                            "time, so have the loader yield copies."
-                        )
+                    current, ahead = upcoming, self._pays()
+                    if ahead:
+                        upcoming = self._fetch_after(current, source, worker)
                     self._hand_over(current)
                     yield current.batch
+                    if not ahead:
+                        self._prefetcher.forget()
+                        upcoming = self._fetch(source, worker)
             finally:
                 self._leave(current, upcoming)
 
+    def _is_inline(self) -> bool:
+        return self._group is not None or self._copier.stream is not None
+
+    def _pays(self) -> bool:
+        """Whether to work ahead."""
+        cores_to_spare = 2 * torch.get_num_threads() <= (os.cpu_count() or 1)
+        return self._is_inline() or (cores_to_spare and self._prefetcher.work >= _WORTH_A_THREAD)
+
+    def _fetch_after(
+        self, current: _Upcoming, source: Iterator[Batch], worker: ThreadPoolExecutor
+    ) -> _Upcoming:
+        """The next turn. If the loader writes it over the current one's batch, that gives way to a copy."""
+        if current.is_safe:
+            return self._fetch(source, worker)
+        self._copier.wait(current.copied)
+        snapshot = Snapshot(current.batch)
+        upcoming = self._fetch(source, worker)
+        if snapshot.has_changed():
+            self._refills, current.batch = True, snapshot.batch()
+            current.arguments = self._arguments(current.batch)
+        return upcoming
+
     def _fetch(self, source: Iterator[Batch], worker: ThreadPoolExecutor) -> _Upcoming:
-        upcoming, request = _Upcoming(), None
+        upcoming, request = _Upcoming(is_safe=self._refills or type(self._batches) in (list, tuple)), None
         try:
-            self._copier.follow(batch := next(source))
+            batch = Snapshot(next(source)).batch() if self._refills else next(source)
+            self._copier.follow(batch)
             with self._copier.aside():
                 upcoming.batch = self._copier.copy(batch)
                 upcoming.arguments = self._arguments(upcoming.batch)
@@ -150,14 +174,12 @@ class Pipeline(Generic[Batch]):
         return arguments
 
     def _prefetch(self, upcoming: _Upcoming, arguments: Sequence[Any], worker: ThreadPoolExecutor) -> None:
-        inline = self._group is not None or self._copier.stream is not None
-        cores_to_spare = 2 * torch.get_num_threads() <= (os.cpu_count() or 1)
-        if not (inline or (cores_to_spare and self._prefetcher.work >= _WORTH_A_THREAD)):
+        if not self._pays():
             upcoming.why_not = _NO_GAIN
         elif plan := self._prefetcher.plans.get(self._method.owner.training):
             note_key_orders(arguments)
             run = plan.prefetch
-            upcoming.prefetched = run(arguments) if inline else worker.submit(run, arguments)
+            upcoming.prefetched = run(arguments) if self._is_inline() else worker.submit(run, arguments)
 
     def _all_have(self, upcoming: _Upcoming, source: Iterator[Batch], count: int) -> bool:
         """Whether every rank has this batch. If none of them is to go on, this says why."""

@@ -46,6 +46,11 @@ class Copier:
         """An event that completes with what has been put aside so far."""
         return self.stream and self.stream.record_event()
 
+    def wait(self, event: Any) -> None:
+        """Until the side stream has read a batch, whose memory the loader may then use again."""
+        if event is not None:
+            event.synchronize()
+
     def take(self, event: Any, made: Any) -> None:
         """Let the current stream use what was made aside, and keep its memory from reuse until it has."""
         if event is not None:

@@ -297,16 +297,9 @@ def test_in_one_process_much_work_on_ids_goes_to_a_thread(monkeypatch):
 
 
 def test_mistakes_are_named():
-    def refilling(buffer):
-        while True:
-            buffer.numpy()[0] += 1
-            yield buffer
-
     with pytest.raises(ValueError, match="needs a transformed model"):
         fxembed.pipeline(Ranker(), [])
     model = fxembed.transform(Ranker())
     with pytest.raises(TypeError, match="must return a tuple"):
         list(fxembed.pipeline(model, [draw(0)], inputs=lambda batch: batch[0]))
-    with pytest.raises(ValueError, match="wrote the next batch over"):
-        next(iter(fxembed.pipeline(model, refilling(torch.zeros(2)))))
     assert len(list(fxembed.pipeline(model, (row.add_(1) for row in torch.zeros(3, 2))))) == 3
