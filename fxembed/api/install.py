@@ -23,10 +23,11 @@ from ..tables.modules import table_modules
 from ..tables.placement import Placement
 from ..tables.store import PLAIN, Store
 from ..tables.table import Table, set_table, store_of, unregister
-from ..tables.weight import TableWeight, gather, is_wrapped, replace, wrap_like, wrapped_weights
+from ..tables.weight import TableWeight, gather, is_wrapped, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
 from ..utils.methods import InstanceMethod
 from .agreement import agree
+from .contents import fit_optimizers, refill, require_no_step_in_backward
 from .meta_init import MetaInitializer
 
 
@@ -71,8 +72,11 @@ def place_tables(
     specs = {path: spec for path, spec in found.items() if own_weight(spec.modules[path]) is not None}
     stores = _make_stores(model, specs, group, plan, prune, init)
 
+    blank = [p for p in model.parameters() if p.is_meta]
     initializer, values, error = MetaInitializer(model, init, seed, device), {}, None
     try:
+        for path, store in stores.items():
+            require_no_step_in_backward(specs[path].weight, store)
         for path, spec in specs.items():
             if spec.weight.is_meta:
                 store = stores.get(path) or Store(path, Placement("replicated", spec.shape))
@@ -98,7 +102,9 @@ def place_tables(
         if path in stores:
             _wrap(spec, table, table.store.first_rows(weight, weight.device) if local is None else local)
         elif local is not None:
-            replace(weight, local)
+            refill(weight, local)
+    if blank:
+        fit_optimizers(blank)
 
 
 def gather_tables(model: nn.Module) -> nn.Module:
@@ -106,7 +112,7 @@ def gather_tables(model: nn.Module) -> nn.Module:
     stores = {m: store_of(m.weight) for _, m in table_modules(model) if is_wrapped(own_weight(m))}
     for weight in wrapped_weights(model):
         weight.store.detach()
-        replace(weight, gather(weight))
+        refill(weight, gather(weight))
         unregister(weight)
     plain: dict[nn.Module, nn.Module] = {}
     for table, store in stores.items():
@@ -139,7 +145,7 @@ def _make_stores(
 
 
 def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
-    replace(spec.weight, TableWeight(local, table))
+    refill(spec.weight, TableWeight(local, table))
     table.store.attach(next(iter(spec.modules.values())))
     for module in spec.modules.values():
         vars(module)[torch_internals.CONVERSION] = InstanceMethod(_convert, module)
@@ -161,6 +167,6 @@ def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = 
     with torch.no_grad():
         if (local := function(weight.local)) is not weight.local:
             gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))
-            replace(weight, wrap_like(weight, local))
+            refill(weight, wrap_like(weight, local))
             weight.grad = gradient
     return module

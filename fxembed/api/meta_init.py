@@ -13,8 +13,8 @@ from ..compiler.torchrec import init_functions, is_collection
 from ..tables.init import Init, seeded
 from ..tables.modules import TableModule, table_modules
 from ..tables.placement import Block
-from ..tables.weight import replace
 from ..torch_internals import own_weight, reset_method, version
+from .contents import refill
 
 _CHUNK = 1 << 18  # values. Changing it changes what a seed gives
 
@@ -53,18 +53,18 @@ class MetaInitializer:
         for tensor, value in real:
             tensor.data = torch.empty_like(value)
         for tensor in blank.values():
-            replace(tensor, torch.full(tensor.shape, _unset(tensor), dtype=tensor.dtype, device="cpu"))
+            refill(tensor, torch.full(tensor.shape, _unset(tensor), dtype=tensor.dtype, device="cpu"))
         try:
             self._reset(blank)
         except BaseException:
             for tensor in blank.values():
-                replace(tensor, torch.empty_like(tensor, device="meta"))
+                refill(tensor, torch.empty_like(tensor, device="meta"))
             raise
         finally:
             for tensor, value in real:
                 tensor.data = value
         for tensor in blank.values():
-            replace(tensor, tensor.detach().to(self._device))
+            refill(tensor, tensor.detach().to(self._device))
 
     def _reset(self, blank: dict[str, Tensor]) -> None:
         tables = {path: module.weight for path, module in table_modules(self._model) if module.weight.is_meta}

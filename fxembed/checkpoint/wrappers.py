@@ -36,7 +36,7 @@ class NamedOptimizers:
                     "optimizer= takes a torch Optimizer or a list of them, but got "
                     f"{type(optimizer).__name__}. Other state goes in `extra=`."
                 )
-            inner, parameters = _unwrapped(optimizer), {}
+            inner, parameters = _unwrapped(optimizer), dict[str, Tensor]()
             self._plain += [
                 NamedOptimizer(each, at, names) for at, each in enumerate(inner, len(self._plain))
             ]
