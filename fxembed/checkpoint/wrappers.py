@@ -149,10 +149,13 @@ def _unwrapped(optimizer: Optimizer) -> list[Optimizer]:
 @contextmanager
 def _loaded_already(optimizers: list[Optimizer]) -> Iterator[None]:
     """A second `load_state_dict` would copy their state, and part them from the groups that others hold."""
-    for optimizer in optimizers:
-        vars(optimizer)["load_state_dict"] = lambda *args, **kwargs: None
+    key = "load_state_dict"
+    before = {optimizer: vars(optimizer).get(key) for optimizer in optimizers}
+    for optimizer in before:
+        vars(optimizer)[key] = lambda *args, **kwargs: None
     try:
         yield
     finally:
-        for optimizer in optimizers:
-            vars(optimizer).pop("load_state_dict", None)
+        for optimizer, own in before.items():
+            vars(optimizer).pop(key)
+            vars(optimizer).update({key: own} if own else {})

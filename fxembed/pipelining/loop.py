@@ -25,7 +25,7 @@ from ..sharding.schedule import prefetched_rounds
 from ..tables.modules import own_weights
 from ..tables.table import register
 from ..utils.reasons import Reason
-from .snapshot import Snapshot
+from .held import HeldBatch
 from .streams import Copier
 
 Batch = TypeVar("Batch")
@@ -131,17 +131,17 @@ class Pipeline(Generic[Batch]):
         if current.is_safe:
             return self._fetch(source, worker)
         self._copier.wait(current.copied)
-        snapshot = Snapshot(current.batch)
+        held = HeldBatch(current.batch)
         upcoming = self._fetch(source, worker)
-        if snapshot.has_changed():
-            self._refills, current.batch = True, snapshot.batch()
+        if held.has_changed():
+            self._refills, current.batch = True, held.batch()
             current.arguments = self._arguments(current.batch)
         return upcoming
 
     def _fetch(self, source: Iterator[Batch], worker: ThreadPoolExecutor) -> _Upcoming:
         upcoming, request = _Upcoming(is_safe=self._refills or type(self._batches) in (list, tuple)), None
         try:
-            batch = Snapshot(next(source)).batch() if self._refills else next(source)
+            batch = HeldBatch(next(source)).batch() if self._refills else next(source)
             self._copier.follow(batch)
             with self._copier.aside():
                 upcoming.batch = self._copier.copy(batch)

@@ -21,7 +21,7 @@ class Lookahead(optim.Optimizer):
         self.inner, self.count, self.slow = make(parameters), 0, defaultdict(dict)
         self.param_groups = self.inner.param_groups
 
-    def step(self):
+    def step(self, closure=None):
         self.count += 1
         for p in self.param_groups[0]["params"]:
             self.slow[p].setdefault("weight", p.detach().clone())
@@ -127,6 +127,23 @@ def test_a_run_resumes(tmp_path, name):
     leg(tmp_path, build(0), MAKERS[name], range(2))
     leg(tmp_path, model := build(1), MAKERS[name], range(2, 7))
     assert_equal(model.state_dict(), unbroken(MAKERS[name]))
+
+
+@pytest.mark.parametrize("kind", [Lookahead, Flat])
+def test_through_a_wrapper_that_only_passes_calls_on(tmp_path, kind):
+    class Passing(optim.Optimizer):
+        def __init__(self, parameters):
+            self.inner = kind(parameters)
+            self.step, self.state_dict = self.inner.step, self.inner.state_dict
+
+        param_groups = property(lambda self: self.inner.param_groups)
+
+        def load_state_dict(self, state):
+            self.inner.load_state_dict(state)
+
+    leg(tmp_path, build(0), Passing, range(2))
+    leg(tmp_path, model := build(1), Passing, range(2, 7))
+    assert_equal(model.state_dict(), unbroken(kind))
 
 
 def sharded_leg(rank, root):

@@ -19,7 +19,7 @@ from .. import torch_internals
 _USUAL = {int, float, bool, str, bytes, type(None), list, tuple, dict, pickle.PickleBuffer}
 
 
-class Snapshot:
+class HeldBatch:
     def __init__(self, batch: Any) -> None:
         self._batch, self._pickler = batch, _Pickler(batch)
         tensors = [t for t in self._pickler.kept.values() if type(t) is Tensor and not t.requires_grad]
