@@ -9,7 +9,7 @@ from ..optim.rules import parameters_of
 from ..optim.state import fit_state
 from ..tables.store import Store
 from ..tables.weight import is_wrapped, replace
-from ..torch_internals.hooks import has_accumulator_hooks, keeping_hooks
+from ..torch_internals.hooks import hooks_on_accumulator, keeping_hooks
 from ..utils.traverse import live_objects
 
 
@@ -27,7 +27,7 @@ def refill(tensor: Tensor, value: Tensor) -> None:
 
 def require_no_step_in_backward(weight: Tensor, store: Store) -> None:
     """Such a table's gradient does not pass through its accumulator node, and may be whole only later."""
-    if has_accumulator_hooks(weight):
+    if hooks_on_accumulator(weight):
         raise ValueError(
             f"Table {store.name!r} is to be {store.kind}, so the hook on its gradient accumulator, such as "
             "`apply_optimizer_in_backward` puts there, would not see its gradient. Leave that call out, and "

@@ -12,8 +12,8 @@ from .. import torch_internals
 from ..kernels import reference
 from ..kernels.interface import Bags
 from ..torch_internals import dynamo
-from ..torch_internals.accumulation import hooks_on, is_wanted
-from .delivery import deliver, require_plain_backward
+from ..torch_internals.hooks import hooks_on, hooks_registered, is_wanted
+from .delivery import deliver, hooks_of, require_plain_backward
 from .spec import LookupPlan
 
 
@@ -50,7 +50,8 @@ def _independent_outputs(
     That would free the graph of learned per-sample weights, and call a table's hooks with None.
     """
     count, features = len(plan.statuses), plan.layout.features
-    hooked = {at for at in range(count - len(plan.fetched)) if hooks_on(inputs[at])}
+    tables, registered = zip(range(count - len(plan.fetched)), inputs, plan.statuses), hooks_registered()
+    hooked = {at for at, table, status in tables if hooks_of(table, status, registered)}
     if not hooked and len(inputs) == count:
         return {}
     own: list[set[int]] = [set() for _ in plan.layout.shapes]
@@ -99,7 +100,7 @@ class _PoolRows(torch.autograd.Function):
         if not given:
             return (None,) * len(ctx.needs_input_grad)
         if plan.has_wrappers:
-            require_plain_backward(tables, ctx)
+            require_plain_backward(tables)
         bags, weights = _take_inputs(ctx, given)
         if torch.is_grad_enabled() or not all(map(torch_internals.has_memory, given.values())):
             needed = [need and is_wanted(edge[0]) for need, edge in zip(needed, ctx.next_functions)]

@@ -15,7 +15,7 @@ from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
 from ..tables.table import TableStatus
 from ..tables.watch import WatchedWeight, after_backward
 from ..tables.weight import TableWeight, is_wrapped, local_of
-from ..torch_internals.accumulation import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
+from ..torch_internals.hooks import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
 from ..utils.reasons import Reason
 from .spec import LookupPlan
 
@@ -62,7 +62,7 @@ def deliver(
             lazy = LazyGradient(status, backend, shape, dtype, device, sparse, pieces)
             if plan.implicit and any(index in plan.implicit for _, index in pieces):
                 lazy.listed = [piece for piece in pieces if piece[1] not in plan.implicit]
-            hooks = hooks_on(table) if status.unhooked_at == registered else hooks_of(table, status, node, at)
+            hooks = hooks_of(table, status, registered)
             if plan.has_wrappers and is_wrapped(table):
                 add_to_wrapper(table, replace(lazy, shape=local_of(table).shape, sparse=False))
             elif not plain:
@@ -80,23 +80,22 @@ def deliver(
     return results
 
 
-def hooks_of(weight: Tensor, status: TableStatus, node: Any, position: int) -> Hooks:
-    """On a weight or its accumulator. It is that input of the node."""
-    registered, found = hooks_registered(), Hooks.NONE
-    if status.unhooked_at != registered and not (
-        found := hooks_on_accumulator(node.next_functions[position][0])
-    ):
-        status.unhooked_at = registered
+def hooks_of(weight: Tensor, status: TableStatus, registered: int | None = None) -> Hooks:
+    """On a weight or its accumulator. `registered`: `hooks_registered()`, if it is at hand."""
+    if status.unhooked_at == (registered := hooks_registered() if registered is None else registered):
+        return hooks_on(weight)
+    with torch_internals.without_torch_function():
+        if not (found := hooks_on_accumulator(weight)):
+            status.unhooked_at = registered
     return max(found, hooks_on(weight))
 
 
-def require_plain_backward(weights: Iterable[Tensor], node: Any) -> None:
-    """They are the node's first inputs."""
+def require_plain_backward(weights: Iterable[Tensor]) -> None:
     plain = torch_internals.backward_fills_every_grad() and not torch.is_grad_enabled()
-    for at, weight in enumerate(weights):
+    for weight in weights:
         if not isinstance(weight, TableWeight) or not weight.requires_grad:
             continue
-        hooks, store = hooks_of(weight, weight.table.status, node, at), weight.store
+        hooks, store = hooks_of(weight, weight.table.status), weight.store
         # An accumulator's later hooks do run, but before the gradient has come from other ranks.
         if not plain or hooks_on(weight) or hooks is Hooks.BEFORE or (hooks and store.group):
             raise RuntimeError(

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -111,8 +112,16 @@ def _is_everything(index: Any) -> bool:
     return type(index) is slice and index == slice(None)
 
 
+def _is_list_of_ids(index: Any) -> bool:
+    if type(index) is np.ndarray:
+        return index.dtype in (np.int32, np.int64) and min(index.strides, default=0) >= 0
+    return type(index) is list and set(map(type, index)) == {int}
+
+
 def _read_rows(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     weight, ids = indexed_by(name := func.__name__, args, kwargs) or (None, None)
+    if name == "__getitem__" and type(weight) is nn.Parameter and _is_list_of_ids(ids):
+        ids = torch.tensor(ids, device=weight.device)
     if type(ids) is not Tensor or not are_indices(name, ids) or type(weight) is not nn.Parameter:
         return None
     _register_bare(weight)

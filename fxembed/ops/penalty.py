@@ -63,9 +63,7 @@ def _gradient(ctx: Any, gradient: Tensor) -> Tensor | None:
     if (table := table_of(weight)) is not None and type(weight) is watch.WatchedWeight:
         watch.after_backward(weight, table.status)
     plain = torch_internals.backward_fills_every_grad() and torch_internals.has_memory(gradient)
-    lazily = (
-        table and ctx.slopes and plain and not create_graph and not hooks_of(weight, table.status, ctx, 0)
-    )
+    lazily = table and ctx.slopes and plain and not create_graph and not hooks_of(weight, table.status)
     if table and lazily and math.isfinite(value := float(ctx.value)):
         slopes = gradient.float() * torch.tensor(ctx.slopes(value), device=weight.device)
         with adding:

@@ -1,7 +1,8 @@
 """Fused updates under torch's own optimizers, wherever they are the same mathematics.
 
 A global pre-hook gives `step()` a closure. That runs after the user's hooks and closure, updates the
-tables, and hides their `.grad` from the optimizer until a post-hook puts it back.
+tables, and hides their `.grad` from the optimizer until a post-hook puts it back. A subclass with a
+step of its own gets the closure when it calls `super().step()`, for which its base class's `step` is wrapped.
 """
 
 import functools

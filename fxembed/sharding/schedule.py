@@ -238,6 +238,6 @@ class _Fetched(torch.autograd.Function):
     @staticmethod
     @torch_internals.outside_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        require_plain_backward(ctx.weights, ctx)
+        require_plain_backward(ctx.weights)
         _BackwardPass.of(ctx.forward_pass).add(ctx.forward_pass, ctx.time, gradients)
         return (None,) * len(ctx.needs_input_grad)

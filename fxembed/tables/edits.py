@@ -44,6 +44,8 @@ def on_rows(func: Any, args: Any, kwargs: Any) -> LazyGradient | Tensor | None:
     if not gradients or not all(map(is_editable, gradients)) or {"out", "device"} & kwargs.keys():
         return None
     first = gradients[0]
+    if func is aten.mul.Tensor and args[1] is first:
+        args = args[::-1]
     if packet in _EXTREMES | _SUMS and len(args) == 1:
         return _reduce(func, first, kwargs)
     if not _by_element(func) or (writes and args[0] is not first):

@@ -27,6 +27,7 @@ from .weight import TableWeight, local_of
 
 aten = torch.ops.aten
 _LEAVE_IT = "Between backward() and step(), only scale, clip and check its .grad"
+_ONLY_SCALE_IT = "With a regulariser on the whole table, only scale its .grad, and clip or check its norm"
 _SMALLEST = torch.finfo(torch.float32).tiny
 _CONVERTED = Reason(
     "its gradient must have another dtype, device or shape than the table had in forward",
@@ -79,6 +80,8 @@ class RowGradient(Tensor):
             new = _materialized(args[1], "setting .data")
             args[0].lazy.materialized = new.detach()
             args = (args[0], new if not new.is_sparse else torch.zeros_like(new, layout=torch.strided))
+        elif (name == "detach" or func == Tensor.data.__get__) and args[0].is_sparse:  # type: ignore[attr-defined]
+            return func(_materialized(args[0], "`detach`"))  # what a sparse alias shares is torch's to say
         elif name not in _LEFT_TO_DISPATCH and not torch_internals.dynamo_is_tracing():
             if name in _CONVERSIONS and _changes_nothing(func, *args, **kwargs):
                 return args[0]
@@ -227,8 +230,8 @@ def _materialized(tensor: Tensor, use: str) -> Tensor:
     if (lazy := tensor.lazy).materialized is not None:
         return lazy.materialized
     if torch_internals.backward_number() < 0:
-        where = source_in(caller())
-        return lazy.materialize(Reason(f"its gradient was materialized for {use}", _LEAVE_IT, where))
+        where, advice = source_in(caller()), _LEAVE_IT if lazy.penalty is None else _ONLY_SCALE_IT
+        return lazy.materialize(Reason(f"its gradient was materialized for {use}", advice, where))
     # Within backward, it is DDP's doing, or autograd is adding a dense gradient.
     by_ddp = lazy.status.sharding == "replicated"
     return lazy.materialize(lazy.status.read_whole or (ALL_REDUCED if by_ddp else DENSE_ELSEWHERE))

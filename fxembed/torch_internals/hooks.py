@@ -1,13 +1,48 @@
-"""The hooks that autograd keeps below a leaf tensor, where a swap of its contents leaves them behind."""
+"""The hooks that autograd keeps for a parameter: on the tensor, and on its accumulator node."""
 
+import enum
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from . import holders
+
+_probes = [0]
+
+
+class Hooks(enum.IntEnum):
+    NONE = 0
+    AFTER = 1  # only some that run once the gradient is in `.grad`
+    BEFORE = 2  # some that are given the gradient and may replace it; or the tensor is computed
+
+
+def hooks_on(tensor: Tensor) -> Hooks:
+    """Those on the tensor itself."""
+    if tensor._backward_hooks or not tensor.is_leaf:
+        return Hooks.BEFORE
+    return Hooks.AFTER if tensor._post_accumulate_grad_hooks else Hooks.NONE
+
+
+def hooks_registered() -> int:
+    """How many of any kind there have been in this process, but for the probes below."""
+    return RemovableHandle.next_id - _probes[0]
+
+
+def hooks_on_accumulator(tensor: Tensor) -> Hooks:
+    found = () if (node := _held_accumulator(tensor)) is None else _hooks_of_node(node)
+    return Hooks.BEFORE if "register_prehook" in found else Hooks.AFTER if found else Hooks.NONE
+
+
+def is_wanted(node: Any) -> bool:
+    """Whether the running backward pass needs the gradient that goes to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # as it answers for a leaf that `autograd.grad` was asked for
+        return True
 
 
 @contextmanager
@@ -21,18 +56,15 @@ def keeping_hooks(tensor: Tensor) -> Iterator[None]:
         tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
     if old is not None:
         new = old.metadata["successor"] = _accumulator(tensor)  # a node lasts only while it is held
-        for register, hooks in _hooks_on(old).items():
+        for register, hooks in _hooks_of_node(old).items():
             getattr(new, register)(_in_turn(hooks))
 
 
-def has_accumulator_hooks(tensor: Tensor) -> bool:
-    return (node := _held_accumulator(tensor)) is not None and bool(_hooks_on(node))
-
-
-def _hooks_on(node: Any) -> dict[str, dict[int, Callable[..., Any]]]:
+def _hooks_of_node(node: Any) -> dict[str, dict[int, Callable[..., Any]]]:
     """By the method that registered them. Only a handle leads to the dict that holds them."""
     found = {}
     for register in ("register_prehook", "register_hook"):
+        _probes[0] += 1
         with getattr(node, register)(lambda *_: None) as handle:
             found[register] = handle.hooks_dict_ref()
     return {register: hooks for register, hooks in found.items() if hooks}

@@ -196,3 +196,12 @@ def test_global_module_hooks_see_only_the_models_modules():
         with nn.modules.module.register_module_forward_hook(lambda m, *_, to=seen: to.append(type(m))):
             towers(function)[1]()
         assert set(seen) == {Model, nn.EmbeddingBag, nn.Linear}
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_no_hook_of_a_table_that_the_loss_lacks_runs(hook):
+    model, seen = towers(apart)[1], []
+    node = accumulator(model.b.weight)
+    HOOKS[hook](model.b.weight, node, seen)
+    loss_of(model()[0]).backward()
+    assert not seen and model.b.weight.grad is None

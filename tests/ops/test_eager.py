@@ -198,3 +198,11 @@ def test_watching_ends_when_it_finds_nothing():
         kinds.append(type(model[0].weight) is nn.Parameter)
         output.sum().backward()
     assert kinds == [False, False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    "index", [[3, -1, 3], torch.tensor([[3, 5], [-2, 3]]).numpy()], ids=["list", "array"]
+)
+def test_a_weight_that_the_loop_indexes_without_a_tensor(index):
+    models = twins(Model(lambda self: self.a(ids()), a=nn.Embedding(ROWS, 6)))
+    assert assert_trains_alike(models, descending(lambda m: loss_of([m(), m.a.weight[index]]))) == {"a": True}

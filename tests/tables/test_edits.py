@@ -17,6 +17,8 @@ ON_ROWS = [
     *("torch.nan_to_num_(p.grad)", "p.grad.copy_(p.grad.tanh())", "p.grad[p.grad.abs() > 0.02] = 0.5"),
     *("p.grad = torch.where(p.grad.isfinite(), p.grad, 0)", "p.grad.masked_fill_(~KEEP, 0)"),
     "p.grad *= KEEP",
+    "p.grad = KEEP * p.grad",
+    "p.grad[[0, 3]] = 0",
     *("p.grad[3] = 0", "p.grad[torch.tensor([1, -1]), :] = 0", "p.grad.index_fill_(0, torch.arange(9), 0)"),
     *("p.grad *= torch.arange(4.0)", "p.grad.add_(p.grad.square())"),
     *("seen = torch.isfinite(p.grad).all()", "seen = p.grad.isnan().any() or p.grad.isinf().any()"),

@@ -81,6 +81,10 @@ SPARSE_USES = {
     "attributes": lambda p: (p.grad.is_sparse, p.grad.layout == torch.sparse_coo, p.grad.sparse_dim()),
     "coalesce": lambda p: (p.grad.coalesce().indices(), p.grad.coalesce().values()),
     "values scaled": lambda p: p.grad._values().mul_(3).sum(),
+    "scaled through an alias": lambda p: (
+        p.grad.data.mul_(-1).to_dense(),
+        p.grad.detach().mul_(0.5).to_dense(),
+    ),
     "added": lambda p: p.detach().add(p.grad, alpha=-1),
 }
 

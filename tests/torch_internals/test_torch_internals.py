@@ -13,7 +13,7 @@ from torch import nn
 import fxembed
 from fxembed import torch_internals
 from fxembed.torch_internals import dynamo
-from fxembed.torch_internals.accumulation import hooks_on
+from fxembed.torch_internals.hooks import hooks_on
 
 ROOT = Path(fxembed.__file__).parent
 INSIDE = sorted((ROOT / "torch_internals").glob("*.py"))
