@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..optim.hooks import install_store_hooks
 from ..planner import Plan
+from ..sharding import weight_functions
 from ..sharding.ddp import watch_for_ddp
 from ..sharding.group import ShardGroup
 from ..sharding.store import shard_stores
@@ -111,8 +112,9 @@ def gather_tables(model: nn.Module) -> nn.Module:
     """Give every rank all the rows of each table again, in plain modules. All must call it."""
     stores = {m: store_of(m.weight) for _, m in table_modules(model) if is_wrapped(own_weight(m))}
     for weight in wrapped_weights(model):
+        whole = gather(weight)
         weight.store.detach()
-        refill(weight, gather(weight))
+        refill(weight, whole)
         unregister(weight)
     plain: dict[nn.Module, nn.Module] = {}
     for table, store in stores.items():
@@ -145,6 +147,7 @@ def _make_stores(
 
 
 def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
+    weight_functions.install()
     refill(spec.weight, TableWeight(local, table))
     table.store.attach(next(iter(spec.modules.values())))
     for module in spec.modules.values():
@@ -163,10 +166,12 @@ def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:
 
 def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     """What `module.to()` and the like do to a wrapped weight. torch's own way fails once it has been run."""
-    weight = module.weight
+    if not is_wrapped(weight := module.weight):  # in a copy of the model
+        return getattr(type(module), torch_internals.CONVERSION)(module, function, recurse)
     with torch.no_grad():
         if (local := function(weight.local)) is not weight.local:
             gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))
             refill(weight, wrap_like(weight, local))
             weight.grad = gradient
+            weight.store.note_conversion(weight)
     return module

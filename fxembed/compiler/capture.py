@@ -23,7 +23,7 @@ from ..ops.input_stage import Prefetcher
 from ..optim.hooks import install_hooks
 from ..sharding.group import ShardGroup
 from ..sharding.lookup import sharded_forward, traced_forward
-from ..sharding.schedule import forward_pass
+from ..sharding.schedule import forward_pass, reads_alone
 from ..tables import watch
 from ..tables.modules import TableModule, own_weights, why_not_module
 from ..tables.table import group_of, register, table_of, tables_of
@@ -238,7 +238,8 @@ class CapturedMethod(InstanceMethod):
 
     def _run_staged(self, captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         feeding = self.prefetcher.running(args, self.owner.training) if self.prefetcher else nullcontext()
-        exchanging = forward_pass(self._exchanges_with) if self._exchanges_with else nullcontext()
+        group, is_fed = self._exchanges_with, self.prefetcher and self.prefetcher.is_expecting()
+        exchanging = forward_pass(group) if group and (is_fed or not reads_alone(group)) else nullcontext()
         with feeding, exchanging as forward:
             result, interruption = captured(self.owner, args, kwargs)
         if forward is not None:

@@ -66,6 +66,9 @@ class Prefetcher:
         """`why_not`: the pipeline's reason to prepare nothing."""
         self._expected = batch, prefetched, why_not
 
+    def is_expecting(self) -> bool:
+        return self._expected is not None
+
     def forget(self) -> None:
         self._expected = None
 

@@ -25,6 +25,7 @@ from .fused_step import leave_to_torch, update_tables
 from .rules import RULES, known_base, parameters_of, rule_of
 from .state import fit_state
 
+_has_stores = [False]
 _fitted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
 
@@ -50,15 +51,36 @@ def install_store_hooks() -> None:
         for weight in filter(is_wrapped, parameters_of(optimizer)):
             weight.store.after_step(weight)
 
+    _has_stores[0] = True
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    kind: type = type(optimizer)
     if torch.compiler.is_dynamo_compiling() or dry_run.get():
         return None
-    parameters = parameters_of(optimizer)
+    if not any(map(is_wrapped, parameters := parameters_of(optimizer))):
+        return _fuse_step(optimizer, parameters, args, kwargs)
+    torch_internals.run_first_after_step(optimizer, _after_step)
+    given = args[1] if len(args) > 1 else kwargs.get("closure")
+    if callable(given) or type(optimizer) in RULES:
+        args, kwargs = _with_closure(optimizer, args, kwargs, _closure(optimizer, _before_update, given))
+    else:
+        _before_update(optimizer)
+    with torch_internals.without_torch_function():
+        return _fuse_step(optimizer, parameters, args, kwargs) or (args, kwargs)
+
+
+def _before_update(optimizer: Optimizer) -> None:
+    weights: Any = filter(is_wrapped, parameters_of(optimizer))
+    for at, weight in enumerate(weights):
+        weight.store.before_update(weight, optimizer, at == 0)
+
+
+def _fuse_step(
+    optimizer: Optimizer, parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    kind: type = type(optimizer)
     for p in parameters if watch.WatchedWeight in map(type, parameters) else ():
         if type(p) is watch.WatchedWeight and (table := table_of(p)):
             watch.after_backward(p, table.status)
@@ -78,6 +100,10 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if rule.kernel is not None and kind not in RULES and own_steps(kind, base := known_base(kind)):
         return _fuse_for_subclasses(base)
     closure = _closure(optimizer, _materialize_gradients if rule.kernel is None else _update_tables, given)
+    return _with_closure(optimizer, args, kwargs, closure)
+
+
+def _with_closure(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], closure: Any) -> Any:
     if len(args) > 1:
         return (optimizer, closure, *args[2:]), kwargs
     return args, {**kwargs, "closure": closure}
@@ -105,7 +131,7 @@ def _fuse_for_subclasses(base: Any) -> None:
         try:
             return step(self, _closure(self, _update_tables, closure))
         finally:
-            _after_step(self)
+            _show_gradients(self)
 
     base.step = fusing_step
 
@@ -127,5 +153,13 @@ def _update_tables(optimizer: Optimizer) -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    _show_gradients(optimizer)
+    if _has_stores[0] and not dry_run.get():
+        weights: Any = filter(is_wrapped, parameters_of(optimizer))
+        for weight in weights:
+            weight.store.after_update(weight, optimizer)
+
+
+def _show_gradients(optimizer: Optimizer) -> None:
     for p, gradient in _hidden.pop(optimizer, ()):
         p.grad = gradient

@@ -28,9 +28,11 @@ class Phase(enum.Enum):
     CLAIM = "in the forward pass of a pipelined batch"
     EARLY = "fetching the pipeline's next batch"
     GRADIENTS = "in a backward pass"
+    WEIGHT = "in the backward pass of a read of a sharded weight"
 
 
 _PHASES = list(Phase)
+_HEAD = 4  # the phase, the longest payload's length, the count of writes to tables, and this payload's length
 _BY_PAIRS = ("cpu",)  # on other devices an all-to-all is one collective
 
 
@@ -42,10 +44,11 @@ class MetadataAllToAll:
 
     def _post(self) -> None:
         capacity, longest = self._group.capacity, max(map(len, self._payloads))
-        sent = np.zeros((self._group.size, 3 + capacity), np.int64)
-        sent[:, :3] = [(_PHASES.index(self._phase), longest, len(payload)) for payload in self._payloads]
+        sent = np.zeros((self._group.size, _HEAD + capacity), np.int64)
+        head = _PHASES.index(self._phase), longest, self._group.histories.writes
+        sent[:, :_HEAD] = [(*head, len(payload)) for payload in self._payloads]
         for line, payload in zip(sent, self._payloads if longest <= capacity else ()):
-            line[3 : 3 + len(payload)] = payload
+            line[_HEAD : _HEAD + len(payload)] = payload
         self._received = np.empty_like(sent)
         into, out = torch.from_numpy(self._received), torch.from_numpy(sent)
         self._work = dist.all_to_all_single(into, out, group=self._group.control, async_op=True)
@@ -59,18 +62,22 @@ class MetadataAllToAll:
     def result(self) -> list[list[int]]:
         """What each rank had for this one."""
         self.join()
-        phases, longest, lengths = self._received[:, :3].T.tolist()
+        phases, longest, writes, lengths = self._received[:, :_HEAD].T.tolist()
         if len(set(phases)) > 1:
             doing = [f"rank {phases.index(t)} is {_PHASES[t].value}" for t in dict.fromkeys(phases)]
             raise RuntimeError(
                 f"The ranks are out of step: {', but '.join(doing)}. With sharded tables, every rank must "
                 "make every forward and backward pass, if need be on an empty batch."
             )
-        if max(longest) > self._received.shape[1] - 3:
+        if self._phase in (Phase.SIZES, Phase.CLAIM):
+            self._group.histories.settle()
+            if len(set(writes)) > 1:
+                self._group.histories.require_equal_writes()
+        if max(longest) > self._received.shape[1] - _HEAD:
             self._group.capacity = max(self._group.capacity, 1 << max(longest).bit_length())
             self._post()
             return self.result()
-        return [line[3 : 3 + length].tolist() for line, length in zip(self._received, lengths)]
+        return [line[_HEAD : _HEAD + length].tolist() for line, length in zip(self._received, lengths)]
 
 
 class AllToAll:

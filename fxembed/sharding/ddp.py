@@ -55,4 +55,8 @@ def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> Non
             )
     if found:
         _wrappers[parent] = set(found.values())
+        if shared := [
+            store for store in dict.fromkeys(found.values()) if store.group and store.group.size > 1
+        ]:
+            shared[0].group.histories.copy_first_ranks_writes([store.number for store in shared])  # type: ignore[attr-defined]
         torch_internals.keep_from_reducer(parent, {*found, *store_buffers(module)})

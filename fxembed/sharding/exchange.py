@@ -137,7 +137,7 @@ class ExchangeRound:
             self._rows = self._expect(_ROWS, self._row_dtype)
             with profiled("fxembed::wait_ids"):
                 message, self._ids = self._ids.result(), None
-            self._lookups = LocalLookups(self.group, self._given, message)
+            self._lookups = LocalLookups(self.group.rank, self.group.weights, self._given, message)
 
     def map_ids(self) -> None:
         self.wait_ids()

@@ -1,4 +1,4 @@
-"""The ranks that share a model, and their two process groups, which DDP does not use."""
+"""The ranks that share a model, and their process groups, which DDP does not use."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import torch_internals
+from .history import Histories, History
+from .peers import FOREVER, Peers
 
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, ShardGroup] = weakref.WeakKeyDictionary()
 
@@ -47,6 +49,9 @@ class ShardGroup:
         self._groups = [
             dist.new_group(self.members, backend=name, **options) for name in ("gloo", data_backend)
         ]
+        self._timeout, options["timeout"] = options["timeout"], FOREVER
+        self._groups.append(dist.new_group(self.members, backend="gloo", **options))  # for reads by one rank
+        self.histories = Histories(self)
         self.capacity = 64  # of the metadata, in integers; all ranks raise it together
         self.metadata_sent = 0  # such all-to-alls so far, which is the same on every rank
         self.under_way: set[object] = set()  # all-to-alls, since one that gloo loses would block all others
@@ -68,6 +73,14 @@ class ShardGroup:
         if not self._groups:
             raise RuntimeError("The process group that this model was transformed in has been destroyed.")
         return self._groups[index]
+
+    def track(self, weight: Any, number: int) -> History:
+        """Let the other ranks read this one's part of a table."""
+        if not hasattr(self.histories, "peers"):
+            self.histories.peers = Peers(self._group(2), self.histories, self._timeout)
+        self.histories.settle()
+        self.histories.tables[number] = history = History(weight, number)
+        return history
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, by pickling."""

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,6 @@ from ..tables.gradient import add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.store import Ids
 from ..tables.weight import TableWeight
-from .group import ShardGroup
 from .input_dist import ShardRequest
 
 
@@ -41,14 +40,16 @@ class _Call(NamedTuple):
 class LocalLookups:
     """What each rank asked of this one. Its own parts are kept apart, since their rows need not travel."""
 
-    def __init__(self, group: ShardGroup, given: Sequence[Sequence[ShardRequest]], message: Tensor) -> None:
+    def __init__(
+        self, own_rank: int, tables: Any, given: Sequence[Sequence[ShardRequest]], message: Tensor
+    ) -> None:
         sizes = [size for parts in given for part in parts for size in (part.offsets, part.ids, part.weights)]
         data = iter(message.split(sizes or 1))
-        self._rank, self._asked = group.rank, list[_Received]()
+        self._rank, self._asked = own_rank, list[_Received]()
         for rank, parts in enumerate(given):
             for place, (part, offsets, ids, weights) in enumerate(zip(parts, data, data, data)):
                 inputs = offsets if part.offsets else None, ids, weights if part.weights else None
-                self._asked.append(_Received(rank, place, part, group.weights[part.table], *inputs))
+                self._asked.append(_Received(rank, place, part, tables[part.table], *inputs))
         self._calls: dict[bool, list[_Call]] = {False: [], True: []}  # by whether they are its own
 
     def map_ids(self, wanted: Sequence[bool]) -> None:

@@ -17,7 +17,8 @@ from ..ops.spec import Lookup, Output
 from ..tables.weight import ShardedReadError, TableWeight
 from .exchange import ExchangeRound
 from .input_dist import InputDist
-from .schedule import ForwardPass, forward_pass, open_forward
+from .lone_pass import LoneLookup
+from .schedule import ForwardPass, forward_pass, open_forward, reads_alone
 
 
 class RouteIds(CheckIds):
@@ -29,13 +30,15 @@ class RouteIds(CheckIds):
 
 
 class Exchange(NamedTuple):
-    forward: ForwardPass
-    round: ExchangeRound
+    forward: ForwardPass | LoneLookup
+    round: ExchangeRound | LoneLookup
 
 
 def send_ids(request: InputDist, last: bool) -> Exchange:
     """`last`: no later lookup follows in this forward pass."""
     forward = open_forward(request.group)
+    if forward is None and reads_alone(request.group):
+        return Exchange(lone := LoneLookup(request), lone)
     alone, forward = forward is None, forward or ForwardPass(request.group)  # as when a checkpoint recomputes
     return Exchange(forward, forward.start(request, last or alone))
 
@@ -85,7 +88,7 @@ def look_up_alone(
     if group is None:
         return resolve.look_up_rows(resolve.map_ids(first_step()))[0]
     alone = open_forward(group) is None
-    with forward_pass(group) if alone else nullcontext():
+    with forward_pass(group) if alone and not reads_alone(group) else nullcontext():
         return wait_rows(send_ids(first_step(), alone), [weight])[0]
 
 

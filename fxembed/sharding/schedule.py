@@ -70,6 +70,11 @@ def forward_pass(group: ShardGroup) -> Iterator[ForwardPass]:
             _running.forwards[group] = outer
 
 
+def reads_alone(group: ShardGroup) -> bool:
+    """Whether lookups are to ask nothing of the other ranks' programs, since those may not be evaluating."""
+    return not torch.is_grad_enabled() and group.size > 1 and prefetched_rounds(group).ready is None
+
+
 def open_forward(group: ShardGroup) -> ForwardPass | None:
     forward = _running.forwards.get(group)
     return None if forward is None or forward.closed else forward

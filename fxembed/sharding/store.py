@@ -1,18 +1,29 @@
 """`ShardedStore`: a table whose rows lie on several ranks."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
+from .. import torch_internals
+from ..tables.recipes import Recipe
 from ..tables.store import Store
-from ..tables.weight import TableWeight
+from ..tables.weight import ShardedReadError, TableWeight, keeps_shards, wrap_like
+from ..utils.traverse import live_objects
+from .collectives import MetadataAllToAll, Phase
 from .column_update import update_across_columns
 from .ddp import retire_wrappers
 from .group import ShardGroup
+from .history import BLANK, GRADIENT, WEIGHT, Histories, History, Stored, checksum, unshared
+
+_CLONE_FIRST = "To keep such a tensor and read it later, start from `weight.detach().clone()`"
 
 
 class ShardedStore(Store):
@@ -32,27 +43,166 @@ class ShardedStore(Store):
         for name in {*vars(Store), "name", "placement", "block", "shape"} - {*vars(ShardedStore)}:
             if not name.startswith("_"):  # the store of this rank's shard answers all that this does not
                 setattr(self, name, getattr(shard, name))
-        self._shard, self.group, self.exchange_dtype = shard, group, exchange_dtype
+        self.shard, self.group, self.exchange_dtype = shard, group, exchange_dtype
         self.number, self.siblings = number, siblings
         kind, holders = self.placement.kind, self.placement.ranks
         self.splits_rows = kind == "column_wise" and len(holders) > 1
         # Every rank keeps a mapping of ids whole, so every rank is sent all of them.
         self.splits_ids = kind == "row_wise" and len(holders) > 1 and not self.maps_ids
         self.destinations: Sequence[int] = range(group.size) if self.maps_ids else holders
-        self.kind, self.lack = shard.kind or f"sharded ({kind})", shard.lack or "no rank has all of it"
+        self.kind = shard.kind or f"sharded ({kind})"
         self.remedy = shard.remedy or (
-            f"To use its weight directly, pass `plan=fxembed.plan(model, sharding={{{self.name!r}: "
-            "'replicated'})` to `transform`; for a copy, call `fxembed.full_state_dict(model)` on every rank"
+            "To write a checkpoint, call `fxembed.save` on every rank. To have a plain weight, pass "
+            f"`plan=fxembed.plan(model, sharding={{{self.name!r}: 'replicated'}})` to `transform`"
         )
+        self.history: History | None = None  # None on one rank
 
     def attach(self, module: Any) -> None:
         self.group.weights[self.number] = module.weight
-        self._shard.attach(module)
+        if self.group.size > 1:
+            self.history = self.group.track(module.weight, self.number)
+        self.shard.attach(module)
 
     def detach(self) -> None:
         del self.group.weights[self.number]
+        self.group.histories.settle()
         retire_wrappers(self)
-        self._shard.detach()
+        self.shard.detach()
+
+    def before_update(self, weight: Any, optimizer: Optimizer, is_first: bool) -> None:
+        if self.history is not None and not self.is_updating:
+            self.group.histories.begin_step(self.history, is_first)
+
+    def after_step(self, weight: Any) -> None:
+        """The shard's store has had its turn in `after_update`."""
+
+    def after_update(self, weight: Any, optimizer: Optimizer) -> None:
+        self.shard.after_step(weight)
+        if self.history is not None and self.is_updating:
+            self.history.note_optimizer(optimizer, weight)
+            self.history.is_stepping = False
+            self.group.histories.end(self.history, WEIGHT)
+
+    @property
+    def is_updating(self) -> bool:  # type: ignore[override]
+        return self.history is not None and self.history.is_stepping
+
+    def meet_in_backward(self, alike: Sequence[int], own: Sequence[int] = ()) -> list[Sequence[int]]:
+        head = [self.number, *alike]
+        ranks = MetadataAllToAll(self.group, Phase.WEIGHT, [[*head, *own]] * self.group.size).result()
+        if any(each[: len(head)] != head for each in ranks):
+            raise RuntimeError(
+                f"The ranks' losses read the weight of table {self.name!r} in different ways. It is sharded, "
+                "so each must read the same weights in the same order. In a regulariser, apply a factor that "
+                "differs between ranks after the sum."
+            )
+        return [each[len(head) :] for each in ranks]
+
+    def collect(self, tensor: Any, task: Callable[[Any], Tensor]) -> dict[int, Tensor]:
+        holders = self.placement.ranks or [self.group.rank]
+        if not self.is_updating:
+            return self.ask([tensor], dict.fromkeys(holders, task))
+        results = self.group.gather(task(tensor).cpu() if self.group.rank in holders else None)
+        return {rank: results[rank] for rank in holders}
+
+    def ask(self, tensors: Sequence[Any], tasks: Mapping[int, Callable[..., Tensor]]) -> dict[int, Tensor]:
+        """By rank: its task, run there on these tensors as they are at this point of the program."""
+        group, results = self.group, {}
+        if others := [rank for rank in tasks if rank != group.rank]:
+            recipes: list[Any] = [tensor.store.recipe_of(tensor) for tensor in tensors]
+            if not all(recipes):
+                tensors[0].refuse(f"this tensor was computed from it part by part. {_CLONE_FIRST}")
+            leaves, histories = [leaf for recipe in recipes for leaf in recipe.leaves()], group.histories
+            histories.has_read = True
+            try:
+                results = histories.peers.ask(
+                    {
+                        rank: functools.partial(_answer, recipes, leaves, group.metadata_sent, tasks[rank])
+                        for rank in others
+                    }
+                )
+            except ShardedReadError as error:
+                tensors[0].refuse(str(error))
+            if any(is_stale for _, is_stale in results.values()):
+                self._note_stale(tensors[0], leaves)
+        if group.rank in tasks:
+            own = [wrap_like(tensor, unshared(tensor.local)) for tensor in tensors]
+            with torch.no_grad(), torch_internals.without_torch_function():
+                results[group.rank] = tasks[group.rank](*own), False
+        return {rank: results[rank][0] for rank in tasks}
+
+    def _note_stale(self, tensor: Any, leaves: Sequence[Stored]) -> None:
+        tables = self.group.histories.tables
+        if any(
+            leaf.what != BLANK and leaf.version < tables[leaf.table].version_of(leaf.what).count
+            for leaf in leaves
+        ):
+            tensor.refuse(
+                f"this tensor was computed from it part by part, and it has changed since. {_CLONE_FIRST}"
+            )
+        warnings.warn(
+            f"fxembed: table {self.name!r} was read on this rank when another had already changed its part, "
+            "so this once those values are the later ones. From now on the ranks wait for each other before "
+            "a step.",
+            stacklevel=2,
+        )
+
+    def recipe_of(self, tensor: Any, blank: bool = False) -> Recipe | None:
+        if (history := self.history) is None or history.table is None:
+            return None
+        what = BLANK if blank and tensor.dim() == 2 else self._role_of(tensor)
+        if (
+            what is None
+            and (
+                what := self.find_state(
+                    lambda _, value: getattr(value, "origin", None) is tensor.origin,
+                    tensor.origin.recipe is None and not keeps_shards(self),
+                )[0]
+            )
+            is None
+        ):
+            return tensor.origin.recipe
+        return Stored(self.number, what, 0 if what == BLANK else history.version_of(what).count, tensor.dtype)
+
+    def checksum_of(self, tensor: Any) -> int:
+        return 0 if tensor.origin.recipe is None else checksum(tensor.origin.recipe, 0)
+
+    def find_state(self, is_it: Callable[[Any, Any], bool], searches: bool = True) -> tuple[Any, Any]:
+        """A tensor of optimizer state, after what names it. `searches`: for optimizers that took no step."""
+        assert self.history is not None
+        weight = self.group.weights.get(self.number)
+        for item in self.history.state(weight).items():
+            if is_it(*item):
+                return item
+        if not searches or weight is None:
+            return None, None
+        for each in live_objects():
+            if issubclass(type(each), Optimizer) and weight in vars(each).get("state", ()):
+                self.history.note_optimizer(each, weight)
+        return self.find_state(is_it, False)
+
+    def writing(self, tensor: Any, rows: Tensor | None, redo: Any) -> AbstractContextManager[None]:
+        if self.history is None or self.is_updating or (role := self._role_of(tensor)) is None:
+            return nullcontext()
+        if role == GRADIENT and torch_internals.backward_number() >= 0:
+            return nullcontext()
+        return self.group.histories.writing(self.history, role, rows, redo)
+
+    def note_gradient(self) -> None:
+        if self.history is not None and (weight := self.group.weights.get(self.number)) is not None:
+            self.group.histories.note_gradient(self.history, weight.grad)
+
+    def note_conversion(self, weight: Any) -> None:
+        if self.history is not None:
+            self.history.local, self.history.origin = weight.local, weight.origin
+
+    def _role_of(self, tensor: Any) -> str | None:
+        assert self.history is not None
+        if (weight := self.group.weights.get(self.number)) is None:
+            return WEIGHT if tensor.origin is self.history.origin else None
+        if tensor.origin is weight.origin:
+            return WEIGHT
+        return GRADIENT if tensor.origin is getattr(weight.grad, "origin", None) else None
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         self.group.all_reduce(tensor, op)
@@ -94,6 +244,11 @@ class ShardedStore(Store):
         if not gradient.local.numel() or (gradient.store.placement.kind == "replicated" and self.group.rank):
             return torch.zeros((), dtype=torch.float64, device=gradient.device)
         return super().norm(gradient, order).double()
+
+
+def _answer(recipes: Any, leaves: Any, exchanges: int, task: Any, histories: Histories) -> Any:
+    with torch_internals.without_torch_function():
+        return histories.answer(recipes, leaves, exchanges, task)
 
 
 def shard_stores(

@@ -261,6 +261,12 @@ def add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
     """Add a gradient of its local rows to a `TableWeight`'s `.grad`."""
     TableWeight.writes[0] += 1
     weight.store.after_backward()
+    with torch_internals.without_torch_function():
+        _add_to_wrapper(weight, lazy)
+        weight.store.note_gradient()
+
+
+def _add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
     if not isinstance(present := weight.grad, TableWeight):
         gradient = TableWeight(RowGradient.of(lazy), weight.table, True)
         weight.grad = gradient if present is None else gradient.add_(present)

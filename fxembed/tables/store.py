@@ -4,7 +4,9 @@ All that differs between kinds of table is behind this class. A new kind overrid
 sharded table's store wraps that of the rank's own shard.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,9 @@ from torch.optim import Optimizer
 
 from ..kernels.interface import Bags, Rule, Target
 from .placement import Placement
+from .recipes import Recipe
+
+serving = ContextVar("serving", default=False)  # whether this thread answers other ranks
 
 
 class Ids(NamedTuple):
@@ -40,7 +45,8 @@ class Store:
     splits_rows = False  # whether a row's columns lie on several ranks
     group: Any = None  # the `ShardGroup` that its lookups go through
     exchange_dtype: torch.dtype | None = None
-    kind, lack, remedy = "", "", ""  # for errors: what it is, what a whole read lacks, and the way out
+    kind, remedy = "", ""  # for errors: what it is, and the way out
+    is_updating = False  # whether an optimizer is at work on it, as then it is on every rank
 
     def __init__(self, name: str, placement: Placement, rank: int = 0) -> None:
         self.name, self.placement = name, placement  # of the rows that are stored
@@ -74,6 +80,12 @@ class Store:
     def after_step(self, weight: Any) -> None:
         """Likewise."""
 
+    def before_update(self, weight: Any, optimizer: Optimizer, is_first: bool) -> None:
+        """In a step, after the user's hooks and closure. `is_first`: of the optimizer's tables."""
+
+    def after_update(self, weight: Any, optimizer: Optimizer) -> None:
+        """Before the user's hooks."""
+
     def update_split_rows(self, rule: Rule, updates: Sequence[tuple[Any, Target]]) -> None:
         """Apply a row-wise rule to all the step's weights whose stores `splits_rows`."""
         raise NotImplementedError
@@ -84,6 +96,34 @@ class Store:
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         """In place, over the processes that share the table."""
+
+    def meet_in_backward(self, alike: Sequence[int], own: Sequence[int] = ()) -> list[Sequence[int]]:
+        """Every rank's `own` numbers. It raises unless all are at the same read, which `alike` describes."""
+        return [own]
+
+    # Reads and writes outside lookups. The `tensor` is the weight, or any other that is stored as that is.
+
+    def collect(self, tensor: Any, task: Callable[[Any], Tensor]) -> dict[int, Tensor]:
+        """By the holder's rank: `task` of the tensor there. It needs no matching call."""
+        return {0: task(tensor)}
+
+    def recipe_of(self, tensor: Any, blank: bool = False) -> Recipe | None:
+        """None if no other rank can be told of it. `blank`: its values do not matter."""
+        return None
+
+    def checksum_of(self, tensor: Any) -> int:
+        """Of how it was computed."""
+        return 0
+
+    def writing(self, tensor: Any, rows: Tensor | None, redo: Any) -> AbstractContextManager[None]:
+        """Around a write to these local rows, or all. `redo(tensor)` would make it on another rank."""
+        return nullcontext()
+
+    def note_gradient(self) -> None:
+        """The weight's `.grad` is complete, or has been replaced."""
+
+    def note_conversion(self, weight: Any) -> None:
+        """It has another device or dtype."""
 
     # Whole tables
 

@@ -46,6 +46,7 @@ class TableStatus:
     read_whole: Reason | None = (
         None  # by what, if something has read the weight so that its gradient is dense
     )
+    gathered: Reason | None = None  # what last needed all of a sharded or pruned weight
     dense_steps: int = 0  # in a row
     has_warned: bool = False  # of those
     # See `watch`: for how many more backward passes, after forward or at all times; and whether it is after.

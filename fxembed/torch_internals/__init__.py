@@ -70,6 +70,13 @@ def writes_to_arguments(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors that the call writes to."""
+    given = dict(zip(argument_names(operator), args)) | kwargs
+    names = [a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in names])
+
+
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

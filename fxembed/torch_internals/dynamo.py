@@ -9,13 +9,14 @@ import textwrap
 import threading
 import types
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import fx
 
+from . import no_torch_function
 from .graphs import Interruption, why_graph_ends
 from .traced_code import TracedCode
 
@@ -33,6 +34,8 @@ _SETTINGS = {
 }
 # After so many, a size of 1 gets no graph of its own, or padded features would need one for each combination.
 _FEW_GRAPHS = 6
+# Tensor subclasses whose `__torch_function__` is not traced. All but a lookup in one breaks the graph.
+EAGER_TYPES: list[Any] = []
 _MOST_CHANGES = 16  # to the code, before it runs eagerly for good
 
 
@@ -108,7 +111,13 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
     ones_vary = (
         shapes.patch(backed_size_oblivious=True) if captured.graphs[place] > _FEW_GRAPHS else nullcontext()
     )
-    with convert_frame.compile_lock, config.patch(settings), _blind_to(captured.blind_to), ones_vary:
+    with (
+        convert_frame.compile_lock,
+        config.patch(settings),
+        _blind_to(captured.blind_to),
+        ones_vary,
+        _without_overrides(),
+    ):
         failures = frames["total"] - frames["ok"]
         result = convert(*args)
         captured.traced.find_methods()
@@ -121,6 +130,18 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
         return result
 
 
+@contextmanager
+def _without_overrides() -> Iterator[None]:
+    overrides = {kind: vars(kind)["__torch_function__"] for kind in EAGER_TYPES}
+    try:
+        for kind in overrides:
+            kind.__torch_function__ = no_torch_function
+        yield
+    finally:
+        for kind, override in overrides.items():
+            kind.__torch_function__ = override
+
+
 def _skip_training(frame: Any) -> Any:
     """A verdict for an optimizer's frames, and for those after backward, which handle row gradients."""
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -128,8 +149,10 @@ def _skip_training(frame: Any) -> Any:
     code, values = frame.f_code, frame.f_locals
     first = values.get(code.co_varnames[0]) if code.co_varnames else None
     first = first[0] if type(first) is tuple and first else first  # as in the wrappers of `step`
-    if issubclass(type(first), torch.optim.Optimizer):
-        return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+    if issubclass(type(first), torch.optim.Optimizer) or any(first is kind for kind in EAGER_TYPES):
+        return ConvertFrameReturn(
+            FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=isinstance(first, type)
+        )
     if _calls.progress.ran_backward and code.co_name != "forward":
         return ConvertFrameReturn(apply_to_code=False)
     return None

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from .dynamo import in_our_call
+from . import tree_leaves
+from .dynamo import EAGER_TYPES, in_our_call
 
 _NOT_FROM_TENSORS = {
     "AttributeError",
@@ -25,6 +26,7 @@ _NOT_FROM_TENSORS = {
     "TypeError",
 }
 _PLAIN_ARRAY_METHODS = {"item", "tolist", "astype", "reshape", "size", "ndim", "shape"}
+_LOOKUPS_AND_FACTS = {"embedding", "embedding_bag", "detach", "_get_data_attr", "size", "dim", "numel"}
 _STATELESS_MODULES = {"torch", "math", "numpy"}
 _OWN_PACKAGES = ("torch.", "fxembed.")
 _OWN_FOLDERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
@@ -54,6 +56,7 @@ def install() -> None:
     _break_if(
         OutputGraph, "create_proxy", "an `except` clause may catch a tensor operation's error", _may_be_caught
     )
+    _break_if(OutputGraph, "create_proxy", "it reads a sharded or pruned weight", _reads_eager_type)
 
 
 def break_graph(why: str) -> None:
@@ -122,6 +125,19 @@ def _numpy_takes_data(function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
 
 def _array_computes(array: Any, tx: Any, name: str, *_: Any) -> bool:
     return not name.startswith("__") and name not in _PLAIN_ARRAY_METHODS
+
+
+def _reads_eager_type(
+    graph: Any, kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
+) -> bool:
+    if getattr(target, "__name__", target) in _LOOKUPS_AND_FACTS or isinstance(
+        target, torch._ops.HigherOrderOperator
+    ):
+        return False
+    proxies = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.fx.Proxy))
+    return kind.startswith("call") and any(
+        type(p.node.meta.get("example_value")) in EAGER_TYPES for p in proxies
+    )
 
 
 def _may_be_caught(graph: Any, kind: str, *_: Any, **__: Any) -> bool:

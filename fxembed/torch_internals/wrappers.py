@@ -12,10 +12,10 @@ _make = Tensor._make_wrapper_subclass
 _hide_address = torch._C._set_throw_on_mutable_data_ptr
 
 
-def wrapper(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def wrapper(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None) -> Any:
     """`kind` needs a method `values_for(use)`, which gives a real tensor or raises."""
     _guard_data_assignment()
-    tensor = _make(kind, shape, None, None, None, dtype, torch.strided, device)  # quicker by position
+    tensor = _make(kind, shape, strides, None, None, dtype, torch.strided, device)  # quicker by position
     _hide_address(tensor)  # `to_dlpack` and extensions then raise, where they would crash
     return tensor
 

@@ -15,7 +15,7 @@ from ...tables.init import Init, seeded
 from ...tables.placement import Block, Placement
 from ...tables.store import Ids, Store
 from ...tables.table import dry_run
-from ...tables.weight import TableWeight, wrap_like
+from ...tables.weight import TableWeight, is_wrapped, wrap_like
 from .plain import as_plain_module
 from .pruner import STEPS, Change, Pruner
 
@@ -26,8 +26,8 @@ class PrunedStore(Store):
     """`init` is `transform`'s."""
 
     maps_ids = True
-    kind, lack = "pruned", "it has no row for each id"
-    remedy = "Look ids up through its module, or leave it out of `prune=`"
+    kind = "pruned"
+    remedy = "To write a checkpoint, call `fxembed.save`. To have a plain weight, leave it out of `prune=`"
 
     def __init__(self, name: str, placement: Placement, rank: int, pruner: Pruner, init: Init | None) -> None:
         super().__init__(name, placement, rank)
@@ -114,7 +114,7 @@ class PrunedStore(Store):
 
     def attach(self, module: Any) -> None:
         module.pruner = self.pruner.train(module.training)
-        module.register_load_state_dict_pre_hook(self._before_load)
+        module.register_load_state_dict_pre_hook(_before_load)
 
     def plain_module(self, module: Any) -> nn.Module:
         return as_plain_module(module, self.row_of_each_id())
@@ -132,10 +132,10 @@ class PrunedStore(Store):
     def __deepcopy__(self, memo: Any) -> Store:
         return self
 
-    def _before_load(self, module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def before_load(self, module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """Take the rows as one process saves them, or the whole table as the untransformed model does."""
         weight, given = module.weight, state.get(key := f"{prefix}weight")
-        if given is None or torch_internals.is_plain(weight):
+        if given is None:
             return
         if (progress := state.get(f"{prefix}pruner.progress")) is not None:
             self.pruner.check_format(progress)
@@ -176,6 +176,13 @@ class PrunedStore(Store):
         if not self._optimizers:
             self._unreset.append(rows)
         return rows
+
+
+def _before_load(module: Any, *args: Any) -> None:
+    """It holds no store, so that the module can be copied and pickled."""
+    if is_wrapped(module.weight):
+        store = module.weight.store
+        getattr(store, "shard", store).before_load(module, *args)
 
 
 def sizes(ids: int, rows: int, row_bytes: int) -> tuple[int, int]:

@@ -1,0 +1,295 @@
+"""Which version of each shard a rank has, so that another can read the one that its own program is at.
+
+All ranks write to a table at the same points of the program, and count those writes. A read names its count,
+and waits for a holder that is behind. A holder that is ahead has kept what it overwrote. A step changes too
+much for that, so where reads may come just before one, the holder first waits for the others to get there.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..tables.gradient import RowGradient, is_lazy
+from ..tables.recipes import Recipe
+from ..tables.weight import ShardedReadError, TableWeight, local_of
+from .peers import POLL_SECONDS, Peers, flatten
+
+_MOST_KEPT = 1 << 27  # bytes of overwritten values, between two exchanges
+_CAREFUL_STEPS = 3  # which show whether the loop reads between backward and the step
+_EDITS = 1 << 32  # that a gradient's version has room for, after each exchange
+_UNLIKE_WRITES = (
+    "the ranks wrote differently to it before DistributedDataParallel wrapped it, in a way that cannot be "
+    "replaced with rank 0's values. Make the same writes on every rank"
+)
+WEIGHT, GRADIENT, BLANK = "weight", "gradient", "blank"
+
+
+@dataclass
+class Stored(Recipe):
+    table: int
+    what: Any  # one of the above; or for optimizer state, its class's name, which of that class, and the key
+    version: int
+    dtype: torch.dtype
+
+
+class Version:
+    count = 0
+    reached = 0  # it is more than `count` once this rank is about to write
+    is_changing = False
+
+
+class History:
+    """One table's. It keeps the shard alive until the next exchange, since others may still read it."""
+
+    def __init__(self, weight: TableWeight, number: int) -> None:
+        self.table: Any = weight.table
+        self.number, self.local = number, weight.local
+        self.of_weight, self.of_gradient = Version(), Version()
+        self.gradient: TableWeight | None = None
+        self.states: list[tuple[weakref.ref[Optimizer], str, dict[str, Any]]] = []
+        self.overwritten: dict[
+            int, tuple[Tensor | None, Tensor]
+        ] = {}  # by count: which rows, and their values
+        # Until DDP wraps the model or it trains: a checksum of the writes, and on rank 0 how to repeat each.
+        self.checksum, self.journal = 0, list[Any]()
+        self.is_new, self.is_stepping, self.origin = True, False, weight.origin
+
+    def version_of(self, what: Any) -> Version:
+        return self.of_gradient if what == GRADIENT else self.of_weight
+
+    def note_optimizer(self, optimizer: Optimizer, weight: Tensor) -> None:
+        entry = weakref.ref(optimizer), type(optimizer).__name__, optimizer.state.get(weight, {})
+        place = next(
+            (at for at, known in enumerate(self.states) if known[0]() is optimizer), len(self.states)
+        )
+        self.states[place : place + 1] = [entry]
+
+    def state(self, weight: Tensor | None) -> dict[Any, Any]:
+        """By `Stored.what`. Those of optimizers that are alive come first."""
+        found, seen = dict[Any, Any](), dict[str, int]()
+        for optimizer, kind, state in sorted(self.states, key=lambda entry: entry[0]() is None):
+            if (alive := optimizer()) is not None and weight is not None:
+                state = alive.state.get(weight, {})
+            seen[kind] = seen.get(kind, -1) + 1
+            found |= {(kind, seen[kind], key): value for key, value in state.items()}
+        return found
+
+    def weight_at(self, count: int) -> Tensor | None:
+        """None if that is lost."""
+        later = range(count, self.of_weight.count)
+        if not all(each in self.overwritten for each in later):
+            return None
+        local = self.local.clone() if later else self.local
+        for rows, values in map(self.overwritten.__getitem__, reversed(later)):
+            local[slice(None) if rows is None else rows] = values
+        return local
+
+
+class Histories:
+    """Those of a group's tables."""
+
+    def __init__(self, group: Any) -> None:
+        self.group, self.tables = group, dict[int, History]()
+        self.peers: Peers
+        self.changed = threading.Condition()  # a read holds it, so that no write begins
+        self.writes = 0  # to weights. The ranks compare it at each exchange
+        self.has_read = False  # from others, since they were last known to be as far as this rank
+        self._careful_steps: float = _CAREFUL_STEPS
+        self._awaits_step = self._was_stale = False
+        self._kept = 0
+
+    # In the program's own thread
+
+    def settle(self) -> None:
+        """All ranks have got to this point, so none can ask for anything earlier."""
+        with self.changed:
+            self._kept, self.has_read = 0, False
+            for number, history in list(self.tables.items()):
+                history.overwritten.clear()
+                history.of_weight.is_changing = history.is_stepping = False  # a step may have raised
+                if (weight := self.group.weights.get(number)) is None:
+                    vars(self.tables.pop(number)).update(local=None, gradient=None, states=[], table=None)
+                elif history.gradient is not None:
+                    history.gradient = weight.grad
+                    history.states = [entry for entry in history.states if entry[0]() is not None]
+
+    def note_gradient(self, history: History, gradient: Any) -> None:
+        with self.changed:
+            version, history.gradient, self._awaits_step = history.of_gradient, gradient, True
+            version.count = version.reached = max(self.group.metadata_sent * _EDITS, version.count + 1)
+            history.is_new, history.journal = False, []
+            self.changed.notify_all()
+
+    @contextmanager
+    def writing(self, history: History, what: str, rows: Tensor | None, redo: Any) -> Iterator[None]:
+        """`rows`: the local ones, if not all. `redo(weight)` would do the same on another rank."""
+        self.begin(history, what, self.has_read or (what == GRADIENT and self._careful_steps > 0))
+        try:
+            if what == WEIGHT:
+                self._keep(history, rows, redo)
+            yield
+        finally:
+            self.end(history, what)
+
+    def begin_step(self, history: History, is_first: bool) -> None:
+        self.begin(history, WEIGHT, is_first and (self.has_read or self._careful_steps > 0))
+        history.is_stepping = True
+        self._careful_steps, self._awaits_step = self._careful_steps - is_first, False
+
+    def begin(self, history: History, what: str, waits: bool) -> None:
+        version = history.version_of(what)
+        with self.changed:
+            version.reached = version.count + 1
+            self.changed.notify_all()
+        if waits:
+            request = functools.partial(
+                _reach, history.number, what, version.reached, self.group.metadata_sent
+            )
+            self.peers.ask({rank: request for rank in range(self.group.size) if rank != self.group.rank})
+            self.has_read = False
+        with self.changed:
+            version.is_changing = True
+
+    def end(self, history: History, what: str) -> None:
+        version = history.version_of(what)
+        with self.changed:
+            version.count, version.is_changing = version.reached, False
+            self.writes += what == WEIGHT
+            self.changed.notify_all()
+
+    def _keep(self, history: History, rows: Tensor | None, redo: Any) -> None:
+        size = history.local.nbytes if rows is None else len(rows) * history.local[:1].nbytes
+        if self._kept + size <= _MOST_KEPT:
+            self._kept += size + 1024  # for the objects
+            values = history.local.clone() if rows is None else history.local[rows]
+            history.overwritten[history.of_weight.count] = rows, values
+        if history.is_new:
+            history.checksum = checksum(redo, history.checksum)
+            start = [] if getattr(redo, "replaces_all", False) else history.journal
+            history.journal = [*start, redo] if self.group.rank == 0 else []
+
+    def require_equal_writes(self) -> None:
+        """All ranks call it, once they have seen that their `writes` differ."""
+        ranks = self.group.gather({n: h.of_weight.count for n, h in self.tables.items()})
+        self.writes, uneven = 0, {}
+        for number, history in self.tables.items():
+            counts = [each.get(number, history.of_weight.count) for each in ranks]
+            history.of_weight.count = history.of_weight.reached = max(counts)
+            if len(set(counts)) > 1:
+                uneven[history.table.name] = counts
+        for name, counts in uneven.items():
+            raise RuntimeError(
+                f"Rank {counts.index(max(counts))} wrote to table {name!r}, or took a step, and rank "
+                f"{counts.index(min(counts))} did not. The table is sharded, so that reached only a part "
+                "of it. Make the write on every rank."
+            )
+
+    def copy_first_ranks_writes(self, numbers: list[int]) -> None:
+        """As DDP broadcasts rank 0's parameters. All ranks call it, for the tables that DDP is to wrap."""
+        new = [history for history in map(self.tables.__getitem__, numbers) if history.is_new]
+        ranks = self.group.gather([(h.of_weight.count, h.checksum, _can_repeat(h.journal)) for h in new])
+        for history, facts in zip(new, zip(*ranks)):
+            counts, checksums, (starts_afresh, *_) = zip(*facts)
+            if len(set(checksums)) > 1 or len(set(counts)) > 1:
+                weight = self.group.weights[history.number].detach()
+                if starts_afresh is None or (any(counts[1:]) and not starts_afresh):
+                    weight.refuse(_UNLIKE_WRITES)
+                torch.distributed.broadcast_object_list(
+                    box := [history.journal], self.group.members[0], self.group.control
+                )
+                history.is_new, self.has_read = False, False
+                for redo in box[0] if self.group.rank else ():
+                    redo(weight)
+                self.writes += max(counts) + len(box[0]) - history.of_weight.count
+                history.of_weight.count = history.of_weight.reached = max(counts) + len(box[0])
+            history.is_new, history.journal = False, []
+        self.settle()
+
+    # In the threads that answer other ranks
+
+    def is_stuck(self) -> bool:
+        return self.peers.is_stuck()
+
+    def wait_for(self, is_there: Callable[[], bool], exchanges: int) -> bool:
+        """Hold `changed`. It gives up if this rank has gone past the asker, or cannot go on without it."""
+        while not is_there():
+            if self.group.metadata_sent > exchanges or self.is_stuck():
+                return False
+            self.changed.wait(POLL_SECONDS)
+        return True
+
+    def answer(
+        self, recipes: list[Recipe], leaves: list[Stored], exchanges: int, task: Any
+    ) -> tuple[Any, bool]:
+        """`task` of this rank's parts of some tensors, and whether it had only later versions of them."""
+
+        def is_there(leaf: Stored) -> bool:
+            version = (history := self.tables.get(leaf.table)) and history.version_of(leaf.what)
+            return bool(version and version.count >= leaf.version and not version.is_changing)
+
+        with self.changed:
+            if not self.wait_for(lambda: all(map(is_there, leaves)), exchanges):
+                raise ShardedReadError(f"this rank has written to it, and rank {self.group.rank} has not")
+            self._was_stale = False
+            parts = [recipe.follow(self._find) for recipe in recipes]
+            if self._was_stale or self._awaits_step or any(leaf.what == GRADIENT for leaf in leaves):
+                self._careful_steps = torch.inf
+            return task(*parts), self._was_stale
+
+    def _find(self, leaf: Stored) -> TableWeight:
+        history, found = self.tables[leaf.table], None
+        is_later = history.version_of(leaf.what).count > leaf.version
+        if leaf.what == BLANK:
+            found, is_later = history.local, False
+        elif leaf.what == WEIGHT:
+            old = history.weight_at(leaf.version)
+            found, is_later = history.local if old is None else old, old is None
+        elif leaf.what == GRADIENT:
+            found = None if history.gradient is None else unshared(history.gradient.local)
+        else:
+            found = history.table.store.find_state(lambda what, _: what == leaf.what)[1]
+            is_later = is_later and not all(
+                c in history.overwritten for c in range(leaf.version, history.of_weight.count)
+            )
+            if found is not None and not isinstance(found, TableWeight):  # it was loaded whole
+                found = history.table.store.block.of(found)
+        if found is None:
+            raise ShardedReadError(f"rank {self.group.rank} has no such gradient or optimizer state")
+        self._was_stale |= is_later
+        local = local_of(found)
+        return TableWeight(local if local.dtype == leaf.dtype else local.to(leaf.dtype), history.table)
+
+
+def checksum(value: Any, start: int) -> int:
+    text, tensors = flatten(value)
+    parts: list[Any] = [text, *(tensor.view(-1).view(torch.uint8).numpy() for tensor in tensors)]
+    return functools.reduce(lambda total, part: zlib.crc32(part, total), parts, start)
+
+
+def unshared(local: Tensor) -> Tensor:
+    """One that a read may materialize, while the gradient itself stays on its rows."""
+    return RowGradient.of(replace(local.lazy)) if is_lazy(local) else local  # type: ignore[attr-defined]
+
+
+def _can_repeat(journal: list[Any]) -> bool | None:
+    """None if not. Otherwise, whether that would also undo any other writes."""
+    return None if None in journal else bool(journal and getattr(journal[0], "replaces_all", False))
+
+
+def _reach(number: int, what: str, count: int, exchanges: int, histories: Histories) -> None:
+    def is_there() -> bool:
+        return number in histories.tables and histories.tables[number].version_of(what).reached >= count
+
+    with histories.changed:
+        histories.wait_for(is_there, exchanges)

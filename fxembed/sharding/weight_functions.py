@@ -1,0 +1,195 @@
+"""What a `TableWeight` does above the dispatcher: reads that have a gradient, and those that need memory.
+
+A read asks nothing of the other ranks. Its backward is collective, and averages their gradients as DDP would.
+"""
+
+import functools
+import inspect
+import struct
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..kernels.interface import sum_of_bags
+from ..ops.delivery import require_plain_backward
+from ..ops.eager import are_indices, from_the_start, indexed_by
+from ..tables.weight import NeedsWholeError, TableWeight, stored_shape, wrap_like
+from ..torch_internals import tree_map_only
+from . import as_weight
+from .local_lookup import add_gradient
+from .weight_rows import own_part, read_rows, read_whole, stored_rows
+from .weight_views import NEED_MEMORY, read_only
+
+_NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
+_LOOKUPS = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
+
+
+def install() -> None:
+    TableWeight.functions, TableWeight.operators = run, as_weight.run
+    TableWeight.copy_of, TableWeight.read_whole = as_weight.copy_of, read_whole
+
+
+def run(func: Any, args: Any, kwargs: Any) -> Any:
+    name, first = getattr(func, "__name__", ""), args[0] if args else None
+    if isinstance(first, TableWeight):
+        if name in NEED_MEMORY:
+            whole = read_whole(first, f"`{name.strip('_')}`").requires_grad_(
+                first.requires_grad and name != "tolist"
+            )
+            return read_only(func(whole, *args[1:], **kwargs))
+        if name in ("data_ptr", "untyped_storage", "storage"):
+            return _address(func, first)
+        if first.requires_grad and torch.is_grad_enabled():
+            if (total := _total(name, func, first, args[1:], kwargs)) is not None:
+                return total
+            if (rows := _indexed(name, args, kwargs)) is not None:
+                return rows
+    if func in _LOOKUPS and (rows := _looked_up(func, args, kwargs)) is not None:
+        return rows
+    try:
+        return func(*args, **kwargs)
+    except NeedsWholeError:
+        use = f"`{func.__self__.__name__ if name == '__get__' else name.strip('_')}`"
+        args, kwargs = tree_map_only(
+            TableWeight, lambda tensor: _Read.apply(tensor, None, use), (args, kwargs)
+        )
+    return func(*args, **kwargs)
+
+
+def _address(func: Any, tensor: TableWeight) -> Any:
+    """Writers such as safetensors take the bytes of a `state_dict`'s entries, which then keep a copy."""
+    if isinstance(tensor, nn.Parameter) or torch_internals.is_fake(tensor.local) or tensor.store.maps_ids:
+        return 0 if func.__name__ == "data_ptr" else func(tensor)
+    version = tensor.store.recipe_of(tensor), TableWeight.writes[0]
+    if tensor.in_memory is None or tensor.in_memory[0] != version:
+        tensor.in_memory = version, read_whole(tensor, f"`{func.__name__}`")
+    return func(tensor.in_memory[1])
+
+
+def _indexed(name: str, args: Any, kwargs: Any) -> Tensor | None:
+    weight, index = indexed_by(name, args, kwargs) or (None, None)
+    if not isinstance(weight, nn.Parameter):
+        return None
+    if type(index) is int or (type(index) is list and set(map(type, index)) == {int}):
+        index = torch.tensor(index)
+    if not isinstance(index, Tensor) or not are_indices(name, index if index.dim() else index[None]):
+        return None
+    ids = (
+        index.to(weight.device)
+        if name == "index_select"
+        else from_the_start(index.to(weight.device), len(weight))
+    )
+    ids, places = ids.unique(return_inverse=True)
+    return _Read.apply(weight, ids, "")[places]
+
+
+def _looked_up(func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """Outside the graphs: torch's own lookup, in just the rows that it needs."""
+    (bound := _LOOKUPS[func].bind(*args, **kwargs)).apply_defaults()
+    given, weight = bound.arguments, bound.arguments["weight"]
+    if not isinstance(weight, TableWeight) or given["max_norm"] is not None or given["input"].is_nested:
+        return None
+    if weight.requires_grad and not isinstance(weight, nn.Parameter):
+        return None
+    ids, given["input"] = given["input"].unique(return_inverse=True)
+    if (padding := given["padding_idx"]) is not None:
+        places = (ids == padding % len(weight)).nonzero()
+        given["padding_idx"] = int(places) if len(places) else None
+    given["weight"], given["sparse"] = _Read.apply(weight, ids, ""), False
+    return func(**given)
+
+
+class _Read(torch.autograd.Function):
+    """Of some of a weight's rows, or of all of any sharded tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: TableWeight, ids: Tensor | None, use: str) -> Tensor:
+        ctx.tensor, ctx.rows = tensor, None if ids is None else stored_rows(tensor, ids)
+        return read_whole(tensor, use) if ids is None else read_rows(tensor, ids)
+
+    @staticmethod
+    @torch_internals.outside_dynamo
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        tensor, store = ctx.tensor, ctx.tensor.store
+        require_plain_backward([tensor])
+        count = len(store.meet_in_backward([ctx.rows is None]))
+        if ctx.rows is not None:
+            shares = (
+                store.group.gather((ctx.rows.cpu(), gradient.cpu().clone()))
+                if count > 1
+                else [(ctx.rows, gradient)]
+            )
+            rows, values = own_part(tensor, *map(torch.cat, zip(*shares)))
+            offsets = torch.arange(len(rows) + 1, device=rows.device)
+            add_gradient(
+                tensor,
+                [sum_of_bags(len(tensor.local), rows, offsets, None, values.float().contiguous() / count)],
+            )
+            return None, None, None
+        whole = (gradient.to_dense() / count).contiguous()
+        if (rows := store.row_of_each_id()) is not None:
+            whole = whole.new_zeros(stored_shape(tensor)).index_add_(0, rows, whole)
+        store.all_reduce(whole, torch.distributed.ReduceOp.SUM)
+        return (
+            _gradient_of(tensor, store.block.of(whole).clone(memory_format=torch.contiguous_format)),
+            None,
+            None,
+        )
+
+
+def _total(name: str, func: Any, tensor: TableWeight, rest: Any, kwargs: Any) -> Tensor | None:
+    """A sum, mean or norm of all its values, as regularisers take."""
+    options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
+    orders = [*rest, *(options.pop(key) for key in ("p", "ord") if key in options)]
+    if (
+        options
+        or tensor.store.maps_ids
+        or len(orders) > (name in _NORMS)
+        or name not in (*_NORMS, "sum", "mean")
+    ):
+        return None
+    order = None if name not in _NORMS else 2 if orders in ([], ["fro"]) else orders[0]
+    if order is not None and (not isinstance(order, int | float) or not 1 <= order < torch.inf):
+        return None
+    if name == "linalg_norm" and orders not in (
+        [],
+        ["fro"],
+    ):  # with an order, that of a matrix is another thing
+        return None
+    scale = 1 / tensor.numel() if name == "mean" else 1
+    return _Total.apply(tensor, functools.partial(lambda t: func(t, *rest, **kwargs)), order, scale)
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: TableWeight, compute: Any, order: float | None, scale: float) -> Tensor:
+        ctx.order, ctx.scale, ctx.formula = order, scale, tensor.store.checksum_of(tensor)
+        ctx.save_for_backward(tensor, total := compute(tensor))
+        return total
+
+    @staticmethod
+    @torch_internals.outside_dynamo
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        tensor, total = ctx.saved_tensors
+        require_plain_backward([tensor])
+        bits = struct.unpack("q", struct.pack("d", float(gradient) * ctx.scale))
+        ranks = tensor.store.meet_in_backward([ctx.formula], bits)
+        scale = sum(struct.unpack("d", struct.pack("q", *each))[0] for each in ranks) / len(ranks)
+        if ctx.order is None:
+            local = torch.full_like(tensor.local, scale)
+        else:
+            local = (
+                tensor.local.sign()
+                * (tensor.local.abs() / (total if total else 1)).pow(ctx.order - 1)
+                * scale
+            )
+        return _gradient_of(tensor, local), None, None, None
+
+
+def _gradient_of(tensor: TableWeight, local: Tensor) -> Tensor:
+    torch_internals.run_after_backward(tensor.store.note_gradient)
+    (gradient := wrap_like(tensor, local)).is_gradient = True  # type: ignore[attr-defined]
+    return gradient

@@ -1,0 +1,93 @@
+"""Reading and writing a `TableWeight` by id, with no matching call on the other ranks."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..tables.weight import TableWeight, stored_shape
+from ..utils.format import in_bytes
+from ..utils.memory import available_memory
+from ..utils.reasons import Reason
+from ..utils.source import caller, source_in
+
+_COPIES = 2  # the parts as they arrive, and the whole
+
+
+def fits(tensor: TableWeight) -> bool:
+    group = tensor.store.group
+    return _COPIES * tensor.nbytes <= available_memory(tensor.device, group.size if group else 1)
+
+
+def read_whole(tensor: TableWeight, use: str, by_id: bool = True) -> Tensor:
+    """A plain copy. Without `by_id`, a pruned table has just the rows that are stored."""
+    store = tensor.store
+    if (by_id or not store.maps_ids) and not fits(tensor):
+        tensor.refuse(
+            f"{use} needs all of it, and its {in_bytes(tensor.nbytes)} do not fit in this rank's memory"
+        )
+    tensor.table.status.gathered = Reason(
+        f"it is {store.kind}, and was gathered whole for {use}",
+        "If that happens in every step, index the rows that are needed, or replicate the table",
+        source_in(caller()),
+    )
+    whole = torch.empty(stored_shape(tensor), dtype=tensor.dtype, device=tensor.device)
+    for rank, part in store.collect(tensor, _all_rows).items():
+        store.placement.block(rank).of(whole).copy_(part)
+    return whole if not by_id or (rows := store.row_of_each_id()) is None else whole.index_select(0, rows)
+
+
+def read_rows(tensor: TableWeight, ids: Tensor, blank: bool = False) -> Tensor:
+    """`blank`: they are about to be overwritten, so any values will do."""
+    store, rows = tensor.store, stored_rows(tensor, ids)
+    values = torch.empty((len(ids), *tensor.shape[1:]), dtype=tensor.dtype, device=tensor.device)
+    for rank, part in {} if blank else store.collect(tensor, functools.partial(_some_rows, rows)).items():
+        own, columns = store.placement.block(rank)
+        place = values[:, columns.start : columns.stop] if values.dim() > 1 else values
+        place[(rows >= own.start) & (rows < own.stop)] = part.to(tensor.device)
+    return values
+
+
+def write_rows(tensor: TableWeight, ids: Tensor, values: Tensor) -> None:
+    """Every rank makes the same write, and keeps its own part of it."""
+    rows, part = own_part(tensor, stored_rows(tensor, ids), values)
+    with tensor.store.writing(tensor, rows, _Rows(ids, values)):
+        tensor.local[rows] = part
+    tensor.origin.recipe = None
+
+
+def stored_rows(tensor: TableWeight, ids: Tensor) -> Tensor:
+    if len(bad := ids[(ids < 0) | (ids >= len(tensor))]):
+        name = tensor.table.name
+        raise IndexError(
+            f"Id {int(bad[0])} is out of range for table {name!r}, which has {len(tensor)} rows."
+        )
+    return ids.long() if (rows := tensor.store.row_of_each_id()) is None else rows[ids].long()
+
+
+def own_part(tensor: TableWeight, rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of some stored rows and their values: those that this rank holds, counted from its first."""
+    (own, columns), rows, values = tensor.store.block, rows.to(tensor.device), values.to(tensor.device)
+    here = (rows >= own.start) & (rows < own.stop)
+    return rows[here] - own.start, values[here, columns.start : columns.stop] if values.dim() > 1 else values[
+        here
+    ]
+
+
+@dataclass
+class _Rows:
+    ids: Tensor
+    values: Tensor
+
+    def __call__(self, tensor: TableWeight) -> None:
+        write_rows(tensor, self.ids.to(tensor.device), self.values)
+
+
+def _all_rows(part: TableWeight) -> Tensor:
+    return part.local.clone()
+
+
+def _some_rows(rows: Tensor, part: TableWeight) -> Tensor:
+    own, rows = part.store.block.rows, rows.to(part.device)
+    return part.local[rows[(rows >= own.start) & (rows < own.stop)] - own.start]
