@@ -1,6 +1,7 @@
 """What the passes know beyond the graph, and where they say what they left alone."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ class Context:
         self._names: dict[int, str] = {}
         self._refusals: dict[int, Reason] = {}
         self._tables: set[int] = set()
+        self._alike: Counter[Any] = Counter()
         if self.model is not None:
             named = [*self.model.named_buffers(), *self.model.named_parameters()]
             self._names = {id(tensor): name for name, tensor in named}
@@ -78,9 +80,10 @@ class Context:
             _logger.info("%s", reason)
         self.notes[reason] = None if node is None else node.stack_trace
 
-    def note_regroup(self, outcome: RegroupOutcome) -> RegroupOutcome:
+    def note_regroup(self, node: fx.Node, outcome: RegroupOutcome) -> RegroupOutcome:
         """Graphs of one model, such as for training and inference, share the entry of a regroup."""
-        return self.regroups.setdefault(astuple(outcome), outcome)
+        self._alike[key := (astuple(outcome), node.stack_trace)] += 1  # as in a loop over towers
+        return self.regroups.setdefault((*key, self._alike[key]), outcome)
 
     def leave_alone(self, name: str, weight: Tensor | None, reason: Reason) -> None:
         if weight is None or self.why_not_owner(weight):  # the report asks the owner afresh

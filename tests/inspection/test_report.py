@@ -126,6 +126,19 @@ def test_a_graph_break_shows_with_its_line_and_its_graphs():
     assert len(report.graphs) == 2 and report.to_dict()["step"]["lookups"] == {"before": 2, "after": 2}
 
 
+def test_alike_regroups_have_a_line_each_however_many_graphs_there_are():
+    class Towers(nn.ModuleList):
+        def forward(self, ids):
+            a, b, c, d = torch.cat([table(ids[:, at]) for at, table in enumerate(self)], 1).split(8, 1)
+            return torch.cat([c, a], 1), torch.cat([d, b], 1)
+
+    towers = nn.ModuleList(Towers(nn.Embedding(9, 8) for _ in range(4)) for _ in range(2))
+    model = fxembed.transform(Model(lambda self, ids: [each(ids) for each in self.towers], towers=towers))
+    for size in (4, 5):
+        model(torch.randint(9, (size, 4)))
+        assert [each["widths"] for each in fxembed.explain(model).to_dict()["regroups"]] == [[16, 16]] * 2
+
+
 def test_a_thousand_tables_fit_a_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     bags = (nn.EmbeddingBag(10 + at, 2, mode="max" if at % 2 else "sum") for at in range(1000))

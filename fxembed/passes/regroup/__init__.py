@@ -1,5 +1,6 @@
 """The `regroup` pass. `chains` finds what goes where, and then `in_lookup` or `as_node` takes it there."""
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -102,7 +103,7 @@ class _Rewriter:
         self, chains: Chains, group: list[Chain], spent: list[fx.Node], unneeded: Collection[fx.Node]
     ) -> list[fx.Node] | None:
         """What is to stand for each root, if anything pays. `spent`: the lookups that only they use."""
-        sources, note = sources_of(group), self.context.note_regroup
+        sources, note = sources_of(group), functools.partial(self.context.note_regroup, group[0].root)
         pieces = len(as_node.plan(chains, group, [[source] for source in sources]).terms)
         widths = tuple(len(chain.columns) for chain in group)
         layout = in_lookup.lay_out(chains, group, set(spent))

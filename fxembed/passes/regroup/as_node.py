@@ -56,7 +56,7 @@ def replace_permute(gm: fx.GraphModule, context: Context, node: fx.Node, kernel:
     if all(isinstance(t, Tensor) and t.dim() == 2 and size_hint(t.shape[1]) for t in tensors):
         widths = tuple(size_hint(result.shape[1]) or 0 for result in results)
         outcome = context.note_regroup(
-            RegroupOutcome(widths, 0, "node", "its order is in tensors, which may change")
+            node, RegroupOutcome(widths, 0, "node", "its order is in tensors, which may change")
         )
         module = Permute(node.target, kernel, outcome)  # type: ignore[arg-type]
         node.op, node.target = "call_module", add_module(gm, "regroup", module)
