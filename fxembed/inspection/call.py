@@ -1,5 +1,7 @@
 """What `explain` and `verify` are given: a model or one of its methods, and a batch."""
 
+import inspect
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -31,6 +33,21 @@ class ModelCall(NamedTuple):
     def run(self) -> Any:
         function = self.model if self.method is None else getattr(self.model, self.method)
         return function(*self.args, **self.kwargs)
+
+    def takes(self, name: str, value: Any) -> bool:
+        """Whether the method is to be given a keyword that the caller has a use for too."""
+        signature = inspect.signature(getattr(self.model, self.method or "forward"))
+        try:
+            signature.bind_partial(*self.args, **{name: value})
+        except TypeError:
+            return False
+        if name in signature.parameters:
+            return True
+        call = self._replace(kwargs=self.kwargs | {name: value})  # only a trial tells what `**kwargs` takes
+        with preserve_state(self.model, call.args, call.kwargs), suppress(Exception):
+            call.run()
+            return True
+        return False
 
     def prepare(self, caller: str) -> None:
         """Refuse a call that would show nothing. Have a found method decide whether it is captured."""

@@ -44,7 +44,9 @@ def explain(
             raise ValueError("This model is not transformed. Transform it, or give explain a batch to try.")
         return report_on(model)
     call.prepare("explain")
-    with nullcontext() if captured_methods(model) else captured_afresh(model, options_of(model), call.method):
-        with preserve_state(model, args, kwargs):
-            call.run()
+    captured = (
+        nullcontext() if captured_methods(model) else captured_afresh(model, options_of(model), call.method)
+    )
+    with captured, preserve_state(model, args, kwargs):
+        call.run()
         return report_on(model)

@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..compiler.backend import NotFusedError, Options
 from ..compiler.dry_run import captured_afresh
+from ..compiler.saved_state import contents
 from ..kernels import UnsupportedError
+from ..optim.rules import parameters_of
 from ..tables.table import group_of
 from ..tables.weight import is_wrapped, read, wrapped_weights
 from ..torch_internals import is_plain
 from .call import ModelCall
-from .comparison import GRADIENT, differences, observe, spread
-
-_TOLERANCES = {torch.bfloat16: 6e-2, torch.float16: 1e-2, torch.float32: 1e-4}
-_ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-20}  # of a short sum
+from .comparison import GRADIENT, LAYOUT, ROUNDING, TOLERANCES, Noise, differences, measure_noise, observe
+from .optimizer_step import step_differences
 
 
 class ReferenceRun:
@@ -29,8 +30,9 @@ class ReferenceRun:
         self._group = group_of(model)
         self.expected = self.on_whole_tables()
         self._precision = self._least_precise_dtype()
-        self.tolerance = _TOLERANCES[self._precision] if tolerance is None else tolerance
-        self.slack: dict[str, Tensor] | None = None if tolerance is None else {}
+        self.tolerance = TOLERANCES[self._precision] if tolerance is None else tolerance
+        self._given = tolerance
+        self.noise: Noise | None = None  # once something has differed
         self.worst, self.error = 0.0, None
 
     def on_whole_tables(
@@ -41,7 +43,7 @@ class ReferenceRun:
         model = self.model
         with (
             captured_afresh(model, options, self.call.method),
-            _whole_tables(model),
+            _whole_tables(self.call),
             _nudged(model, nudge, seed),
         ):
             try:
@@ -62,6 +64,7 @@ class ReferenceRun:
                 if (rows := store.row_of_each_id()) is not None:  # ids that share a row add to its gradient
                     whole = whole.new_zeros(store.placement.shape).index_add_(0, rows.to(whole.device), whole)
                 store.all_reduce(whole := whole.contiguous(), torch.distributed.ReduceOp.SUM)
+                seen.pop(f"{LAYOUT}{name!r}", None)  # a part's is dense, even with sparse=True
                 seen[key] = store.block.of(whole) / (store.group.size if store.group else 1)
         return seen
 
@@ -77,15 +80,31 @@ class ReferenceRun:
             return self._pooled([f"it raises {type(error).__name__}: {headline}"])
         return self.compare(seen)
 
+    def step(self, optimizer: Optimizer) -> list[str]:
+        """What differs in the optimizer's step on this batch, on any rank."""
+        found: list[list[str]] = []
+
+        def compare_once(stepped: Optimizer | None) -> None:
+            if not found and (stepped is None or not own.isdisjoint(parameters_of(stepped))):
+                found.append(step_differences(self.model, optimizer, self._given))
+
+        own = set(parameters_of(optimizer))
+        observe(self.call, compare_once)
+        return self._pooled(found[0])
+
     def compare(self, seen: dict[str, Any]) -> list[str]:
-        found = differences(seen, self.expected, self.tolerance, self.slack or {})
+        for name in self.sharded:  # whether a part has a gradient depends on the other ranks' batches
+            if seen.get(key := f"{GRADIENT}{name!r}") is None and key in self.expected:
+                seen[key] = torch.zeros_like(self.expected[key])
+        found = differences(seen, self.expected, self.tolerance, self.noise or Noise())
         self.worst = max(difference.excess for difference in found)
         problems = self._pooled([difference.text for difference in found if difference.excess > 1])
-        if problems and self.slack is None:
+        if problems and self.noise is None:
             # Rounding may take a value across a kink such as ReLU's, where gradients jump. See how far.
-            size = _ROUNDING[self._precision]
+            size = ROUNDING[self._precision]
             runs = (self.on_whole_tables(None, sign * size, seed) for seed in range(2) for sign in (1, -1))
-            self.slack = spread(runs, self.expected)
+            noise = measure_noise(runs, self.expected)
+            self.noise = noise if self._given is None else noise._replace(slack={})
             return self.compare(seen)
         return problems
 
@@ -101,11 +120,12 @@ class ReferenceRun:
         dtypes = {t.dtype for t in tensors} | {w.store.exchange_dtype for w in self.sharded.values()}
         for device in {t.device.type for t in tensors}:
             dtypes |= {torch.get_autocast_dtype(device)} if torch.is_autocast_enabled(device) else set()
-        return next(dtype for dtype in _TOLERANCES if dtype in dtypes | {torch.float32})
+        return next(dtype for dtype in TOLERANCES if dtype in dtypes | {torch.float32})
 
 
 @contextmanager
-def _whole_tables(model: nn.Module) -> Iterator[None]:
+def _whole_tables(call: ModelCall) -> Iterator[None]:
+    model = call.model
     wholes = {id(w): nn.Parameter(read(w), w.requires_grad) for w in wrapped_weights(model)}
     with ExitStack() as stack:
         for module in model.modules():
@@ -113,6 +133,10 @@ def _whole_tables(model: nn.Module) -> Iterator[None]:
                 if id(p) in wholes:
                     stack.callback(setattr, module, name, p)
                     setattr(module, name, wholes[id(p)])
+        for value in contents(model, [*call.args, *call.kwargs.values()]) if wholes else ():
+            for group in value.param_groups if isinstance(value, Optimizer) else ():
+                stack.callback(group.update, params=group["params"])
+                group["params"] = [wholes.get(id(p), p) for p in group["params"]]
         yield
 
 

@@ -18,8 +18,9 @@ from torch.optim import Optimizer
 
 from .. import kernels, planner
 from ..compiler.capture import capture, captured_methods, method_names
-from ..compiler.dry_run import captured_afresh, contents, preserve_state
+from ..compiler.dry_run import captured_afresh, preserve_state
 from ..compiler.history import CompileLog, Snapshot
+from ..compiler.saved_state import contents
 from ..planner import Plan, hardware
 from ..planner.planning import ShortOfMemoryError
 from ..sharding.store import shard_stores

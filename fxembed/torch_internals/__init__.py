@@ -381,3 +381,15 @@ def register_tree(
     _pytree.register_pytree_node(
         kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
     )
+
+
+def global_module_hooks() -> list[Any]:
+    """The dicts that hold the hooks of all modules."""
+    found = vars(torch.nn.modules.module).items()
+    return [hooks for name, hooks in found if name.startswith("_global_") and isinstance(hooks, dict)]
+
+
+def without_step_hooks(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its attributes, with no hooks and without the `step` that a scheduler binds to it."""
+    kept = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    return kept | {name: type(kept[name])() for name in kept if name.startswith("_optimizer_step_")}

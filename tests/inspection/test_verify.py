@@ -22,9 +22,9 @@ def noisy():
     return Model(forward, a=nn.Embedding(9, 4), b=nn.Embedding(9, 4, sparse=True))
 
 
-def after_tanh(change):
+def after_tanh(change, target=torch.tanh):
     def wrong(gm):
-        for node in gm.graph.find_nodes(op="call_function", target=torch.tanh):
+        for node in gm.graph.find_nodes(op="call_function", target=target):
             with gm.graph.inserting_after(node):
                 changed = gm.graph.call_function(change, (node,))
             node.replace_all_uses_with(changed, lambda user, changed=changed: user is not changed)
@@ -76,6 +76,48 @@ def test_rounding_across_a_kink_is_no_mismatch_unless_a_tolerance_is_given():
     assert fxembed.verify(fxembed.transform(model, passes=[blur]), ids).worst is None
     with pytest.raises(fxembed.MismatchError, match="'blur':\n  the gradient of"):
         fxembed.verify(model, ids, tolerance=1e-4)
+
+
+def with_no_gradient(x):
+    return x.detach()
+
+
+def with_a_zero_gradient(x):
+    return x.detach() + 0 * x
+
+
+def with_the_opposite_gradient(x):
+    return 2 * x.detach() - x
+
+
+def deep_ranker():
+    layers = [layer for width in (16, *[256] * 5) for layer in (nn.Linear(width, 256), nn.ReLU())]
+    return nn.Sequential(nn.Embedding(1000, 16), *layers, nn.Linear(256, 1))
+
+
+@pytest.mark.parametrize(
+    "change", [with_no_gradient, with_a_zero_gradient, with_half_the_gradient, with_the_opposite_gradient]
+)
+def test_half_precision_hides_no_wrong_gradient_of_a_table(change):
+    model = fxembed.transform(deep_ranker(), passes=[after_tanh(change, nn.functional.embedding)])
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(fxembed.MismatchError, match=r"'0\.weight'"):
+        fxembed.verify(model, torch.randint(1000, (64,)))
+
+
+def test_half_precision_passes_what_is_right():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fxembed.verify(deep_ranker(), torch.randint(1000, (64,))).gradients == 15
+
+
+def test_gradients_count_that_a_method_clears_after_its_step():
+    def fit(self, x, optimizer):
+        torch.tanh(self.a(x)).sum().backward()
+        optimizer.step()
+        self.zero_grad()
+
+    model = fxembed.transform(Model(fit, a=nn.Embedding(9, 4)), passes=[after_tanh(with_half_the_gradient)])
+    with pytest.raises(fxembed.MismatchError, match=r"the gradient of 'a\.weight' is"):
+        fxembed.verify(model, torch.arange(3), torch.optim.SGD(model.parameters()))
 
 
 def test_no_pass_is_blamed_for_a_model_that_does_not_repeat_itself():
