@@ -1,0 +1,29 @@
+"""A seeded share of the random sequences of actions."""
+
+import pytest
+
+import fxembed
+
+from .stateful import DifferenceError, check, shortened
+
+
+def test_a_model_and_its_twin_agree_whatever_is_done_to_them():
+    check(0, examples=6, steps=40)
+
+
+def drop_gradients(model, keys):
+    model.zero_grad()
+
+
+def test_a_fault_that_takes_several_actions_is_found_and_shortened(monkeypatch):
+    transform = fxembed.transform
+
+    def spoil(model):
+        model.register_load_state_dict_post_hook(drop_gradients)
+        return transform(model)
+
+    monkeypatch.setattr(fxembed, "transform", spoil)
+    with pytest.raises(DifferenceError) as found:
+        check(0, examples=10, steps=6, kinds=["load"])
+    short = shortened(found.value)
+    assert len(short.lines) == 4 and "backward" in short.lines[1] and "model.load_state_dict" in str(short)
