@@ -33,12 +33,18 @@ ACTIONS = {
     "tensor_hook": [
         "handles.append($w.register_hook(halved))",
         "handles.append($w.register_hook(lambda g: None if g is None else see(g, label='hook on $t')))",
+        "handles.append($w.register_post_accumulate_grad_hook(lambda p: see(p.grad, label='after $t')))",
         "handles.append($w.register_post_accumulate_grad_hook(lambda p: setattr(p, 'grad', halved(p.grad))))",
         "handles.append($w.register_post_accumulate_grad_hook(lambda p: setattr(p, 'grad', None)))",
         "out = model(*$batch); out[1].register_hook(halved); loss_of(*out).backward()",
         "out = model(*$batch); out[1].retain_grad(); loss_of(*out).backward(); see(out[1].grad)",
         "loss = $loss; handles.append($w.register_hook(halved)); loss.backward()",
         "with torch.autograd.graph.register_multi_grad_hook([$w, model.top.bias], see): $loss.backward()",
+    ],
+    "node_hook": [
+        "node = accumulator($w); handles += [node, node.register_prehook(lambda gs: (halved(gs[0]),))]",
+        "n = accumulator($w); handles += [n, n.register_hook(lambda *_, p=$w: see(p.grad, label='$t'))]",
+        "loss = $loss; accumulator($w).register_prehook(lambda gs: (halved(gs[0]),)); loss.backward()",
     ],
     "module_hook": [
         "handles.append($t.register_forward_hook(halve_output))",
@@ -92,7 +98,11 @@ ACTIONS = {
         "$g.detach().numpy()[0] = 1",
         "$w.grad = ramp($w)",
         "$w.grad = ramp($w.T).T",
+        "$g.data.mul_(-1)",
+        "$g.detach().mul_(0.5)",
+        "kept.append($g.detach())",
         "kept.append($g[:4])",
+        "[g.mul_(0.5) for g in kept]",
     ],
     "read_gradient": [
         SEE_ALL,
@@ -104,8 +114,10 @@ ACTIONS = {
     ],
     "read_dense_gradient": [
         "see($g.norm(), $g.abs().max(), $g.isfinite().all())",
+        "see(torch._foreach_norm([$g], 2, dtype=torch.float64)[0].float())",
         "see($g.mean(), $g.std(), $g[2])",
         "see(torch.tensor($g.tolist()))",
+        "master = ramp($w); master.data = $g.data; see(master)",
     ],
     "clip_dense": [
         "see(nn.utils.clip_grad_norm_($all, 0.5))",
@@ -131,6 +143,8 @@ ACTIONS = {
         "see(torch.autograd.grad($loss, $w))",
         "see(torch.autograd.grad(loss_of(model(*$batch)[0]), [$w], allow_unused=True))",
         "see(torch.autograd.grad($loss, model.top.weight))",
+        "see(torch.autograd.grad($loss, $w, create_graph=True))",
+        "loss_of(torch.autograd.grad($loss, model.item.weight, create_graph=True)[0].to_dense()).backward()",
         "loss = $loss; ($w.grad,) = torch.autograd.grad(loss, $w, retain_graph=True); loss.backward()",
     ],
     "dense_regulariser": [

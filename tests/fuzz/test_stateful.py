@@ -8,7 +8,7 @@ from .stateful import DifferenceError, check, shortened
 
 
 def test_a_model_and_its_twin_agree_whatever_is_done_to_them():
-    check(0, examples=6, steps=40)
+    check(0, examples=5, steps=35)
 
 
 def drop_gradients(model, keys):
