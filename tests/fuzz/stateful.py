@@ -73,6 +73,20 @@ def _snapshot(tensor):
     return {"sparse": tensor.is_sparse, "values": tensor.detach().to_dense().clone()}
 
 
+def filled(line, table, optimizer, next_seed):
+    line = f"if $w.grad is not None: {line}" if "$g" in line else line
+    for name, text in [
+        ("$loss", "loss_of(*model(*$batch))"),
+        ("$g", "$w.grad"),
+        ("$w", "$t.weight"),
+        ("$t", f"model.{table}"),
+        ("$optimizer", f"torch.optim.{optimizer}"),
+        ("$all", "model.parameters()"),
+    ]:
+        line = line.replace(name, text)
+    return re.sub(r"\$batch", lambda _: f"batch({next_seed()})", line)
+
+
 def replay(sparse, lines):
     twins = Twins(sparse)
     for line in lines:
@@ -108,22 +122,10 @@ class _Machine(RuleBasedStateMachine):
     def fill(self, data, line):
         """Most actions are on one table, so that they meet."""
         own = actions.SPARSE_OPTIMIZERS if self.twins.sparse else actions.DENSE_OPTIMIZERS
-        line = f"if $w.grad is not None: {line}" if "$g" in line else line
-        line = (
-            line.replace("$loss", "loss_of(*model(*$batch))")
-            .replace("$g", "$w.grad")
-            .replace("$w", "$t.weight")
-        )
-        if "$t" in line:
-            line = line.replace(
-                "$t", "model." + data.draw(st.sampled_from([self.table] * 8 + [*user.TABLES]))
-            )
-        if "$optimizer" in line:
-            line = line.replace(
-                "$optimizer", "torch.optim." + data.draw(st.sampled_from(own + actions.OPTIMIZERS))
-            )
-        line = re.sub(r"\$batch", lambda _: f"batch({data.draw(st.integers(0, 3))})", line)
-        return line.replace("$all", "model.parameters()")
+        tables = st.sampled_from([self.table] * 8 + [*user.TABLES])
+        table = data.draw(tables) if re.search(r"\$[twg]", line) else ""
+        optimizer = data.draw(st.sampled_from(own + actions.OPTIMIZERS)) if "$optimizer" in line else ""
+        return filled(line, table, optimizer, lambda: data.draw(st.integers(0, 3)))
 
     def teardown(self):
         if self.twins is not None and sys.exception() is None:

@@ -1,14 +1,25 @@
 """A seeded share of the random sequences of actions."""
 
+import itertools
+
 import pytest
 
 import fxembed
 
-from .stateful import DifferenceError, check, shortened
+from .actions import ACTIONS, BACKWARD, DENSE_OPTIMIZERS, STEP, ZERO
+from .stateful import DifferenceError, Twins, check, filled, shortened
 
 
 def test_a_model_and_its_twin_agree_whatever_is_done_to_them():
-    check(0, examples=5, steps=35)
+    check(0, examples=4, steps=30)
+
+
+def test_each_action_between_backward_and_step():
+    """A short random run reaches only some."""
+    twins, seeds = Twins(sparse=False), itertools.cycle(range(4))
+    for action in ["optimizer = $optimizer", *itertools.chain(*ACTIONS.values())]:
+        for line in (BACKWARD, action, STEP, ZERO, *ACTIONS["remove_hooks"], "pending.clear()"):
+            assert twins.run(filled(line, "item", DENSE_OPTIMIZERS[0], seeds.__next__)), line
 
 
 def drop_gradients(model, keys):

@@ -18,7 +18,7 @@ class Towers(nn.Module):
         self.user = nn.Embedding(12, 4, sparse=sparse)
         self.item = nn.Embedding(40, 4, padding_idx=1, sparse=sparse)
         self.tags = nn.EmbeddingBag(9, 3, mode="mean", sparse=sparse)
-        self.clicks = nn.EmbeddingBag(9, 4, mode="sum", sparse=sparse)
+        self.clicks = nn.EmbeddingBag(12, 4, mode="sum", sparse=sparse)
         self.top = nn.Linear(7, 2)
 
     def forward(self, ids, tags, offsets):
