@@ -121,6 +121,20 @@ def method_names(model: nn.Module) -> list[str]:
 class CapturedMethod(InstanceMethod):
     """Stands in for one method, as an attribute of the model. Copies and pickles stay fused."""
 
+    # `functools.wraps` copies a `__dict__`, and the wrapper's copies would then copy all this.
+    __slots__ = (
+        "_captured",
+        "_exchanges_with",
+        "_in_its_place",
+        "_weights",
+        "group",
+        "log",
+        "name",
+        "options",
+        "prefetcher",
+        "previous",
+    )
+
     def __init__(
         self, model: nn.Module, name: str, options: Options, previous: Callable[..., Any] | None
     ) -> None:
@@ -172,7 +186,7 @@ class CapturedMethod(InstanceMethod):
     def __getattr__(self, name: str) -> Any:
         """Those that `torch.export` and others expect, and the marks that decorators leave on a function."""
         is_expected = name in ("__code__", "__name__", "__qualname__", "__self__", "__annotations__")
-        if is_expected or ("previous" in vars(self) and not name.startswith("_")):
+        if is_expected or not (name.startswith("_") or name in CapturedMethod.__slots__):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -213,7 +227,7 @@ class CapturedMethod(InstanceMethod):
     def _run(self, compiling: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (captured := self._captured.get(key := (compiling, torch_internals.global_hooks()))) is None:
             captured = self._captured[key] = self._capture(compiling)
-        captured.follow(self._function())
+        captured.follow(type(self.owner), self.name, self._function)
         if self._has_collections:
             torchrec.note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []

@@ -76,6 +76,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 class FoundMethod(CapturedMethod):
+    __slots__ = ("_named", "eager_calls")
+
     def __init__(self, model: nn.Module, name: str, options: Options, previous: None) -> None:
         super().__init__(model, name, options, previous)
         self.func, self.log.is_found = functools.partial(_call_found, name), True

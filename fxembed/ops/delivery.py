@@ -26,6 +26,7 @@ _WATCHED = Reason(
     "its weight has a gradient hook, or is computed",
     "Remove the hook from the weight, and make the weight a plain parameter",
 )
+_ANOMALY = Reason("anomaly detection checks the whole of its gradient", "Turn detect_anomaly off")
 _SPARSE_FOR_DDP = Reason("DistributedDataParallel needs a real sparse gradient", ALL_REDUCED.advice)
 
 
@@ -49,6 +50,7 @@ def deliver(
     if not (plain := torch_internals.backward_fills_every_grad()):
         needed = [need and is_wanted(edge[0]) for need, edge in zip(needed, node.next_functions)]
     distributed, registered = torch_internals.is_distributed(), hooks_registered()
+    checks_for_nan = torch.is_anomaly_enabled()
     own = len(tables) - len(plan.fetched)
     results: list[Tensor | None] = [None] * own
     with adding:
@@ -69,6 +71,8 @@ def deliver(
                 results[at] = lazy.materialize(_ASKED_FOR)
             elif sparse and distributed:
                 results[at] = lazy.materialize(_SPARSE_FOR_DDP)
+            elif checks_for_nan:
+                results[at] = lazy.materialize(_ANOMALY)
             elif not hooks:
                 results[at] = add_to_weight(table, lazy)
             elif hooks is Hooks.AFTER and not sparse and table.grad is None:
@@ -85,7 +89,7 @@ def hooks_of(weight: Tensor, status: TableStatus, registered: int | None = None)
     if status.unhooked_at == (registered := hooks_registered() if registered is None else registered):
         return hooks_on(weight)
     with torch_internals.without_torch_function():
-        if not (found := hooks_on_accumulator(weight)):
+        if not (found := hooks_on_accumulator(weight)) and weight.requires_grad:
             status.unhooked_at = registered
     return max(found, hooks_on(weight))
 

@@ -8,6 +8,7 @@ import inspect
 import io
 import pickle
 from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -17,19 +18,22 @@ from torch.utils.data import Dataset
 from .. import torch_internals
 
 _USUAL = {int, float, bool, str, bytes, type(None), list, tuple, dict, pickle.PickleBuffer}
+_VIEWS: dict[type, str] = {
+    MappingProxyType: "",
+    **{type(getattr({}, name)()): name for name in ("keys", "values", "items")},
+}
 
 
 class HeldBatch:
     def __init__(self, batch: Any) -> None:
         self._batch, self._pickler = batch, _Pickler(batch)
-        tensors = [t for t in self._pickler.kept.values() if type(t) is Tensor and not t.requires_grad]
-        self._copies = [(tensor, tensor.clone(), _version(tensor)) for tensor in tensors]
+        tensors = [t for t in self._pickler.kept.values() if type(t) is Tensor and t.is_leaf]
+        self._copies = [(t, t.detach().clone().requires_grad_(t.requires_grad), _version(t)) for t in tensors]
 
     def has_changed(self) -> bool:
         """It may say so wrongly, as for a NaN. On a GPU it goes by version counters, and so need not wait."""
         return _Pickler(self._batch).data != self._pickler.data or not all(
-            _version(tensor) == version
-            and (torch.equal(tensor, copy) if copy.is_cpu else version is not None)
+            _version(tensor) == version and (_are_equal(tensor, copy) if copy.is_cpu else version is not None)
             for tensor, copy, version in self._copies
         )
 
@@ -43,15 +47,36 @@ class _Pickler(pickle.Pickler):
     def __init__(self, batch: Any) -> None:
         super().__init__(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         self.kept: dict[int, Any] = {}  # what is not written, by its `id`
+        self._batch = batch
         self.dump(batch)
         self.clear_memo()
         self.data = file.getvalue()
 
     def persistent_id(self, value: Any) -> int | None:
-        if type(value) in _USUAL or _is_opened(value):
+        if type(value) in _USUAL or type(value) in _VIEWS or _is_opened(value, value is self._batch):
             return None
         self.kept[id(value)] = value
         return id(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _VIEWS:
+            return _rebuild_view, (
+                _VIEWS[type(value)],
+                dict(value if type(value) is MappingProxyType else value.mapping),
+            )
+        if hasattr(type(value), "__getattr__") and not hasattr(type(value), "__setstate__"):
+            parts = (*value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), None, None, None)[:5]
+            if type(parts[2]) is dict:  # asked for `__setstate__` while it is empty, it might recurse
+                return *parts, _set_attributes
+        return NotImplemented
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
+def _rebuild_view(name: str, items: dict[Any, Any]) -> Any:
+    return getattr(items, name)() if name else MappingProxyType(items)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -63,15 +88,20 @@ class _Unpickler(pickle.Unpickler):
         return self._kept[key]
 
 
-def _is_opened(value: Any) -> bool:
+def _is_opened(value: Any, is_batch: bool) -> bool:
     if isinstance(value, Tensor):  # a sparse or a jagged one is made of plain ones
         return not value.requires_grad and (type(value) is not Tensor or value.layout != torch.strided)
-    if isinstance(value, type | nn.Module | Dataset | Iterator) or inspect.isroutine(value):
+    is_source = isinstance(value, Dataset | Iterator) and not is_batch  # a loader may yield itself
+    if is_source or isinstance(value, type | nn.Module) or inspect.isroutine(value):
         return False
     try:
         return not isinstance(value.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
     except Exception:
         return False
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return all(map(torch.equal, a.unbind(), b.unbind())) if a.is_nested else torch.equal(a, b)
 
 
 def _version(tensor: Tensor) -> int | None:

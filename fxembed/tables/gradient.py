@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,9 @@ class RowGradient(Tensor):
                 return None
             # As in `module.to()`. The wrapper takes on the new dtype and device, too.
             new = _materialized(args[1], "setting .data")
-            args[0].lazy.materialized = new.detach()
+            args[0].lazy = replace(
+                args[0].lazy, materialized=new.detach(), penalty=None
+            )  # aliases keep theirs
             args = (args[0], new if not new.is_sparse else torch.zeros_like(new, layout=torch.strided))
         elif (name == "detach" or func == Tensor.data.__get__) and args[0].is_sparse:  # type: ignore[attr-defined]
             return func(_materialized(args[0], "`detach`"))  # what a sparse alias shares is torch's to say
@@ -99,7 +102,8 @@ class RowGradient(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
         if func is aten.detach.default:
-            return RowGradient.of(first.lazy)
+            with torch.inference_mode(first.is_inference()):  # an alias shares the version counter
+                return RowGradient.of(first.lazy)
         if func is operators.unscale_each:
             return _unscale(*args)
         if func is operators.norm_of_each:
@@ -127,7 +131,7 @@ class RowGradient(Tensor):
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "half", "bfloat16", "type", "type_as", "contiguous"}
 _LEFT_TO_DISPATCH = {
     *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "nelement", "element_size"),
-    *("is_floating_point", "is_complex", "requires_grad_"),
+    *("is_floating_point", "is_complex", "is_inference", "requires_grad_"),
     *("detach", "zero_", "mul_", "div_", "__imul__", "__idiv__", "norm", "linalg_vector_norm"),
     *(operator.overloadpacket.__name__ for operator in operators.ONE_BY_ONE),
     *(operator.overloadpacket.__name__ for operator in (operators.norm_of_each, operators.unscale_each)),
@@ -142,7 +146,7 @@ def _on_pieces(func: Any, gradient: RowGradient, *args: Any, **kwargs: Any) -> T
     scales = packet in (aten.mul_, aten.div_) and not kwargs
     if scales and _keeps_zeros(factor := args[0], packet is aten.div_, lazy):
         for values in lazy.values():
-            func(values, factor.view(()) if isinstance(factor, Tensor) else factor)
+            func(values, factor.detach().view(()) if isinstance(factor, Tensor) else factor)
         return gradient
     if func is aten.linalg_vector_norm.default and (not args or args[0] > 0) and len(args) < 2:
         return lazy.norm(args[0] if args else 2, kwargs.get("dtype") or lazy.dtype)
@@ -252,6 +256,7 @@ def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:
             return lazy.materialize(_CONVERTED)
     elif type(present) is RowGradient and present.lazy.can_take(lazy):
         present.lazy.add(lazy)
+        torch.autograd.graph.increment_version(present)
     else:
         return lazy.materialize(lazy.status.read_whole or _ALREADY_DENSE)
     return None

@@ -43,15 +43,17 @@ class Captured:
         self._function, self._backend = function, backend
         self._compiled, self.traced, self._changes = self._compile(), TracedCode(function), 0
         self.blind_to: set[str] = set()  # see `forget_counts`
-        self.values_seen: dict[str, set[Any]] = defaultdict(set)  # by their place; see `recompiling`
+        self.values_seen: dict[str, dict[Any, None]] = defaultdict(dict)  # by their place; see `recompiling`
         self.graphs: Counter[tuple[str, int]] = Counter()  # by the frame's file and line
         for logger in ("_dynamo.convert_frame", "_dynamo.variables.tensor", "_subclasses.fake_tensor"):
             logging.getLogger(f"torch.{logger}").addFilter(_outside_our_calls)
 
-    def follow(self, function: Callable[..., Any]) -> None:
-        """Start afresh if the method is now another function, or any that was traced has changed."""
-        if not self.traced.is_current(function):
-            self._function, self.traced, self._changes = function, TracedCode(function), self._changes + 1
+    def follow(self, kind: type, name: str, find: Callable[[], Callable[..., Any]]) -> None:
+        """Start afresh with what `find` gives, if this method or any function that was traced has changed."""
+        if not self.traced.is_current(kind, name):
+            function = self._function = find()
+            self.traced, self._changes = TracedCode(function), self._changes + 1
+            self.traced.is_current(kind, name)
             self._compiled = self._compile() if self._changes <= _MOST_CHANGES else function
 
     def __call__(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, Interruption | None]:
@@ -105,12 +107,13 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
     captured, frames = _calls.running, utils.counters["frames"]
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     captured.graphs[place := (args[0].f_code.co_filename, args[0].f_code.co_firstlineno)] += 1
-    ones_vary = (
-        shapes.patch(backed_size_oblivious=True) if captured.graphs[place] > _FEW_GRAPHS else nullcontext()
-    )
-    with convert_frame.compile_lock, config.patch(settings), _blind_to(captured.blind_to), ones_vary:
-        failures = frames["total"] - frames["ok"]
-        result = convert(*args)
+    with convert_frame.compile_lock, config.patch(settings), _blind_to(captured.blind_to):
+        for ones_vary in [True, False] if captured.graphs[place] > _FEW_GRAPHS else [False]:
+            failures, _calls.crash = frames["total"] - frames["ok"], None
+            with shapes.patch(backed_size_oblivious=True) if ones_vary else nullcontext():
+                result = convert(*args)
+            if frames["total"] - frames["ok"] == failures:  # a size of 1 may have had to broadcast
+                break
         captured.traced.find_methods()
         if frames["total"] - frames["ok"] > failures:
             crash, _calls.crash = _calls.crash, None

@@ -33,6 +33,7 @@ _OWN_FOLDERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).paren
 def install() -> None:
     from torch._dynamo import variables
     from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
     _break_if(
         variables.RandomVariable, "call_method", "it draws from Python's random generator", lambda *_: True
@@ -54,6 +55,7 @@ def install() -> None:
     _break_if(
         OutputGraph, "create_proxy", "an `except` clause may catch a tensor operation's error", _may_be_caught
     )
+    _break_if(WrapperUserFunctionVariable, "call_function", "it calls a cached function", _is_cached)
 
 
 def break_graph(why: str) -> None:
@@ -115,9 +117,18 @@ def _globals_of(code: types.CodeType) -> set[str]:
     return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}.union(*inner)
 
 
+def _is_cached(function: Any, *_: Any) -> bool:
+    """Dynamo would pass the cache by."""
+    wrapper = function.wrapper_obj
+    return hasattr(wrapper, "cache_info") and not f"{wrapper.__module__}.".startswith(
+        (*_OWN_PACKAGES, "typing.")
+    )
+
+
 def _numpy_takes_data(function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
     """Dynamo would use torch's operators, which differ in dtypes and in how they break ties."""
-    return not all(value.is_python_constant() for value in (*args, *kwargs.values()))
+    given = (*args, *kwargs.values())
+    return not all(value.is_python_constant() or value.is_symnode_like() for value in given)
 
 
 def _array_computes(array: Any, tx: Any, name: str, *_: Any) -> bool:
@@ -128,12 +139,36 @@ def _may_be_caught(graph: Any, kind: str, *_: Any, **__: Any) -> bool:
     """An error in a graph is raised where the graph is called, outside all of the `try` blocks in it."""
     tx = graph.current_tx if kind.startswith("call") else None
     while tx is not None:
-        managers = (getattr(manager, "cm_obj", None) for manager in tx.active_generic_context_managers)
-        is_users = not tx.f_globals.get("__name__", "").startswith(_OWN_PACKAGES)
-        if is_users and (_is_in_try(tx) or any(type(manager) is contextlib.suppress for manager in managers)):
+        if _is_users(tx) and (
+            _is_in_try(tx) or any(_may_swallow(tx, each) for each in tx.active_generic_context_managers)
+        ):
             return True
         tx = tx.parent
     return False
+
+
+def _may_swallow(tx: Any, manager: Any) -> bool:
+    """Of a context manager that Dynamo has no model of."""
+    kind = type(getattr(manager, "cm_obj", None))
+    if issubclass(kind, contextlib._GeneratorContextManager):
+        generator = tx.output.side_effects.store_attr_mutations.get(manager, {}).get("gen")
+        inner = getattr(generator, "inline_tracer", None)
+        return inner is not None and _is_users(inner) and _is_in_try(inner)
+    if (code := getattr(getattr(kind, "__exit__", None), "__code__", None)) is None:
+        return False
+    steps = list(dis.get_instructions(code))
+    returned = [
+        b if b.opname == "RETURN_CONST" else a
+        for a, b in itertools.pairwise(steps)
+        if b.opname.startswith("RETURN_")
+    ]
+    return not kind.__module__.startswith(_OWN_PACKAGES) and any(
+        "CONST" not in s.opname or s.argval for s in returned
+    )
+
+
+def _is_users(tx: Any) -> bool:
+    return not tx.f_globals.get("__name__", "").startswith(_OWN_PACKAGES)
 
 
 def _is_in_try(tx: Any) -> bool:

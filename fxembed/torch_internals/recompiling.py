@@ -1,6 +1,7 @@
 """Values that change from call to call, for each of which Dynamo would compile another graph."""
 
 import collections
+import re
 from typing import Any
 
 from torch import Tensor
@@ -10,24 +11,26 @@ from .dynamo import running
 from .graph_breaks import break_graph
 
 # How many values one place may have in all graphs: as a constant; as a symbol, which `math.exp` or formatting
-# would fix again; and if it cannot be one.
-_MOST_CONSTANTS, _MOST_SYMBOLS, _MOST_OTHERS = 2, 12, 5
+# would fix again; as the length of a container that only grows; and otherwise.
+_MOST_CONSTANTS, _MOST_SYMBOLS, _MOST_GROWTH, _MOST_OTHERS = 2, 12, 5, 24
 _SIZED = (list, set, dict, collections.deque, collections.defaultdict, collections.Counter)
 
 
 def install() -> None:
     from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.variables.builder import VariableBuilder
-    from torch.fx.experimental.symbolic_shapes import DimDynamic
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
     wrap, create_proxy = VariableBuilder._wrap, OutputGraph.create_proxy
+    create_symbol = ShapeEnv.create_symbol
 
     def wrap_or_generalise(self: Any, value: Any) -> Any:
         """A counter becomes a symbol. Code that reads a growing list, or ever new text, runs eagerly."""
         if (captured := running()) and type(value) in (int, float, str, *_SIZED):
             seen = captured.values_seen[self.source.name]
-            seen.add(len(value) if type(value) in _SIZED else value)
-            if len(seen) > (_MOST_SYMBOLS if type(value) in (int, float) else _MOST_OTHERS):
+            seen[len(value) if type(value) in _SIZED else value] = None
+            most = _MOST_SYMBOLS if type(value) in (int, float) else _MOST_OTHERS
+            if len(seen) > (_MOST_GROWTH if _grows(value, seen, self.source) else most):
                 break_graph(f"it reads a Python {type(value).__name__} that keeps changing")
             is_option = self.source.guard_source.is_unspecialized_builtin_nn_module()
             if type(value) is int and len(seen) > _MOST_CONSTANTS and not is_option:
@@ -46,5 +49,21 @@ def install() -> None:
                         bool(size == 1)
         return create_proxy(self, kind, target, args, *more, **options)
 
+    def create_symbol_above_zero(self: Any, size: Any, *args: Any, **options: Any) -> Any:
+        """Such a symbol is taken to be positive, yet nothing would keep a size of 0 from its graph."""
+        if not (running() and options.get("do_not_specialize_zero_one")):
+            return create_symbol(self, size, *args, **options)
+        symbol = create_symbol(self, size, *args, **{**options, "do_not_specialize_zero_one": size != 0})
+        if (bounds := self.var_to_range.get(symbol)) is not None and symbol.is_positive and bounds.lower < 1:
+            self.var_to_range[symbol] = type(bounds)(1, bounds.upper)
+        return symbol
+
+    ShapeEnv.create_symbol = create_symbol_above_zero  # type: ignore[method-assign, assignment]
     VariableBuilder._wrap = wrap_or_generalise  # type: ignore[method-assign]
     OutputGraph.create_proxy = create_guarded_proxy  # type: ignore[method-assign]
+
+
+def _grows(value: Any, lengths: dict[Any, None], source: Any) -> bool:
+    """Whether it is a container that is no argument, and has only ever become longer."""
+    is_kept = type(value) in _SIZED and not re.fullmatch(r"L\['\w+'\](\[[^]]*\])*", source.name)
+    return is_kept and all(type(length) is int for length in lengths) and list(lengths) == sorted(lengths)

@@ -2,6 +2,7 @@
 
 import operator
 import types
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -10,32 +11,43 @@ _parts = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 class TracedCode:
     def __init__(self, entry: Any) -> None:
-        self._entry = entry
         self._functions: dict[types.FunctionType, Any] = {}  # each with its parts
         self._classes: set[type] = set()
-        self._methods: dict[tuple[type, str], Any] = {}
+        self._entry_class: type | None = None
+        # What each class had under a name, or None; with a view of what it has now.
+        self._methods: dict[tuple[type, str], tuple[Mapping[str, Any], str, Any]] = {}
         self.add(entry, None)
 
-    def add(self, function: Any, first_argument: type | None) -> None:
+    def add(self, function: Any, first_argument: Any) -> None:
         if type(function) is types.FunctionType:
             self._functions.setdefault(function, _parts(function))
         if first_argument is not None:
-            self._classes.add(first_argument)
+            self._classes.add(
+                first_argument if issubclass(type(first_argument), type) else type(first_argument)
+            )
 
     def find_methods(self) -> None:
         """Call it after tracing."""
         for kind in self._classes:
-            for base in kind.__mro__:
-                for name, value in vars(base).items():
-                    if type(value) in (staticmethod, classmethod, property):
-                        value = value.fget if type(value) is property else value.__func__
-                    if type(value) is types.FunctionType and value in self._functions:
-                        self._methods.update({(owner, name): getattr(owner, name) for owner in (kind, base)})
+            self._watch(kind, "__call__")
+            for name, value in chain.from_iterable(vars(base).items() for base in kind.__mro__):
+                if type(value) in (staticmethod, classmethod, property):
+                    value = value.fget if type(value) is property else value.__func__
+                if type(value) is types.FunctionType and value in self._functions:
+                    self._watch(kind, name)
 
-    def is_current(self, entry: Any) -> bool:
-        functions, methods = self._functions.copy(), self._methods.copy()  # another thread may be tracing
+    def is_current(self, kind: type, name: str) -> bool:
+        """Given the model's class, and the method that is called."""
+        if self._entry_class is None:
+            self._entry_class = kind
+            self._watch(kind, name)
+        functions, methods = self._functions.copy(), list(self._methods.values())  # another thread may trace
         return (
-            entry == self._entry
+            kind is self._entry_class
             and all(map(operator.is_, chain(*map(_parts, functions)), chain(*functions.values())))
-            and [getattr(kind, name, None) for kind, name in methods] == list(methods.values())
+            and all(attributes.get(key) is value for attributes, key, value in methods)
         )
+
+    def _watch(self, kind: type, name: str) -> None:
+        for base in kind.__mro__[:-1]:
+            self._methods.setdefault((base, name), (vars(base), name, vars(base).get(name)))

@@ -76,7 +76,7 @@ def _note_traced_code() -> None:
             if issubclass(type(first), LazyVariableTracker):  # a look inside would add a guard
                 first = first.unwrap()
             owner = vars(first).get("value") if first is not None else None
-            captured.traced.add(vars(function).get("fn"), None if owner is None else type(owner))
+            captured.traced.add(vars(function).get("fn"), owner)
         return inline(self, function, args, kwargs, *more, **options)
 
     InstructionTranslatorBase.inline_user_function_return = note_and_inline  # type: ignore[method-assign, assignment]
@@ -122,7 +122,7 @@ def _fold_numpy_scalars() -> None:
             and all(a.is_python_constant() for a in args)
         ):
             result = self.value(*(value.as_python_constant() for value in args))
-            if type(result) is np.float64:
+            if type(result) is np.float64 and tx.next_instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
                 return ConstantVariable.create(float(result))
         return call(self, tx, args, kwargs)
 

@@ -17,6 +17,8 @@ class InstanceMethod:
     An owner that is more than its attributes is held strongly.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_attributes", "_kind", "_owner", "func")
+
     def __init__(self, func: Callable[..., Any], owner: Any) -> None:
         self.func, self._kind, self._attributes = func, type(owner), vars(owner)
         self._owner: Callable[[], Any] = weakref.ref(owner, functools.partial(_leave, vars(owner)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import math
 import pickle
@@ -54,7 +55,35 @@ def suppressed(self, ids):
     return rows
 
 
-@pytest.mark.parametrize("function", [caught, caught_by_a_later_clause, suppressed])
+@contextlib.contextmanager
+def forgiving():
+    try:  # noqa: SIM105
+        yield
+    except IndexError:
+        pass
+
+
+class Forgiving:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, *_):
+        return kind is IndexError
+
+
+def forgiven(manager):
+    def function(self, ids):
+        rows = self.a(ids * 0)
+        with manager():
+            rows = self.a(ids)
+        return rows
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "function", [caught, caught_by_a_later_clause, suppressed, *map(forgiven, (forgiving, Forgiving))]
+)
 def test_an_error_reaches_the_models_own_handler(function):
     models = pair(function)
     for ids in (IDS, BAD, IDS, BAD):
@@ -270,3 +299,54 @@ def test_padded_features_whose_lengths_may_be_one_need_few_graphs():
         assert_close(models[1](features), models[0](features))
     assert len(models[1].forward.log.histories) <= 10 and lookups(models[1], features) == (1, 0)
     assert fxembed.explain(models[1]).to_dict()["tables"]["all.0"]["fused"]
+
+
+def test_sizes_of_zero_and_one_keep_their_meaning_after_many_graphs(monkeypatch, recwarn):
+    def function(self, ids, mask):
+        rows = look(self, ids) * mask[..., None]
+        return rows.sum(1) / max(ids.size(1), 1) + (rows.mean(1) if ids.size(1) > 0 else 0)
+
+    monkeypatch.setattr(fxembed.torch_internals.dynamo, "_FEW_GRAPHS", 1)
+    plain, model = pair(function)
+    for size, masks, length in [
+        (4, 4, 5),
+        (3, 3, 7),
+        (3, 3, 1),
+        (3, 3, 0),
+        (5, 1, 2),
+        (1, 1, 3),
+        (0, 0, 2),
+        (2, 2, 4),
+    ]:
+        given = torch.randint(9, (size, length)), torch.rand(masks, length)
+        assert_close(model(*given), plain(*given))
+    assert not [warning for warning in recwarn if "fxembed" in str(warning.message)]
+
+
+def test_a_few_names_and_a_method_that_is_made_anew_stay_in_graphs():
+    class Partial(Model):
+        def run(self, scales, task):
+            return look(self, IDS) * scales[task] / np.sqrt(2).item()
+
+        forward = functools.partialmethod(run, dict(zip("abcdefgh", range(8))))
+
+    plain, model = twins(Partial(None, a=nn.Embedding(9, 2), b=nn.Embedding(9, 2)))
+    for task in "abcdefgh" * 3:
+        assert_close(model(task), plain(task))
+    assert len(model.forward.log.histories) == 8 and lookups(model, "h") == (1, 0)
+
+
+def test_a_cached_function_is_not_run_again():
+    noise = functools.cache(lambda: torch.rand(2))
+    model = pair(lambda self: look(self, IDS) + noise())[1]
+    assert torch.equal(model(), model())
+
+
+def test_a_wrapper_of_the_method_can_be_copied():
+    model = pair(look)[1]
+    model(IDS)
+    model.inner = model.forward
+    model.forward = functools.update_wrapper(
+        functools.partial(lambda m, ids: m.inner(ids), model), model.inner
+    )
+    assert_close(copy.deepcopy(model)(IDS), model(IDS))

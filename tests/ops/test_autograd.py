@@ -205,3 +205,19 @@ def test_no_hook_of_a_table_that_the_loss_lacks_runs(hook):
     HOOKS[hook](model.b.weight, node, seen)
     loss_of(model()[0]).backward()
     assert not seen and model.b.weight.grad is None
+
+
+def test_a_hook_outlasts_a_time_that_its_table_is_frozen():
+    def run(model):
+        node = accumulator(model.a.weight)
+        node.register_prehook(lambda g: (g[0] * 0.5,))
+        for is_trained in (False, True):
+            model.a.weight.requires_grad_(is_trained)
+            loss_of(model()).backward()
+
+    compare(towers(apart), run)
+
+
+def test_anomaly_detection_sees_a_tables_gradient():
+    with pytest.warns(UserWarning), torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="nan"):
+        towers(apart)[1]()[0].backward(torch.full((2, 4), torch.nan))

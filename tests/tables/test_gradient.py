@@ -38,6 +38,12 @@ def through_an_alias(p):
     return alias + 0
 
 
+def swapped_out_and_back(p):
+    old = p.grad.data
+    p.grad.data = torch.ones(9, 3)
+    p.grad.data = old
+
+
 def augmented(p):
     p.grad /= 4
     p.grad += 1
@@ -67,6 +73,8 @@ USES = {
         nn.utils.clip_grads_with_norm_(p, 1.0, torch.tensor(torch.nan)),
         p.grad.nan_to_num_(7) + 0,
     ),
+    "swapped out and back": swapped_out_and_back,
+    "detached for inference": lambda p: torch.inference_mode()(lambda: p.grad.detach().sum().item())(),
     "alias": through_an_alias,
     "augmented": augmented,
 }
