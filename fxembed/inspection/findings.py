@@ -16,9 +16,10 @@ from ..utils.reasons import Reason
 from ..utils.source import Source, source_in
 
 _TITLES = {"lookup": "Lookup not fused: ", "update": "Update not fused: ", "overlap": "Not overlapped: "}
+_TITLES["weight"] = "Weight gathered: "
 NEVER_LOOKED_UP = Reason("it is never looked up, only read as a whole", "")
 _CALL_MS = 0.05  # an operator's call, with its backward
-_PASSES = {"lookup": 10, "update": 8}  # over the whole table, in a step that forms its gradient
+_PASSES = {"lookup": 10, "update": 8, "weight": 8}  # over the whole table, in a step that forms its gradient
 
 
 @dataclass
@@ -84,6 +85,8 @@ def _troubles(subject: Subject) -> Iterator[tuple[str, Reason, Source | None]]:
         yield "lookup", UNCAPTURED, source_in(status.eager_at)
     if why:
         yield "update", replace(why, source=None), why.source or source_in(status.stepped_at)
+    if status.gathered:
+        yield "weight", replace(status.gathered, source=None), status.gathered.source
     if not subject.reason and status.sharding not in (None, "replicated") and status.overlap_reason:
         yield "overlap", status.overlap_reason, None
 

@@ -52,7 +52,7 @@ class ShardedStore(Store):
         self.destinations: Sequence[int] = range(group.size) if self.maps_ids else holders
         self.kind = shard.kind or f"sharded ({kind})"
         self.remedy = shard.remedy or (
-            "To write a checkpoint, call `fxembed.save` on every rank. To have a plain weight, pass "
+            "To have a plain weight, pass "
             f"`plan=fxembed.plan(model, sharding={{{self.name!r}: 'replicated'}})` to `transform`"
         )
         self.history: History | None = None  # None on one rank

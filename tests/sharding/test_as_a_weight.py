@@ -54,7 +54,7 @@ def _reads_and_writes(rank):
             assert bool(table_of(weight).status.gathered) == (line in GATHERED), line
             try:
                 assert_close(
-                    torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t + 0, seen),
+                    torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.clone(), seen),
                     run(line, plain.item.weight),
                 )
                 assert_close(whole(model), plain.state_dict())
@@ -148,7 +148,7 @@ def test_a_pruned_weight_has_a_row_for_each_id():
     rows = torch.no_grad()(model)(ids)
     for line in BY_PARTS[:4] + GATHERED[:2]:
         assert_close(
-            torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t + 0, run(line, weight)),
+            torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.clone(), run(line, weight)),
             run(line, nn.Parameter(rows)),
         )
     assert_close(copy.deepcopy(model)(ids), rows)

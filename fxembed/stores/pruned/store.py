@@ -27,7 +27,7 @@ class PrunedStore(Store):
 
     maps_ids = True
     kind = "pruned"
-    remedy = "To write a checkpoint, call `fxembed.save`. To have a plain weight, leave it out of `prune=`"
+    remedy = "To have a plain weight, leave it out of `prune=`"
 
     def __init__(self, name: str, placement: Placement, rank: int, pruner: Pruner, init: Init | None) -> None:
         super().__init__(name, placement, rank)
