@@ -16,12 +16,12 @@ from .. import torch_internals
 from ..kernels.interface import sum_of_bags
 from ..ops.delivery import require_plain_backward
 from ..ops.eager import are_indices, from_the_start, indexed_by
-from ..tables.weight import NeedsWholeError, TableWeight, stored_shape, wrap_like
+from ..tables.weight import NeedsViewError, NeedsWholeError, TableWeight, stored_shape, wrap_like
 from ..torch_internals import tree_map_only
 from . import as_weight
 from .local_lookup import add_gradient
 from .weight_rows import own_part, read_rows, read_whole, stored_rows
-from .weight_views import NEED_MEMORY, read_only
+from .weight_views import NEED_MEMORY, WeightView, read_only
 
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _LOOKUPS = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
@@ -51,11 +51,9 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
         return rows
     try:
         return func(*args, **kwargs)
-    except NeedsWholeError:
-        use = f"`{func.__self__.__name__ if name == '__get__' else name.strip('_')}`"
-        args, kwargs = tree_map_only(
-            TableWeight, lambda tensor: _Read.apply(tensor, None, use), (args, kwargs)
-        )
+    except NeedsWholeError as error:
+        use = None if type(error) is NeedsViewError else f"`{name.strip('_')}`"
+    args, kwargs = tree_map_only(TableWeight, lambda tensor: _Read.apply(tensor, None, use), (args, kwargs))
     return func(*args, **kwargs)
 
 
@@ -73,9 +71,13 @@ def _indexed(name: str, args: Any, kwargs: Any) -> Tensor | None:
     weight, index = indexed_by(name, args, kwargs) or (None, None)
     if not isinstance(weight, nn.Parameter):
         return None
-    if type(index) is int or (type(index) is list and set(map(type, index)) == {int}):
+    if type(index) in (int, slice):
+        view = weight.detach()[index]
+        rows = _Read.apply(weight, view.ids, None) if isinstance(view, WeightView) else None
+        return rows[0] if rows is not None and type(index) is int else rows
+    if type(index) is list and set(map(type, index)) == {int}:
         index = torch.tensor(index)
-    if not isinstance(index, Tensor) or not are_indices(name, index if index.dim() else index[None]):
+    if not are_indices(name, index):
         return None
     ids = (
         index.to(weight.device)
@@ -103,11 +105,13 @@ def _looked_up(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 class _Read(torch.autograd.Function):
-    """Of some of a weight's rows, or of all of any sharded tensor."""
+    """Of some of a weight's rows, or of all of any sharded tensor. With no `use`, it gives a view."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: TableWeight, ids: Tensor | None, use: str) -> Tensor:
+    def forward(ctx: Any, tensor: TableWeight, ids: Tensor | None, use: str | None) -> Tensor:
         ctx.tensor, ctx.rows = tensor, None if ids is None else stored_rows(tensor, ids)
+        if use is None:
+            return WeightView.of(tensor.detach(), ids, (), torch.ops.aten.alias.default, (), {})  # type: ignore[arg-type]
         return read_whole(tensor, use) if ids is None else read_rows(tensor, ids)
 
     @staticmethod

@@ -25,8 +25,8 @@ def read_whole(tensor: TableWeight, use: str, by_id: bool = True) -> Tensor:
     store = tensor.store
     if (by_id or not store.maps_ids) and not fits(tensor):
         tensor.refuse(
-            f"{use} needs all of it, and its {in_bytes(tensor.nbytes)} do not fit in this rank's memory. For a "
-            "checkpoint, call `fxembed.save` on every rank"
+            f"{use} needs all of it, and its {in_bytes(tensor.nbytes)} do not fit in this rank's memory. "
+            "For a checkpoint, call `fxembed.save` on every rank"
         )
     tensor.table.status.gathered = Reason(
         f"it is {store.kind}, and was gathered whole for {use}",

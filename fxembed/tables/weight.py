@@ -44,6 +44,10 @@ class NeedsWholeError(ShardedReadError):
     """An operator with a gradient cannot run on parts. The function that called it is run again on wholes."""
 
 
+class NeedsViewError(NeedsWholeError):
+    """The same for a view, through which the user may write."""
+
+
 class TableWeight(Tensor):
     """A matrix with a value for each of the table's, or a vector with one for each of its rows."""
 
@@ -158,7 +162,9 @@ class TableWeight(Tensor):
             and torch.is_grad_enabled()
             and _needs_whole(func, is_local, leaves)
         ):
-            first.refuse(f"`{name}` cannot have a gradient here", NeedsWholeError)
+            first.refuse(
+                f"`{name}` cannot have a gradient here", NeedsViewError if func.is_view else NeedsWholeError
+            )
         if is_real and packet in _COPIES and (copy := cls.copy_of(func, first, args, kwargs)) is not None:
             return copy
         if is_local and (result := _by_element(func, first, args, kwargs)) is not None:

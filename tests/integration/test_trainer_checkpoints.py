@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -118,6 +119,9 @@ def with_accelerate(folder, prepare):
 
 
 def with_hugging_face(folder, prepare):
+    sys.modules["kernels"] = (
+        None  # it would take the repository's link of that name for a package that it knows
+    )
     from transformers import Trainer, TrainingArguments
 
     def trainer(epochs):

@@ -28,13 +28,13 @@ BY_PARTS = [
     "with torch.no_grad(): w[4].fill_(1); w.div_(w.norm(dim=1, keepdim=True).clamp(min=1))",
     "w.data = F.normalize(w.data); w.data.renorm_(2, 0, 0.5); w.data /= w.data.norm()",
     "nn.init.xavier_uniform_(w); nn.init.constant_(w[2], 0); nn.init.trunc_normal_(w.data[9])",
-    "nn.init.normal_(w, std=0.1)",
+    "nn.init.normal_(w, std=0.1); nn.init.uniform_(w[1:]); w[3].data.zero_()",
 ]
 GATHERED = [
     "seen = w.data.std(), w.data.T @ w.data, torch.cat([w.data, w.data]), w.data.view(-1)[5], w.tolist()",
     "seen = (v := torch.ones(41, 8)).lerp_(w.data, 0.5), w.data.numpy().sum(), copy.deepcopy(w)",
     "w.data[:, 0] = 1.0; w.data.T[3].mul_(2); w.data.cumsum_(0)",
-    "nn.init.orthogonal_(w)",
+    "nn.init.orthogonal_(w); nn.init.ones_(w.T[2])",
 ]
 
 
@@ -76,10 +76,11 @@ BY_PARTS_IN_A_LOSS = [
     lambda w, rank: (
         w[IDS + rank * (IDS < 9)].sin().sum() + F.embedding(IDS.abs(), w, padding_idx=3).cos().sum()
     ),
+    lambda w, rank: (w[rank] * w[18:23]).sum(),
     lambda w, rank: torch.sum(0.01 * torch.square(w)) + w.abs().mean() * (1 + rank),
     lambda w, rank: w.norm(2) / (3 + rank) + torch.norm(w, p=3) ** 3 / 99,
 ]
-WHOLE_IN_A_LOSS = [lambda w, rank: (w @ w[rank]).logsumexp(0) + (w * 2).norm(dim=1).mean()]
+WHOLE_IN_A_LOSS = [lambda w, rank: (w[rank] @ w.T).logsumexp(0) + (w * 2).norm(dim=1).mean()]
 
 
 def with_term(term):
