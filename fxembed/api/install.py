@@ -15,6 +15,7 @@ from ..planner import Plan
 from ..sharding.ddp import watch_for_ddp
 from ..sharding.group import ShardGroup
 from ..sharding.store import shard_stores
+from ..stores.dcp import adapt_dcp
 from ..stores.pruned.install import pruned_store
 from ..stores.pruned.options import Prune
 from ..tables.discovery import TableSpec, find_tables
@@ -151,6 +152,7 @@ def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
         vars(module)[torch_internals.CONVERSION] = InstanceMethod(_convert, module)
     watch_for_ddp()
     install_store_hooks()
+    adapt_dcp()
 
 
 def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:

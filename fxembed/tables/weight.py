@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
 from ..torch_internals.wrappers import wrapper
+from .part import Part
 from .store import PLAIN, Store
 from .table import Table, set_table, table_of
 
@@ -85,6 +86,19 @@ class TableWeight(Tensor):
 
     def values_for(self, use: str) -> NoReturn:
         _refuse(self, use)
+
+    def part(self) -> Part:
+        """For `torch.distributed.checkpoint`, whose protocol follows."""
+        return Part.of(self.local, self.store)
+
+    def __create_write_items__(self, fqn: str, _: Any) -> list[Any]:
+        return self.part().__create_write_items__(fqn, self)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return self.part().__create_chunk_list__()
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return self.part().local
 
     def __tensor_flatten__(self) -> tuple[list[str], Table]:
         return ["local"], self.table
