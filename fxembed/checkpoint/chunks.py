@@ -1,37 +1,93 @@
 """Tensors to and from `torch.distributed.checkpoint`'s files, a chunk of rows at a time.
 
-Its reader loads each stored chunk whole, so small chunks bound the memory of a load under any plan. Its
-writer and reader are driven here, so that a rank's error stays the ordinary exception that it was.
+A tensor that is spread over ranks, be it a table or a `DTensor`, tells of its parts by DCP's protocol. DCP's
+reader loads each stored chunk whole, so small chunks bound the memory of a load under any plan. Its writer
+and reader are driven here, so that a rank's error stays the ordinary exception that it was.
 Importing it is slow, so this module is imported on first use.
 """
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ..tables.weight import corner_of, is_first_holder, local_of, stored_shape
+from ..tables.part import write_item
+from ..tables.weight import stored_shape
+from .unpickling import read_index
+from .weights import has_parts
 
 CHUNK_BYTES = 1 << 22  # bytes
 Written = tuple[dcp.SavePlan, list[WriteResult]]
+Offer = dict[MetadataIndex, int]  # the parts that a rank could write, and how many values each has
 
 
-def write(folder: Path, tensors: dict[str, Tensor], rank: int, count: int) -> Written:
-    """This rank's share of the tensors, in a file of its own."""
-    planner, writer = _SavePlanner(tensors, rank), dcp.FileSystemWriter(folder, sync_files=False)
-    plan = writer.prepare_global_plan([planner.create_local_plan()] * count)[rank]
-    try:
-        return plan, writer.write_data(plan, planner).wait()
-    except RuntimeError as error:  # on a full disk, `torch.save` hides the cause behind "unexpected pos"
-        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+class Writer(dcp.DefaultSavePlanner):
+    """Of this rank's share of the tensors."""
+
+    def __init__(self, tensors: dict[str, Tensor], rank: int, count: int) -> None:
+        super().__init__()
+        self._rank, self._count = rank, count
+        self._shapes = {name: stored_shape(tensor) for name, tensor in tensors.items()}
+        self._parts = _parts_of({name: t for name, t in tensors.items() if has_parts(t) or not rank})
+        self._chunks: dict[MetadataIndex, Tensor] = {}
+
+    def offer(self) -> Offer:
+        return {index: values.numel() for index, values in self._parts.items()}
+
+    def share_out(self, offers: list[Offer]) -> list[list[MetadataIndex]]:
+        """Each part goes to the first rank that has it."""
+        shares, taken, found = [], set[MetadataIndex](), Counter[str]()
+        for offer in offers:
+            shares.append(share := [index for index in offer if index not in taken])
+            taken.update(share)
+            for index in share:
+                found[index.fqn] += offer[index]
+        for name, shape in self._shapes.items():
+            if found[name] != shape.numel():
+                raise ValueError(
+                    f"{name!r} has {shape.numel():,} values, but the parts of the {len(offers)} ranks that "
+                    f"are saving have {found[name]:,}. It must be spread over those ranks alone."
+                )
+        return shares
+
+    def take(self, share: Iterable[MetadataIndex], copy: bool) -> None:
+        for part in share:
+            for index, values in _chunks_of(part, self._parts[part]):
+                self._chunks[index] = values.to("cpu", copy=True) if copy else values
+        self._parts.clear()
+
+    def write(self, folder: Path) -> Written:
+        """To a file of its own."""
+        writer = dcp.FileSystemWriter(folder, sync_files=False)
+        plan = writer.prepare_global_plan([self.create_local_plan()] * self._count)[self._rank]
+        try:
+            return plan, writer.write_data(plan, self).wait()
+        except RuntimeError as error:  # on a full disk, `torch.save` hides the cause behind "unexpected pos"
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        finally:
+            self._chunks.clear()
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        return dcp.SavePlan(
+            [
+                write_item(index.fqn, values.dtype, self._shapes[index.fqn], _extent(index, values))
+                for index, values in self._chunks.items()
+            ]
+        )
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        # The writer would copy a view, and keep each tensor's last copy. This alias has a storage that fits.
+        values = self._chunks[index]
+        return torch.from_dlpack(values.contiguous()) if values.is_cpu and values.numel() else values
 
 
 def files_of(written: Written) -> set[str]:
@@ -47,9 +103,9 @@ def finish(folder: Path, shares: list[Written]) -> None:
 class Reader:
     """Making one unpickles the index."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weights_only: bool) -> None:
         self._reader = dcp.FileSystemReader(folder)
-        metadata = self._reader.read_metadata()
+        metadata = read_index(folder) if weights_only else self._reader.read_metadata()
         self._reader.set_up_storage_reader(metadata, True)
         self._index = {
             name: stored
@@ -62,55 +118,47 @@ class Reader:
         }
 
     def read_into(self, tensors: dict[str, Tensor]) -> None:
-        items = []
-        for name, tensor in tensors.items():
-            if (local := local_of(tensor)).numel():
-                part = dcp.ChunkStorageMetadata(corner_of(tensor), local.shape)
-                items += create_read_items_for_chunk_list(name, self._index[name], [part])
-        self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(tensors))
-
-
-class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, tensors: dict[str, Tensor], rank: int) -> None:
-        super().__init__()
-        self._tensors = tensors
-        self._chunks = {
-            MetadataIndex(name, corner): values
-            for name, tensor in tensors.items()
-            if is_first_holder(tensor, rank)
-            for corner, values in _chunks_of(tensor)
-        }
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for index, values in self._chunks.items():
-            assert index.offset is not None
-            chunk = dcp.ChunkStorageMetadata(index.offset, values.shape)
-            shape = stored_shape(self._tensors[index.fqn])
-            data = TensorWriteData(chunk, TensorProperties(values.dtype), shape)
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        return dcp.SavePlan(items)
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        # The writer would copy a view, and keep each tensor's last copy. This alias has a storage that fits.
-        values = self._chunks[index]
-        return torch.from_dlpack(values.contiguous()) if values.is_cpu and values.numel() else values
+        parts, items = _parts_of(tensors), []
+        for index, values in parts.items():
+            if values.numel():
+                stored = self._index[index.fqn]
+                items += create_read_items_for_chunk_list(index.fqn, stored, [_extent(index, values)])
+        self._reader.read_data(dcp.LoadPlan(items), _LoadPlanner(parts))
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, parts: dict[MetadataIndex, Tensor]) -> None:
         super().__init__()
-        self._tensors = tensors
+        self._parts = parts
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return local_of(self._tensors[index.fqn]).detach()
+        return self._parts[index]
 
 
-def _chunks_of(tensor: Tensor) -> Iterator[tuple[torch.Size, Tensor]]:
-    local, corner = local_of(tensor).detach().to_dense(), corner_of(tensor)
-    if not local.dim() or not local.numel():
-        yield corner, local
+def _parts_of(tensors: dict[str, Any]) -> dict[MetadataIndex, Tensor]:
+    """The values that this process has, by their tensor's name and their corner in it."""
+    parts = {}
+    for name, tensor in tensors.items():
+        if not has_parts(tensor):
+            parts[MetadataIndex(name, [0] * tensor.dim())] = tensor.detach()
+            continue
+        for at, chunk in enumerate(tensor.__create_chunk_list__()):
+            if chunk.sizes.numel() or not tensor.numel():
+                index = MetadataIndex(name, chunk.offsets, at)
+                parts[index] = tensor.__get_tensor_shard__(index).detach()
+    return parts
+
+
+def _chunks_of(part: MetadataIndex, values: Tensor) -> Iterator[tuple[MetadataIndex, Tensor]]:
+    if not part.offset or not values.numel():
+        yield part, values
         return
-    height = max(CHUNK_BYTES // (math.prod(local.shape[1:]) * local.itemsize), 1)
-    for start in range(0, len(local), height):
-        yield torch.Size([corner[0] + start, *corner[1:]]), local[start : start + height]
+    height = max(CHUNK_BYTES // (math.prod(values.shape[1:]) * values.itemsize), 1)
+    for start in range(0, len(values), height):
+        corner = [part.offset[0] + start, *part.offset[1:]]
+        yield MetadataIndex(part.fqn, corner), values[start : start + height]
+
+
+def _extent(index: MetadataIndex, values: Tensor) -> dcp.ChunkStorageMetadata:
+    assert index.offset is not None
+    return dcp.ChunkStorageMetadata(index.offset, values.shape)

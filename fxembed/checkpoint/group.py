@@ -1,20 +1,24 @@
 """The processes that save or load a model together."""
 
+import copy
+import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import torch_internals
 from ..compiler.capture import captured_methods
 from ..sharding.group import ShardGroup
 from ..tables.table import tables_of
 
 
 class CheckpointGroup:
-    """The ranks that `transform` spanned, or else those of a DDP wrapper, or else this process alone."""
+    """The ranks that `transform` spanned, or else those of DDP or the `DTensor`s, or else this process."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -25,6 +29,8 @@ class CheckpointGroup:
             for module in model.modules()
             if isinstance(module, DistributedDataParallel) and module.process_group.size() > 1
         ]
+        _reshard(model)
+        found = found or [ShardGroup.of(group) for group in _groups_of_dtensors(model)]
         if len(groups := {tuple(group.members) for group in found}) > 1:
             raise ValueError(
                 f"Parts of the model span different ranks, {sorted(groups)}. Pass each by itself."
@@ -32,6 +38,15 @@ class CheckpointGroup:
         self._group = found[0] if found else None
         self.rank: int = found[0].rank if found else 0
         self.size: int = found[0].size if found else 1
+
+    def for_background(self) -> Self:
+        """The same ranks, for a thread to talk with while training goes on. A collective call."""
+        other = copy.copy(self)
+        if self._group is not None:
+            if self._group.control not in _side_groups:
+                _side_groups[self._group.control] = _SideGroup(self._group)
+            other._group = _side_groups[self._group.control]
+        return other
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -56,3 +71,50 @@ class CheckpointGroup:
         values: list[Any] = [] if self.rank else [None] * self.size
         dist.gather_object(value, values or None, self._group.members[0], self._group.control)
         return values
+
+    def to_each(self, values: list[Any]) -> Any:
+        """This rank's among rank 0's values."""
+        if self._group is None:
+            return values[0]
+        own = [None]
+        dist.scatter_object_list(own, values or None, self._group.members[0], self._group.control)
+        return own[0]
+
+
+class _SideGroup(ShardGroup):
+    """It has only a `control` group, which is its own."""
+
+    def __init__(self, main: ShardGroup) -> None:
+        self.rank, self.size, self.members = main.rank, main.size, main.members
+        is_subgroup = self.size < dist.get_world_size()
+        if is_subgroup and len(set(counts := main.gather(torch_internals.groups_joined()))) > 1:
+            raise ValueError(
+                f"Ranks {self.members} are in {counts} process groups. Unless those numbers are equal, torch "
+                "cannot make a further group among them alone, which saving in the background needs."
+            )
+        timeout = torch_internals.timeout_of(main.control)
+        self._groups = [dist.new_group(self.members, timeout, "gloo", use_local_synchronization=is_subgroup)]
+        weakref.finalize(main.control, self._groups.clear)
+
+
+_side_groups: weakref.WeakKeyDictionary[Any, _SideGroup] = weakref.WeakKeyDictionary()
+
+
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2's modules may still hold whole stand-ins."""
+    kind: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for module in model.modules():
+        if isinstance(module, kind):
+            module.reshard()
+
+
+def _groups_of_dtensors(model: nn.Module) -> list[Any]:
+    """What is left over, a mesh of several dimensions on only some ranks, has no one group."""
+    meshes = dict.fromkeys(p.device_mesh for p in model.parameters() if is_dtensor(p))  # type: ignore[attr-defined]
+    if any(1 < mesh.size() == dist.get_world_size() for mesh in meshes):
+        return [dist.group.WORLD]
+    return [mesh.get_group() for mesh in meshes if mesh.ndim == 1 and mesh.size() > 1]

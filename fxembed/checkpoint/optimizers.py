@@ -14,7 +14,7 @@ from ..optim.state import fit_state
 from ..tables.weight import local_of, stored_shape, wrap_like
 from ..utils.format import differences
 from .own_state import OwnState
-from .weights import is_chunked
+from .weights import has_parts, is_chunked
 
 SavedOptimizer = dict[str, Any]  # all of an optimizer but its state's tensors, which it names
 
@@ -74,7 +74,8 @@ class NamedOptimizer:
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
             local = local_of(self._optimizer.state.get(p, {}).get(key))
             facts = (shape, wanted.dtype, device, torch.strided)
-            if type(local) is not Tensor or (local.shape, local.dtype, local.device, local.layout) != facts:
+            usable = type(local) is Tensor or has_parts(local)
+            if not usable or (local.shape, local.dtype, local.device, local.layout) != facts:
                 local = _empty(shape, wanted.dtype, device, local_of(p), self._optimizer)
             room[stored] = wrap_like(p, local) if cut else local
         return room
@@ -131,8 +132,10 @@ def _empty(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, p: Tensor, optimizer: Optimizer
 ) -> Tensor:
     """torch's fused steps need state with its parameter's strides."""
-    if shape == p.shape and not rule_of(type(optimizer)).updates_rows:
+    if shape == p.shape and (has_parts(p) or not rule_of(type(optimizer)).updates_rows):
         return torch.empty_like(p, dtype=dtype, device=device)
+    if shape and has_parts(p):  # as Adafactor's, which must be of its parameter's kind
+        return p.new_empty(shape, dtype=dtype)
     return torch.empty(shape, dtype=dtype, device=device)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..tables.table import table_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..utils.traverse import KeyPath
-from .weights import is_chunked
+from .weights import has_parts, is_chunked
 
 _TENSOR, _PARAMETER = "fxembed.tensor", "fxembed.parameter"
 Places = dict[str, tuple[str, bool, bool]]  # a parameter; whether it is cut alike, and on that one's device
@@ -45,6 +45,9 @@ class OwnState:
         room = {}
         for stored, (name, cut, beside) in places.items():
             p, wanted = self._parameters[name], outlines[stored]
+            if cut and has_parts(local_of(p)):
+                room[stored] = torch.empty_like(p, dtype=wanted.dtype)
+                continue
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
             local = torch.empty(shape, dtype=wanted.dtype, device=p.device if beside else "cpu")
             room[stored] = wrap_like(p, local) if cut else local
@@ -63,13 +66,16 @@ class OwnState:
         """The parameter that it has a value for each value of. Among several, its keys must say which."""
         if is_wrapped(tensor):
             return next((n for n, p in self._parameters.items() if table_of(p) is table_of(tensor)), None)
-        keys = {id(key) if isinstance(key, Tensor) else key for key in path}
+        keys, spread = {id(key) if isinstance(key, Tensor) else key for key in path}, has_parts(tensor)
         alike = {
             name: not keys.isdisjoint((at, name, id(p)))
             for at, (name, p) in enumerate(self._parameters.items())
-            if tensor.dim() > 1 and stored_shape(p) == p.shape == tensor.shape
+            if stored_shape(p) == p.shape == tensor.shape
+            and (spread or tensor.dim() > 1)
+            and has_parts(local_of(p)) == spread
         }
-        return next((name for name, is_named in alike.items() if is_named or len(alike) == 1), None)
+        named = next((name for name, is_named in alike.items() if is_named), None)
+        return named or next((name for name in alike if spread or len(alike) == 1), None)
 
 
 def _mapped(convert: Callable[[Any, KeyPath], Any], value: Any, path: KeyPath = ()) -> Any:

@@ -1,22 +1,28 @@
 """`save` and `load`."""
 
+import functools
 import io
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ..utils.files import user_path
 from ..utils.format import differences
+from . import background as threads
 from . import folder
 from .group import CheckpointGroup
 from .migration import SavedModel, facts_of
 from .weights import is_chunked, original_name, outline
 from .wrappers import NamedOptimizers, Optimizers
+
+if TYPE_CHECKING:
+    from .chunks import Writer
 
 
 def save(
@@ -25,7 +31,8 @@ def save(
     optimizer: Optimizers = None,
     *,
     extra: Mapping[str, Any] | None = None,
-) -> None:
+    background: bool = False,
+) -> Future[None] | None:
     """Write a checkpoint that `load` reads under any plan, on any number of ranks.
 
         fxembed.save("runs/latest", model, optimizer, extra={"step": step})
@@ -36,14 +43,17 @@ def save(
     path: a folder for this checkpoint alone, which all ranks can reach.
     optimizer: one, or a list.
     extra: small values for `load` to return, such as a step count or a scheduler's state. Rank 0's are kept.
+    background: copy this rank's share to the CPU, and write it in a thread. Returns a future to wait for.
     """
     from . import chunks
 
+    threads.wait()
     group, fresh = CheckpointGroup(model), None
     with ExitStack() as stack:
         with group.together():
             path = _local(path)
             tensors, values = _contents(model, NamedOptimizers(model, optimizer), extra)
+            writer = chunks.Writer(tensors, group.rank, group.size)
             if group.rank == 0:
                 fresh = stack.enter_context(folder.fresh_save(path))
         outlines = {name: outline(tensor) for name, tensor in tensors.items()}
@@ -54,8 +64,26 @@ def save(
                 raise ValueError(f"The ranks must save the same model and optimizers: {differing}.")
             if not fresh.is_dir():
                 raise folder.unshared(fresh)
+        offers = group.to_first(writer.offer())
         with group.together():
-            written = chunks.write(fresh, tensors, group.rank, group.size)
+            shares = [] if group.rank else writer.share_out(offers)
+        share = group.to_each(shares)
+        with group.together():
+            writer.take(share, copy=background)
+        if not background:
+            _write(group, writer, values, fresh, stack)
+            return None
+        aside = group.for_background()
+        return threads.start(functools.partial(_write, aside, writer, values, fresh, stack.pop_all()))
+
+
+def _write(group: CheckpointGroup, writer: "Writer", values: bytes, fresh: Path, held: ExitStack) -> None:
+    """`held`: rank 0's hold on the folder, which this ends."""
+    from . import chunks
+
+    with held:
+        with group.together():
+            written = writer.write(fresh)
             files = folder.seal(fresh, chunks.files_of(written))
         shares = group.to_first((written, files))
         with group.together():
@@ -64,21 +92,28 @@ def save(
                 (fresh / folder.VALUES).write_bytes(values)
                 files = {name: facts for _, files in shares for name, facts in files.items()}
                 folder.switch_to(fresh, files | folder.seal(fresh, [folder.METADATA, folder.VALUES]))
-            stack.close()  # so that no rank returns while old saves are still being removed
+            held.close()  # so that no rank returns while old saves are still being removed
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    weights_only: bool = False,
+) -> dict[str, Any]:
     """Read what `save` wrote into the model and its optimizers, in place, and return its `extra`.
 
-    Every rank that shares the model must call it. Load only checkpoints that you trust: they hold pickles.
-    Before anything is changed, all ranks raise `FileNotFoundError` if there is no checkpoint, and
-    `ValueError` if it is damaged or does not fit. A module that converts old entries is their judge, as in
-    `load_state_dict`.
+    Every rank that shares the model must call it. Before anything is changed, all ranks raise
+    `FileNotFoundError` if there is no checkpoint, and `ValueError` if it is damaged or does not fit. A module
+    that converts old entries is their judge, as in `load_state_dict`.
 
     optimizer: as given to `save`, with or without state of its own. With none, only the model is loaded.
+    weights_only: run no code from the files, as in `torch.load`. Without it, load only what you trust.
     """
-    from . import chunks
+    from . import chunks, unpickling
 
+    threads.wait()
     group = CheckpointGroup(model)
     with ExitStack() as stack:
         with group.together():
@@ -93,8 +128,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
                 raise ValueError(f"{str(path)!r} is not the checkpoint that rank 0 is loading.")
             folder.verify(path, manifest, group.rank, group.size)
         with group.together():
-            reader = chunks.Reader(path / manifest.save)
-            values = torch.load(path / manifest.save / folder.VALUES, "cpu", weights_only=False)
+            reader = chunks.Reader(current := path / manifest.save, weights_only)
+            values = unpickling.read_values(current, weights_only)
             saved = SavedModel(model, values, reader.outlines)
             if why := saved.why_unfit(optimizers.names) or optimizers.why_unfit(values):
                 raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.")

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..tables.store import store_buffers
 from ..tables.weight import local_of, read, stored_shape
-from .group import CheckpointGroup
+from .group import CheckpointGroup, is_dtensor
 
 
 def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, Any]:
     """A copy of the whole model's state on the CPU, which the untransformed model loads strictly.
 
-    With sharded tables every rank must call it. A pruned table comes at its full size.
+    With sharded tables or parameters every rank must call it. A pruned table comes at its full size.
 
     rank: the one rank, among those that share the model, to get it. The others get an empty dict.
     """
@@ -26,6 +26,7 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
     skipped = store_buffers(model)
     for key, value in state.items():
         if key not in skipped:
+            value = value.full_tensor() if is_dtensor(value) else value
             full[original_name(model, key)] = read(value, device) if isinstance(value, Tensor) else value
     torch_internals.copy_module_versions(state, full, lambda path: original_name(model, path))
     return full if device.type == "cpu" else {}
@@ -56,13 +57,18 @@ def is_chunked(name: str, value: Any) -> bool:
     """Whether it is stored as a tensor, and read in place. Anything else is pickled from rank 0."""
     if not isinstance(value, Tensor) or torch_internals.is_extra_state(name):
         return False
-    if not torch_internals.is_plain(local := local_of(value)):
+    if not (torch_internals.is_plain(local := local_of(value)) or has_parts(local)):
         raise TypeError(f"{name!r} is a {type(local).__name__}, which a checkpoint cannot hold.")
     if local.is_meta:
         raise ValueError(
             f"{name!r} is on the meta device. Call `fxembed.transform` first, to give it memory."
         )
     return value.layout == torch.strided and not value.is_quantized
+
+
+def has_parts(value: Any) -> bool:
+    """Whether it follows DCP's protocol for a tensor that is spread over ranks."""
+    return hasattr(value, "__create_chunk_list__")
 
 
 def outline(tensor: Tensor) -> str:

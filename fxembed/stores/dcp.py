@@ -5,6 +5,7 @@ own kinds of tensor, so each is surrounded here. Other tensors pass through as b
 """
 
 import functools
+import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -48,7 +49,7 @@ def _stage_state(stage: Any, stager: Any, state_dict: Any) -> Any:
     return _replaced(lambda tensor, local: _part(tensor).holding(local), state_dict, staged)
 
 
-def _save(save: Any, state_dict: Any, **options: Any) -> Any:
+def _save(save: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     """torch checks that the chunks fill each tensor only if several ranks save."""
 
     def require_whole(tensor: Any, _: Any) -> Tensor:
@@ -59,9 +60,10 @@ def _save(save: Any, state_dict: Any, **options: Any) -> Any:
             )
         return tensor
 
+    options = inspect.signature(save).bind(state_dict, *args, **kwargs).arguments
     if options.get("no_dist") or dist.get_world_size(options.get("process_group")) == 1:
         _replaced(require_whole, state_dict, state_dict)
-    return save(state_dict, **options)
+    return save(state_dict, *args, **kwargs)
 
 
 def _plan_load(make_plan: Any, state_dict: Any, metadata: Any, *args: Any, **kwargs: Any) -> Any:

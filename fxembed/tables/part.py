@@ -49,7 +49,7 @@ class Part(Tensor):
         return [ChunkStorageMetadata(self.corner, self.local.shape)]
 
     def __create_write_items__(self, fqn: str, _: Any) -> list[Any]:
-        return [write_item(fqn, self, chunk) for chunk in self.__create_chunk_list__()]
+        return [write_item(fqn, self.dtype, self.shape, chunk) for chunk in self.__create_chunk_list__()]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return self.local
@@ -65,10 +65,10 @@ class Part(Tensor):
         first.values_for(f"`{func.overloadpacket.__name__}`")
 
 
-def write_item(name: str, tensor: Tensor, chunk: Any) -> Any:
+def write_item(name: str, dtype: torch.dtype, shape: torch.Size, chunk: Any) -> Any:
     """The request to write that chunk of a tensor."""
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
-    data = TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape)
+    data = TensorWriteData(chunk, TensorProperties(dtype), shape)
     return WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)

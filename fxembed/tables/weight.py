@@ -174,20 +174,6 @@ def stored_shape(tensor: Tensor) -> torch.Size:
     return torch.Size(_store(tensor).placement.shape[: tensor.dim()] if is_wrapper else tensor.shape)
 
 
-def corner_of(tensor: Tensor) -> torch.Size:
-    """Where this process's values begin, within `stored_shape`."""
-    return torch.Size([*(axis.start for axis in _store(tensor).block), *[0] * tensor.dim()][: tensor.dim()])
-
-
-def is_first_holder(tensor: Tensor, rank: int) -> bool:
-    """Whether it has values that no lower rank has. `rank` is this process's, among all with the model."""
-    store = _store(tensor)
-    if store.placement.kind == "replicated":
-        return rank == 0
-    alike = store.placement.kind == "column_wise" and tensor.dim() == 1
-    return store.group.rank in store.placement.ranks[: 1 if alike else None]
-
-
 def shard_like(like: Tensor, whole: Tensor) -> Tensor:
     """Of a tensor that every rank has, with a row for each stored row or id. Any other is returned."""
     if not isinstance(like, TableWeight) or isinstance(whole, TableWeight) or not whole.dim():
