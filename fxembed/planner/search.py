@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..tables.placement import Kind, Placement
+from ..tables.placement import KINDS, Kind, Placement
 from .costs import Cluster, Costs, Ledger
 
 SMALL = 2**18  # bytes of weights, up to which a predicted saving is within the model's error
 BALANCE = 1.1  # a rank may hold this much of the mean,
 SLACK = 4e6  # or this many bytes more than it,
 FINEST = 16  # or one part in so many of the largest table
+PRICE = 1.1  # balance may make a step take this many times as long as the fastest found
 _SPLITS: tuple[Kind, ...] = ("row_wise", "column_wise")
 
 
@@ -31,18 +32,31 @@ class Candidate(NamedTuple):
 
 
 def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], cluster: Cluster) -> Candidate:
-    """The fastest balanced outcome found. If none fits, the one that needs least memory."""
-    world_size = cluster.world_size
-    given = {
-        name: Sharding(
-            kind, min(world_size, tables[name].length(kind)) if kind in _SPLITS else 1, reason, True
-        )
-        for name, (kind, reason) in fixed.items()
-    }
+    """The preferred outcome, unless another is much faster. If none fits, the one that needs least memory."""
+    outcomes = _outcomes(tables, fixed, cluster)
     free = {name: costs for name, costs in tables.items() if name not in fixed}
-    if world_size == 1:
+    for kind in KINDS if free and cluster.world_size > 1 else ():
+        fastest = min((each.seconds for each in outcomes if each.memory <= cluster.memory), default=math.inf)
+        if sum(_mean_seconds(costs, _as_given(costs, kind, "")) for costs in free.values()) < fastest:
+            alike = dict.fromkeys(free, (kind, "faster with all tables alike"))
+            found = _outcomes(tables, {**fixed, **alike}, cluster)
+            outcomes += [each for each in found if each.memory <= cluster.memory]
+    if not (fitting := [outcome for outcome in outcomes if outcome.memory <= cluster.memory]):
+        return min(outcomes, key=lambda outcome: (outcome.memory, outcome.seconds))
+    fastest = min(outcome.seconds for outcome in fitting)
+    near = [outcome for outcome in fitting if outcome.seconds <= PRICE * fastest]
+    return near[0] if near[0] is fitting[0] else min(near, key=lambda outcome: outcome.memory)
+
+
+def _outcomes(
+    tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], cluster: Cluster
+) -> list[Candidate]:
+    """The preferred come first."""
+    given = {name: _as_given(tables[name], kind, reason) for name, (kind, reason) in fixed.items()}
+    free = {name: costs for name, costs in tables.items() if name not in fixed}
+    if cluster.world_size == 1:
         alone = dict.fromkeys(free, Sharding("replicated", 1, "there is one rank"))
-        return _pack(tables, given | alone, cluster, cluster.memory)
+        return [_pack(tables, given | alone, cluster, cluster.memory)]
 
     choices = given | _choose(free, cluster)
     short = Sharding("table_wise", 1, "no room to replicate")
@@ -52,20 +66,33 @@ def search(tables: Mapping[str, Costs], fixed: Mapping[str, tuple[Kind, str]], c
         if needed > cluster.memory and choices[name].kind == "replicated":
             needed += _mean_memory(free[name], short, BALANCE) - free[name].replicated_memory
             choices[name] = short
-    outcomes = [_pack(tables, choices, cluster, min(cluster.memory, _balanced_limit(tables, choices)))]
+    limit = min(cluster.memory, _balanced_limit(tables, choices))
+    outcomes = [_pack(tables, choices, cluster, limit)]
+    looser = [_pack(tables, choices, cluster, cluster.memory)]
+    if looser[0].seconds < outcomes[0].seconds / PRICE:  # less balance is faster: how much less will do?
+        limits = (limit * factor for factor in (1.1, 1.25, 1.5, 2, 3, 5))
+        looser += [_pack(tables, choices, cluster, each) for each in limits if each < looser[0].memory]
+    looser = [outcome for outcome in looser if outcome.memory <= cluster.memory]
 
     if any(choices[name].kind != "replicated" for name in free):
         spare = Sharding("replicated", 1, "no gain after latency")
         spared = {name: spare for name in free if choices[name].kind != "replicated"}
         outcomes.append(_pack(tables, choices | spared, cluster, cluster.memory))
-    if fitting := [outcome for outcome in outcomes if outcome.memory <= cluster.memory]:
-        return min(fitting, key=lambda outcome: outcome.seconds)
+    outcomes.sort(key=lambda outcome: outcome.seconds)
+    if any(outcome.memory <= cluster.memory for outcome in outcomes):
+        return outcomes + looser
 
     # These do not depend on `cluster.memory`, so what the smaller needs is enough for a second try.
     choices = given | dict.fromkeys(free, short)
     mean = sum(_mean_memory(tables[n], choice) + tables[n].demand.map_bytes for n, choice in choices.items())
-    tight = (_pack(tables, choices, cluster, limit) for limit in (_balanced_limit(tables, choices), mean))
-    return min(tight, key=lambda outcome: (max(outcome.memory, cluster.memory), outcome.seconds))
+    tight = [_pack(tables, choices, cluster, limit) for limit in (_balanced_limit(tables, choices), mean)]
+    return sorted(tight, key=lambda outcome: outcome.seconds) + looser
+
+
+def _as_given(costs: Costs, kind: Kind, reason: str) -> Sharding:
+    return Sharding(
+        kind, min(costs.cluster.world_size, costs.length(kind)) if kind in _SPLITS else 1, reason, True
+    )
 
 
 def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Sharding]:
@@ -94,6 +121,13 @@ def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Sharding
                     else Sharding("table_wise", 1, "cheaper than replicating")
                 )
     return choices
+
+
+def _mean_seconds(costs: Costs, choice: Sharding) -> float:
+    if choice.kind == "replicated":
+        return costs.replicated_seconds
+    load = costs.load(*costs.part(choice.kind, costs.length(choice.kind) / choice.parts))
+    return costs.shared_seconds(choice.parts) + load * choice.parts / costs.cluster.world_size
 
 
 def _mean_memory(costs: Costs, choice: Sharding, factor: float = 1) -> float:
@@ -132,7 +166,9 @@ def _pack(
             part = costs.part(kind, costs.length(kind) / count)
             sizes[name] = np.array([costs.memory(*part), costs.load(*part)])
     total = sum(size * choices[name].parts for name, size in sizes.items()) + 1e-30
-    for name in sorted(sizes, key=lambda name: (not choices[name].fixed, -(sizes[name] / total).max())):
+    # Those that are split for their load go early, while all ranks still have room for a part.
+    turns = {name: (not choices[name].fixed, choices[name].parts == 1) for name in sizes}
+    for name in sorted(sizes, key=lambda name: (turns[name], -(sizes[name] / total).max())):
         costs, choice = tables[name], choices[name]
         placement = _evenly(costs, choice, ledger, limit)
         if placement is None:

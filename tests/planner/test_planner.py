@@ -1,5 +1,6 @@
 """The planner: its choices, its arithmetic, what it sees in an example batch, and plan files."""
 
+import contextlib
 import copy
 import inspect
 import json
@@ -16,6 +17,7 @@ from torch import nn
 import fxembed
 from fxembed import Plan, plan
 from fxembed.optim.rules import RULES
+from fxembed.planner.planning import ShortOfMemoryError
 from fxembed.tables.placement import KINDS, Placement
 
 PLENTY = 1e15
@@ -92,6 +94,49 @@ def test_a_few_large_tables_leave_each_rank_its_quarter(seed):
     model = model_of(*shapes, kind=rng.choice([nn.Embedding, nn.EmbeddingBag]))
     result = plan(model, 4, memory=PLENTY, optimizer=rng.choice(["Adam", "SGD", "Adagrad"]))
     assert max(weights_per_rank(result)) <= 1.1 * sum(rows * width for rows, width in shapes) / 4
+
+
+def assert_no_uniform_plan_is_much_faster(model, world_size, **options):
+    times = {}
+    for kind in KINDS:
+        with contextlib.suppress(ShortOfMemoryError):
+            times[kind] = max(per_rank(plan(model, world_size, sharding={"*": kind}, **options), "ms"))
+    if times:  # and so the planner must find a plan too
+        assert max(per_rank(plan(model, world_size, **options), "ms")) <= 1.1 * min(times.values()), times
+    return bool(times)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_uniform_plan_that_fits_is_a_tenth_faster(seed):
+    rng = random.Random(seed)
+    widths = rng.choice([[128], [16], [1, 8, 64, 256]])
+    shapes = [
+        (int(10 ** rng.uniform(0.5, 7.7)), rng.choice(widths)) for _ in range(rng.choice([1, 3, 8, 20]))
+    ]
+    model, world_size = (
+        model_of(*shapes, kind=rng.choice([nn.Embedding, nn.EmbeddingBag])),
+        rng.choice([2, 3, 8, 64]),
+    )
+    options = {
+        "optimizer": rng.choice(["Adam", "SGD", "RowWiseAdagrad", "NAdam"]),
+        "device": rng.choice(["cpu", "cuda"]),
+        "batch_size": rng.choice([64, 1024, 65536]),
+        "prune": {"t0": pruned_to(10**4)} if rng.random() < 0.2 else None,
+    }
+    even = max(
+        per_rank(plan(model, world_size, sharding={"*": "row_wise"}, memory=PLENTY, **options), "memory")
+    )
+    for memory in (PLENTY, even * rng.choice([1, 1.2, 3])):
+        assert assert_no_uniform_plan_is_much_faster(model, world_size, memory=memory, **options)
+
+
+def test_balance_does_not_undo_a_split_for_load():
+    rows = [39884406, 39043, 17289, 7420, 20263, 3, 7120, 1543, 63, 38532951, 2953546, 403346, 10, 2208]
+    rows += [11938, 155, 4, 976, 14, 39979771, 25641295, 39664984, 585935, 12972, 108, 36]  # Criteo's
+    options = {"optimizer": "RowWiseAdagrad", "batch_size": 65536, "memory": 1e12}
+    criteo = model_of(*[(count, 128) for count in rows], kind=nn.Embedding)
+    assert assert_no_uniform_plan_is_much_faster(criteo, 64, device="cpu", **options)
+    assert assert_no_uniform_plan_is_much_faster(model_of((24 * 10**6, 16)), 64, device="cuda", **options)
 
 
 def test_a_fast_link_replicates_what_a_slow_one_shards():
