@@ -51,7 +51,7 @@ def save(
     group, fresh = CheckpointGroup(model), None
     with ExitStack() as stack:
         with group.together():
-            path = _local(path)
+            path = _local(path).absolute() if background else _local(path)
             tensors, values = _contents(model, NamedOptimizers(model, optimizer), extra)
             writer = chunks.Writer(tensors, group.rank, group.size)
             if group.rank == 0:

@@ -73,6 +73,8 @@ def _plan_load(make_plan: Any, state_dict: Any, metadata: Any, *args: Any, **kwa
     for item in plan.items:
         found[item.dest_index.fqn] += math.prod(item.lengths)
     for name, part in parts.items():
+        if state_dict[name].local.is_sparse:  # as momentum may be, and then nothing can be read into it
+            state_dict[name].local = part.local
         if name in metadata.state_dict_metadata and found[name] < part.local.numel():
             raise ValueError(
                 f"The checkpoint lacks some of this rank's part of {name!r}. If it was saved with "

@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
 from fxembed.optim import PartialRowWiseAdam, RowWiseAdagrad
-from fxembed.tables.weight import gather, is_wrapped
+from fxembed.tables.weight import gather, is_wrapped, wrap_like
 from fxembed.torch_internals import tree_leaves, tree_map_only
 from fxembed.utils.traverse import tensors_in
 
@@ -181,16 +181,11 @@ def saves_in_the_background(rank, root):
             other = trained(0, shift=1 if pruned else None, pruned=pruned, seed=1)
             resume(path, *other)
             assert_equal(values(*other), expected)
-    executor = dcp._async_process_executor
-    executor._CHECKPOINT_PROCESS = None  # which ends it
+    dcp._async_process_executor._CHECKPOINT_PROCESS = None  # which ends it
 
 
 def test_async_save_writes_the_values_at_the_call(tmp_path):
     on_ranks(2, saves_in_the_background, tmp_path, timeout=120)
-
-
-def tensors_of(state):
-    return dict(tensors_in(state))
 
 
 def whole_states(rank):
@@ -203,7 +198,7 @@ def whole_states(rank):
             assert state == {"model": {}, "optimizer": {}}
         elif not pruned:
             expected = state_of(*trained(3), flatten_optimizer_state_dict=flat)
-            assert_close(tensors_of(state), tensors_of(expected))
+            assert_close(dict(tensors_in(state)), dict(tensors_in(expected)))
         if flat:  # torch cannot load a state that is both flat and whole, into any model
             continue
         for shift in (1,) if pruned else (1, None):
@@ -244,6 +239,21 @@ def parts_alone(rank, root):
     assert_equal(fxembed.full_state_dict(same), build().state_dict())
     with pytest.raises(dcp.CheckpointException, match="lacks some of this rank's part"):
         dcp.load({"tables.0.weight": build(1).tables[0].weight}, checkpoint_id=root / "each")
+
+
+def sparse_momentum(rank, path):
+    model = nn.Sequential(nn.Embedding(6, 2, sparse=True))
+    fxembed.transform(model, plan=fxembed.plan(model, sharding={"0": "row_wise"}))
+    optimizer, local = optim.SGD(model.parameters(), 0.1, 0.9), torch.ones(3, 2).to_sparse()
+    optimizer.state[model[0].weight]["momentum_buffer"] = wrap_like(model[0].weight, local)
+    dcp.save(state_of(model, optimizer), checkpoint_id=path)
+    local.mul_(2)
+    resume(path, model, optimizer)
+    assert_equal(values(model, optimizer)["optimizer"][0]["momentum_buffer"], torch.ones(6, 2))
+
+
+def test_sparse_state_is_read_into(tmp_path):
+    on_ranks(2, sparse_momentum, tmp_path)
 
 
 def test_a_part_is_never_taken_for_the_whole(tmp_path):
