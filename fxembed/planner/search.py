@@ -90,9 +90,8 @@ def _outcomes(
 
 
 def _as_given(costs: Costs, kind: Kind, reason: str) -> Sharding:
-    return Sharding(
-        kind, min(costs.cluster.world_size, costs.length(kind)) if kind in _SPLITS else 1, reason, True
-    )
+    parts = min(costs.cluster.world_size, costs.length(kind)) if kind in _SPLITS else 1
+    return Sharding(kind, parts, reason, True)
 
 
 def _choose(tables: Mapping[str, Costs], cluster: Cluster) -> dict[str, Sharding]:

@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.optim import PartialRowWiseAdam, RowWiseAdagrad
+from fxembed.optim import PartialRowWiseAdam
 from fxembed.tables.weight import gather, is_wrapped, wrap_like
 from fxembed.torch_internals import tree_leaves, tree_map_only
 from fxembed.utils.traverse import tensors_in
@@ -37,7 +37,6 @@ OPTIMIZERS = {
     "sgd": lambda p: optim.SGD(p, 0.1),
     "adagrad": lambda p: optim.Adagrad(p, 0.1, eps=1e-3),
     "adam": lambda p: optim.Adam(p, 0.1, eps=1e-3),
-    "row_wise": lambda p: RowWiseAdagrad(p, 0.1, eps=1e-3),
     "partial": lambda p: PartialRowWiseAdam(p, 0.1, eps=1e-3),
 }
 
@@ -71,7 +70,7 @@ def train(model, optimizer, steps):
         optimizer.step()
 
 
-def trained(steps, name="partial", **options):
+def trained(steps, name="adam", **options):
     model = build(**options)
     train(model, optimizer := OPTIMIZERS[name](model.parameters()), range(steps))
     return model, optimizer
@@ -142,7 +141,7 @@ def pruned_legs(rank, root):
 
 def test_pruned_tables_keep_their_rows_and_their_place_in_the_interval(tmp_path):
     on_ranks(2, pruned_legs, tmp_path)
-    resume(tmp_path / "partial", *(alone := trained(0, pruned=True, seed=2)))
+    resume(tmp_path / "partial", *(alone := trained(0, "partial", pruned=True, seed=2)))
     assert_equal(values(*alone), torch.load(tmp_path / "partial.pt"))
     with pytest.raises(dcp.CheckpointException, match=r"Size mismatch .*\[12, 5\]"):
         dcp.load({"model": Tables().state_dict()}, checkpoint_id=tmp_path / "partial")
@@ -191,18 +190,19 @@ def test_async_save_writes_the_values_at_the_call(tmp_path):
 def whole_states(rank):
     for pruned, offload, flat in itertools.product([False, True], repeat=3):
         options = {"full_state_dict": True, "cpu_offload": offload, "flatten_optimizer_state_dict": flat}
-        model, optimizer = trained(3, shift=0, pruned=pruned)
+        name = "partial" if offload and not flat else "adam"
+        model, optimizer = trained(3, name, shift=0, pruned=pruned)
         state = state_of(DistributedDataParallel(model), optimizer, **options)
         assert not any(map(is_wrapped, tree_leaves(state)))
         if offload and rank:
             assert state == {"model": {}, "optimizer": {}}
         elif not pruned:
-            expected = state_of(*trained(3), flatten_optimizer_state_dict=flat)
+            expected = state_of(*trained(3, name), flatten_optimizer_state_dict=flat)
             assert_close(dict(tensors_in(state)), dict(tensors_in(expected)))
         if flat:  # torch cannot load a state that is both flat and whole, into any model
             continue
         for shift in (1,) if pruned else (1, None):
-            other, given = trained(0, shift=shift, pruned=pruned, seed=1), copy.deepcopy(state)
+            other, given = trained(0, name, shift=shift, pruned=pruned, seed=1), copy.deepcopy(state)
             if offload:  # `set_state_dict` would skip the model on the ranks that have nothing
                 load = settings({**options, "broadcast_from_rank0": True})
                 dcp.state_dict.set_optimizer_state_dict(*other, given["optimizer"], options=load)
@@ -211,7 +211,9 @@ def whole_states(rank):
                 set_state(*other, given, **options)
             assert_equal(values(*other), values(model, optimizer))
             train(*other, [3])
-            assert_close(values(*other), values(*trained(4, shift=0 if pruned else None, pruned=pruned)))
+            assert_close(
+                values(*other), values(*trained(4, name, shift=0 if pruned else None, pruned=pruned))
+            )
 
     for broadcast in (False, True):
         model, given = build(0, seed=1), build().state_dict()

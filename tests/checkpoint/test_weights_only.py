@@ -37,8 +37,8 @@ def saved(value):
 
 @pytest.mark.parametrize("pruned", [False, True])
 def test_it_loads_all_that_save_writes_by_itself(tmp_path, pruned):
-    fxembed.save(tmp_path, *(first := trained(2, pruned=pruned)), extra={"step": 2})
-    other = trained(0, pruned=pruned, seed=1)
+    fxembed.save(tmp_path, *(first := trained(2, "partial", pruned=pruned)), extra={"step": 2})
+    other = trained(0, "partial", pruned=pruned, seed=1)
     assert fxembed.load(tmp_path, *other, weights_only=True) == {"step": 2}
     assert_equal(values(*other), values(*first))
     fxembed.save(tmp_path, odd := Odd())
