@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
+from ..tables.callers import keeps_shards
 from ..tables.recipes import Call
-from ..tables.weight import TableWeight, keeps_shards
+from ..tables.weight import TableWeight
 from ..torch_internals import tree_leaves, tree_map_only
 from .weight_rows import fits, read_rows, read_whole, write_rows
 from .weight_views import OVERWRITES, WeightView

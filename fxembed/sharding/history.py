@@ -175,9 +175,10 @@ class Histories:
             values = history.local.clone() if rows is None else history.local[rows]
             history.overwritten[history.of_weight.count] = rows, values
         if history.is_new:
+            if getattr(redo, "replaces_all", False):
+                history.checksum, history.journal = 0, []
             history.checksum = checksum(redo, history.checksum)
-            start = [] if getattr(redo, "replaces_all", False) else history.journal
-            history.journal = [*start, redo] if self.group.rank == 0 else []
+            history.journal = [*history.journal, redo] if self.group.rank == 0 else []
 
     def require_equal_writes(self) -> None:
         """All ranks call it, once they have seen that their `writes` differ."""
@@ -284,7 +285,11 @@ def unshared(local: Tensor) -> Tensor:
 
 def _can_repeat(journal: list[Any]) -> bool | None:
     """None if not. Otherwise, whether that would also undo any other writes."""
-    return None if None in journal else bool(journal and getattr(journal[0], "replaces_all", False))
+    return (
+        None
+        if not all(map(callable, journal))
+        else bool(journal and getattr(journal[0], "replaces_all", False))
+    )
 
 
 def _reach(number: int, what: str, count: int, exchanges: int, histories: Histories) -> None:

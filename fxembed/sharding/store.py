@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import torch_internals
+from ..tables.callers import keeps_shards
 from ..tables.recipes import Recipe
 from ..tables.store import Store
-from ..tables.weight import ShardedReadError, TableWeight, keeps_shards, wrap_like
+from ..tables.weight import ShardedReadError, TableWeight, wrap_like
 from ..utils.traverse import live_objects
 from .collectives import MetadataAllToAll, Phase
 from .column_update import update_across_columns

@@ -18,22 +18,24 @@ from ..ops.delivery import require_plain_backward
 from ..ops.eager import are_indices, from_the_start, indexed_by
 from ..tables.weight import NeedsViewError, NeedsWholeError, TableWeight, stored_shape, wrap_like
 from ..torch_internals import tree_map_only
-from . import as_weight
 from .local_lookup import add_gradient
+from .weight_dispatch import dispatch, set_gradient
 from .weight_rows import own_part, read_rows, read_whole, stored_rows
 from .weight_views import NEED_MEMORY, WeightView, read_only
 
+_SET_GRADIENT = Tensor.grad.__set__  # type: ignore[union-attr]
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _LOOKUPS = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
 
 
 def install() -> None:
-    TableWeight.functions, TableWeight.operators = run, as_weight.run
-    TableWeight.copy_of, TableWeight.read_whole = as_weight.copy_of, read_whole
+    TableWeight.functions, TableWeight.operators, TableWeight.read_whole = run, dispatch, read_whole
 
 
 def run(func: Any, args: Any, kwargs: Any) -> Any:
     name, first = getattr(func, "__name__", ""), args[0] if args else None
+    if func == _SET_GRADIENT and args[1] is not None and args[1] is not args[0].grad:
+        return set_gradient(*args)
     if isinstance(first, TableWeight):
         if name in NEED_MEMORY:
             whole = read_whole(first, f"`{name.strip('_')}`").requires_grad_(
@@ -77,7 +79,7 @@ def _indexed(name: str, args: Any, kwargs: Any) -> Tensor | None:
         return rows[0] if rows is not None and type(index) is int else rows
     if type(index) is list and set(map(type, index)) == {int}:
         index = torch.tensor(index)
-    if not are_indices(name, index):
+    if not isinstance(index, Tensor) or not are_indices(name, index):
         return None
     ids = (
         index.to(weight.device)

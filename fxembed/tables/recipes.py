@@ -66,3 +66,9 @@ class Computed(Recipe):
     def follow(self, find: Callable[[Any], Tensor]) -> Tensor:
         writes = writes_to_arguments(self.call.operator)
         return self.call.run(Recipe, lambda part: part.follow(find).clone() if writes else part.follow(find))
+
+
+class ReplacedByParts:
+    """Stands for a write of all values that only each part's holder can make, as in loading a checkpoint."""
+
+    replaces_all = True

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 import subprocess
 import sys
@@ -69,6 +70,17 @@ def check_criteo(output):
     assert "Training on generated data" in output and "is at sample 51,200" in output
 
 
+def check_lightning(folder):
+    if not importlib.util.find_spec("lightning"):
+        pytest.skip("needs lightning")
+    assert run("lightning_ranker.py", folder, "--crash-at=12").returncode != 0
+    saved = torch.load(folder / "last.ckpt")
+    assert saved["global_step"] == 8 and saved["state_dict"]["user.weight"].shape == (200_000, 16)
+    result = run("lightning_ranker.py", folder)
+    assert result.returncode == 0 and "Restored all states" in result.stderr + result.stdout, result.stderr
+    assert float(re.search(r"Test loss after 3 epochs: (\S+)", result.stdout)[1]) < 0.6
+
+
 def check_pruning(output):
     lines = re.findall(r"^(?:full|pruned|hashed) .* ([\d,]+) kB  AUC (\S+)$", output, re.M)
     sizes, (full, pruned, hashed) = zip(*((int(size.replace(",", "")), float(auc)) for size, auc in lines))
@@ -78,6 +90,8 @@ def check_pruning(output):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_example_gives_its_result(script, tmp_path):
+    if script == "lightning_ranker.py":
+        return check_lightning(tmp_path)
     check = {
         "criteo.py": check_criteo,
         "movielens.py": check_movielens,
