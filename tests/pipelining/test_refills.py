@@ -50,6 +50,19 @@ def jagged():
     return torch.nested.nested_tensor_from_jagged(torch.arange(9), torch.tensor([0, 0, 9]))
 
 
+class Delegating:
+    def __init__(self):
+        self.inner = types.SimpleNamespace()
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+class Viewed(dict):
+    def __init__(self):
+        self["view"] = types.MappingProxyType(self.setdefault("inner", {}))
+
+
 # How to make the batch, to refill it, and to read it.
 FORMS = {
     "dict": (dict, put("ids"), lambda b: b["ids"]),
@@ -57,6 +70,9 @@ FORMS = {
     "list": (lambda: [None], put(0), lambda b: b[0]),
     "numbers": (lambda: ([],), lambda b, i: b[0].append(i), lambda b: b[0][-1]),
     "deque": (lambda: collections.deque(maxlen=1), lambda b, i: b.append(one(i)), lambda b: b[0]),
+    "delegating": (Delegating, lambda b, i: set_ids(b.inner, i), lambda b: b.ids),
+    "view": (Viewed, lambda b, i: put("ids")(b["inner"], i), lambda b: b["view"]["ids"]),
+    "leaf": (lambda: torch.zeros(1, requires_grad=True), lambda b, i: b.data.fill_(i), lambda b: b.detach()),
     "slots": (lambda: Slotted(one()), set_ids, lambda b: b.ids),
     "unpicklable": (lambda: types.SimpleNamespace(a=threading.Lock(), b=lambda: 1), set_ids, lambda b: b.ids),
     "array": (lambda: {"ids": np.zeros(4, int)[::2]}, lambda b, i: b["ids"].fill(i), lambda b: b["ids"][0]),
