@@ -8,7 +8,6 @@ import networkx as nx
 import torch
 from torch import Tensor, fx, nn
 
-from ..ops.call import GraphCall
 from ..ops.input_stage import InputStage
 from ..ops.lookup import TableBatchedLookup
 from ..ops.regroup import Permute, Regroup
@@ -17,7 +16,7 @@ from ..passes.nodes import example, name_of, reshaped_in_place
 from ..passes.penalties import Deferred
 from ..passes.subgraph import outline
 from ..sharding.lookup import wait_rows
-from ..torch_internals.graphs import run_inductor
+from ..torch_internals.graphs import GraphCall, run_inductor
 
 
 def compile_dense_stage(

@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 
 from ..tables.table import TableStatus
 from ..torch_internals import profiled
+from ..torch_internals.graphs import GraphCall
 from ..utils.reasons import Reason
-from .call import GraphCall
 from .prefetch import Prefetched, PrefetchPlan
 
 _PATIENCE = 4  # batches in a row whose early results go unused, before that is reported

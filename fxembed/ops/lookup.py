@@ -13,9 +13,9 @@ from ..kernels.interface import ID_DTYPES, Bags, Inputs, Pooling
 from ..optim.hooks import install_hooks
 from ..tables.modules import why_not_weight
 from ..tables.table import Table, dry_run, register
+from ..torch_internals.graphs import GraphCall
 from ..utils.reasons import Reason
 from .autograd import pool_rows
-from .call import GraphCall
 from .spec import Lookup, LookupPlan, Output, lay_out
 
 _PASS_PLAIN = "Pass plain tensors: flat ids, with offsets for bags"

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..kernels import regroup as kernels
 from ..kernels.regroup import RegroupJob, RegroupPlan, Run
+from ..torch_internals.graphs import GraphCall
 from .autograd import is_shared_freely
-from .call import GraphCall
 
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_CALLS = 16

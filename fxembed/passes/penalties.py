@@ -4,11 +4,11 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from .. import torch_internals
-from ..ops.call import GraphCall
 from ..ops.terms import STEPS, TOTALS, Term, defer, step_name
 from ..tables.store import PLAIN
 from ..tables.table import register, store_of, table_of
 from ..tables.watch import note_whole_read
+from ..torch_internals.graphs import GraphCall
 from ..utils.source import Source, source_in
 from .context import context_of
 from .lookups import find_lookups

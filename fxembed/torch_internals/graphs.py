@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 ASSERT, NO_MESSAGE = torch._assert_async, "assertion error"  # what Dynamo makes of an `assert` on a tensor
 
@@ -23,6 +23,13 @@ class Interruption(NamedTuple):
     @classmethod
     def of(cls, message: str, file: str | None, line: int | None) -> Interruption:
         return cls(message.strip().partition("\n")[0], file, line)
+
+
+class GraphCall(nn.Module):
+    """A module that fxembed puts in a graph. It is no part of the model, so global module hooks skip it."""
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
 
 
 def why_graph_ends(gm: fx.GraphModule) -> Interruption | None:
@@ -55,7 +62,7 @@ def call_directly(gm: fx.GraphModule) -> None:
     """Generate its code now, and keep global module hooks from it. Each graph has a class of its own."""
     gm.recompile()
     fx._lazy_graph_module._LazyGraphModule.force_recompile(gm)
-    type(gm)._call_impl = lambda self, *args, **kwargs: self.forward(*args, **kwargs)  # type: ignore[method-assign]
+    type(gm)._call_impl = GraphCall._call_impl  # type: ignore[method-assign]
 
 
 def splits_for_ddp() -> bool:
