@@ -62,7 +62,7 @@ def call_directly(gm: fx.GraphModule) -> None:
     """Generate its code now, and keep global module hooks from it. Each graph has a class of its own."""
     gm.recompile()
     fx._lazy_graph_module._LazyGraphModule.force_recompile(gm)
-    type(gm)._call_impl = GraphCall._call_impl  # type: ignore[method-assign]
+    type(gm)._call_impl = GraphCall._call_impl  # type: ignore[method-assign, assignment]
 
 
 def splits_for_ddp() -> bool:
