@@ -95,6 +95,11 @@ def hooks_of(weight: Tensor, status: TableStatus, registered: int | None = None)
 
 
 def require_plain_backward(weights: Iterable[Tensor]) -> None:
+    with torch_internals.without_torch_function():  # for speed
+        _require_plain_backward(weights)
+
+
+def _require_plain_backward(weights: Iterable[Tensor]) -> None:
     plain = torch_internals.backward_fills_every_grad() and not torch.is_grad_enabled()
     for weight in weights:
         if not isinstance(weight, TableWeight) or not weight.requires_grad:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..tables.callers import is_clipping
 from ..tables.gradient import RowGradient, is_lazy
 from ..tables.recipes import Recipe
 from ..tables.weight import ShardedReadError, TableWeight, local_of
@@ -107,7 +108,7 @@ class Histories:
         self.has_read = False  # from others, since they were last known to be as far as this rank
         self._careful_steps: float = _CAREFUL_STEPS
         self._awaits_step = self._was_stale = False
-        self._kept = 0
+        self._kept = self._open = 0  # bytes, and writes
 
     # In the program's own thread
 
@@ -134,12 +135,16 @@ class Histories:
     @contextmanager
     def writing(self, history: History, what: str, rows: Tensor | None, redo: Any) -> Iterator[None]:
         """`rows`: the local ones, if not all. `redo(weight)` would do the same on another rank."""
-        self.begin(history, what, self.has_read or (what == GRADIENT and self._careful_steps > 0))
+        # Clipping has just met the other ranks; and one wait serves all the tensors of an operator.
+        is_careful = what == GRADIENT and self._careful_steps > 0 and not (self._open or is_clipping())
+        self.begin(history, what, self.has_read or is_careful)
+        self._open += 1
         try:
             if what == WEIGHT:
                 self._keep(history, rows, redo)
             yield
         finally:
+            self._open -= 1
             self.end(history, what)
 
     def begin_step(self, history: History, is_first: bool) -> None:

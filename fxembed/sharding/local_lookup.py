@@ -71,7 +71,7 @@ class LocalLookups:
         chosen = [asked for asked in self._asked if asked.part.width and (asked.rank == self._rank) == own]
         self._asked = [asked for asked in self._asked if (asked.rank == self._rank) != own]
         # The ranks may be at different lookups, so even the dtype can change from one to the next.
-        groups = itertools.groupby(chosen, lambda asked: asked.weight.dtype)
+        groups = itertools.groupby(chosen, lambda asked: asked.weight.local.dtype)
         answers = [self._look_up(list(group), self._calls[own]).to(dtype) for _, group in groups]
         if len(answers) == 1:
             return answers[0]
@@ -82,13 +82,15 @@ class LocalLookups:
         features, inputs, ends = [], [], [answered, 0]  # what goes unanswered is put last
         for at, asked in enumerate(group):
             part, weight, scales = asked.part, asked.weight, asked.weights
-            scales = None if scales is None else scales.int().view(torch.float32).to(weight.dtype)
+            scales = None if scales is None else scales.int().view(torch.float32).to(weight.local.dtype)
             inputs.append((asked.ids, asked.offsets, scales))
             shape, place = (len(weight.local), part.width), (0, ends[part.answered], part.bags or 1)
             features.append(Feature(at, *shape, Pooling(part.pooling), part.padding, part.bags, *place))
             ends[part.answered] += part.size
         names, backend = tuple(asked.weight.table.name for asked in group), _backend(weight)
-        layout = Layout(names, tuple(features), ((ends[0],),), ((1, ends[0]),), weight.device, weight.dtype)
+        layout = Layout(
+            names, tuple(features), ((ends[0],),), ((1, ends[0]),), weight.local.device, weight.local.dtype
+        )
         bags = backend.pack(layout, Inputs(*zip(*inputs)))
         calls.append(_Call(bags, [(asked.rank, asked.place, asked.part) for asked in group]))
         for at, asked in enumerate(group):
@@ -137,4 +139,4 @@ def _keep_rows(asked: _Received, local_rows: range) -> None:
 
 
 def _backend(weight: TableWeight) -> Backend:
-    return kernels.choose(weight.table.kernel, weight.device, weight.dtype).backend
+    return kernels.choose(weight.table.kernel, weight.local.device, weight.local.dtype).backend
