@@ -1,6 +1,8 @@
 """A model with every sort of lookup, and its training on several ranks beside one process."""
 
 import copy
+import functools
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -71,6 +73,18 @@ def pair(sharding, build=Ranker, exchange_dtype=None, **options):
     sharding = {"*": sharding} if isinstance(sharding, str) else sharding
     plan = fxembed.plan(model, sharding=sharding, exchange_dtype=exchange_dtype)
     return plain, DistributedDataParallel(fxembed.transform(model, plan=plan, **options))
+
+
+def uncaptured(function):
+    """For cases that have many models, and do not depend on their graphs."""
+
+    @functools.wraps(function)
+    def run(*args):
+        warnings.filterwarnings("ignore", "fxembed: part of .* runs eagerly")
+        with torch.compiler.set_stance("force_eager"):
+            function(*args)
+
+    return run
 
 
 def loss(output):

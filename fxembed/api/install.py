@@ -25,6 +25,7 @@ from ..tables.store import PLAIN, Store
 from ..tables.table import Table, set_table, store_of, unregister
 from ..tables.weight import TableWeight, gather, is_wrapped, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
+from ..torch_internals.parallel import is_fsdps, names_to_ignore
 from ..utils.methods import InstanceMethod
 from .agreement import agree
 from .contents import fit_optimizers, refill, require_no_step_in_backward
@@ -69,7 +70,10 @@ def place_tables(
         return
     device = _device(model, group) if device is None else torch.device(device)
     found = find_tables(model, prune)
-    specs = {path: spec for path, spec in found.items() if own_weight(spec.modules[path]) is not None}
+    modules = {path: spec.modules[path] for path, spec in found.items()}
+    specs = {
+        path: found[path] for path, m in modules.items() if own_weight(m) is not None and not is_fsdps(m)
+    }
     stores = _make_stores(model, specs, group, plan, prune, init)
 
     blank = [p for p in model.parameters() if p.is_meta]
@@ -97,7 +101,8 @@ def place_tables(
         table = Table(path or type(model).__name__, stores.get(path, PLAIN), kernel, plan)
         table.status.sharding = plan.placements[path].kind if plan else None
         set_table(weight, table)
-        if local is None and group is not None:
+        is_each_ranks_own = path not in stores and f"{path}.weight".lstrip(".") in names_to_ignore(model)
+        if local is None and group is not None and not is_each_ranks_own:
             group.broadcast(weight.detach(), 0)
         if path in stores:
             _wrap(spec, table, table.store.first_rows(weight, weight.device) if local is None else local)

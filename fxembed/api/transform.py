@@ -10,6 +10,7 @@ from torch import nn
 from ..compiler.backend import Options
 from ..compiler.capture import Model, capture, release
 from ..compiler.entry_points import find_methods
+from ..compiler.torchrec import managed_collisions, require_fixed_mappings
 from ..passes import Pass
 from ..planner import Plan
 from ..stores.pruned.install import checked
@@ -18,6 +19,7 @@ from ..tables.gradient import is_spent, materialize_gradients
 from ..tables.init import Init
 from ..tables.table import group_of, unregister
 from ..tables.weight import wrapped_weights
+from .beside import forget_model, watch_model
 from .install import gather_tables, group_for, place_tables
 
 
@@ -73,7 +75,9 @@ def transform(
         )
     else:
         group, chosen = group_for(plan, process_group), checked(model, prune)
+        require_fixed_mappings(managed_collisions(model, group))
         place_tables(model, group, plan, chosen, kernel, init, device)
+        watch_model(model, group, plan is not None)
     capture(model, list(dict.fromkeys(named)), options, group)
     if methods is None and group is None and not wrapped_weights(model):
         find_methods(model, options)
@@ -86,6 +90,7 @@ def restore(model: Model) -> Model:
     With sharded tables every rank must call it, and gets the whole of each. A pruned table's module is
     replaced with one that maps ids to the rows that are left.
     """
+    forget_model(model)
     model = gather_tables(release(model))  # type: ignore[assignment]
     materialize_gradients(p for p in model.parameters() if not is_spent(p.grad))
     for tensor in (*model.parameters(), *model.buffers()):

@@ -134,7 +134,7 @@ class CapturedMethod(InstanceMethod):
         self.prefetcher: Prefetcher | None = None  # once a pipeline has been made for it
         self._has_collections = self._has_warned = self._hides_a_reader = False
         self._exchanges_with: ShardGroup | None = None
-        self._weights = Weights()
+        self._weights, self._collisions = Weights(), dict[str, nn.Module]()
         self._in_its_place: Callable[..., Any] | None = None  # what is captured, if not the class's function
         self.__doc__ = getattr(previous or getattr(type(model), name, None), "__doc__", None)
 
@@ -214,6 +214,8 @@ class CapturedMethod(InstanceMethod):
         if (captured := self._captured.get(key := (compiling, torch_internals.global_hooks()))) is None:
             captured = self._captured[key] = self._capture(compiling)
         captured.follow(self._function())
+        if self._collisions:
+            torchrec.require_fixed_mappings(self._collisions)
         if self._has_collections:
             torchrec.note_key_orders([*args, *kwargs.values()])
         uncaptured: list[TableModule] = []
@@ -267,6 +269,7 @@ class CapturedMethod(InstanceMethod):
                 forward
             ):
                 vars(module)["forward"] = InstanceMethod(forward.func, module)
+        self._collisions = torchrec.managed_collisions(self.owner, self.group)
         self._has_collections = any(map(torchrec.is_collection, self.owner.modules()))
         self._exchanges_with = None if self.log.is_simulated else group_of(self.owner)
         for name, weight in own_weights(self.owner).items():

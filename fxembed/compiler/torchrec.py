@@ -32,6 +32,25 @@ def is_regroup(module: nn.Module) -> bool:
     return torchrec is not None and type(module).forward is torchrec.KTRegroupAsDict.forward
 
 
+def managed_collisions(model: nn.Module, group: Any) -> dict[str, nn.Module]:
+    """By path, those that learn which id has which row, if several ranks share the model."""
+    torchrec: Any = sys.modules.get("torchrec.modules.mc_modules")
+    if torchrec is None or group is None or group.size == 1:
+        return {}
+    found = {path: m for path, m in model.named_modules() if isinstance(m, torchrec.ManagedCollisionModule)}
+    return {path: module for path, module in found.items() if list(module.buffers())}
+
+
+def require_fixed_mappings(collisions: dict[str, nn.Module]) -> None:
+    for path, module in collisions.items():
+        if module.training:
+            raise ValueError(
+                f"TorchRec's managed collisions in {path!r} cannot train on several ranks: each would give "
+                "the same rows to other ids. Hash the ids into a plain table, with `prune=` if it is too "
+                "large. To keep the mapping as it is, call `.eval()` on that module first."
+            )
+
+
 def init_functions(model: Any) -> Iterator[tuple[nn.Module, Any]]:
     """A collection has its own rule for each table's first values."""
     for each in filter(is_collection, model.modules()):

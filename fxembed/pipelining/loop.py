@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,6 +27,7 @@ from ..tables.modules import own_weights
 from ..tables.table import register
 from ..utils.reasons import Reason
 from .held import HeldBatch
+from .lightning import warn_of_lost_sampler
 from .streams import Copier
 
 Batch = TypeVar("Batch")
@@ -96,7 +98,17 @@ class Pipeline(Generic[Batch]):
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
 
+    @property
+    def sampler(self) -> Any:
+        """The loader's, where trainers look for it to call `set_epoch`."""
+        return getattr(self._batches, "sampler", None)
+
+    @property
+    def batch_sampler(self) -> Any:
+        return getattr(self._batches, "batch_sampler", None)
+
     def __iter__(self) -> Iterator[Batch]:
+        warn_of_lost_sampler(self._batches, sys._getframe(1))
         source = itertools.chain(self._batches)  # which puts off an error in `iter` to the first batch
         with ExitStack() as stack:
             worker = stack.enter_context(ThreadPoolExecutor(1, "fxembed"))  # its thread starts on first use

@@ -5,6 +5,7 @@ The sizes spell out what each rank asks for, so the ranks need not be at the sam
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ _IDS = _Payload(1, True, lambda part: part.offsets + part.ids + part.weights)
 _ROWS = _Payload(2, False, lambda part: part.size * part.answered)
 _GRADIENTS = _Payload(3, True, lambda part: part.size * part.trained)
 _PART, _STATUS = len(ShardRequest._fields), len(RankStatus._fields)
+# How many rounds with gradients there have been since any were last sent. It is the same on every rank.
+_since_backward: weakref.WeakKeyDictionary[ShardGroup, int] = weakref.WeakKeyDictionary()
 
 
 class ExchangeRound:
@@ -56,7 +59,8 @@ class ExchangeRound:
         if request:
             store = request.weights[0].store
             trained = any(part.trained for parts in request.parts for part in parts)
-            dtypes = store.exchange_dtype or request.dtype, store.exchange_dtype or torch.float32
+            sent_back = store.gradient_dtype or store.exchange_dtype or torch.float32
+            dtypes = store.exchange_dtype or request.dtype, sent_back
             head[_STATUS:] = (
                 store.number,
                 TABLE_DTYPES.index(dtypes[0]),
@@ -90,6 +94,11 @@ class ExchangeRound:
         """What `send_gradients` sends to other ranks."""
         values = sum(self._sizes_of(_GRADIENTS, self._asked))
         return values * self.gradient_dtype.itemsize if self.gradient_dtype else 0
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether a backward pass may yet turn out to take in other rounds as well."""
+        return _since_backward.get(self.group, 0) > 1
 
     def still_stands_for(self, request: InputDist) -> bool:
         return request is self.request and _counted(request) == self._counted
@@ -173,6 +182,8 @@ class ExchangeRound:
             sources = [rows.to(self.request.dtype) for rows in sources]
         self.request = self._rows = self._answers = self._own_rows = None
         self._kept, self._lookups = self._lookups, None
+        if self.gradient_dtype is not None:
+            _since_backward[self.group] = _since_backward.get(self.group, 0) + 1
         blocks, starts = [], [rows.storage_offset() for rows in sources]
         for rank, parts in enumerate(self._asked):
             rows = sources[own := rank == self.group.rank]
@@ -199,17 +210,21 @@ class ExchangeRound:
         self._gradients = self._gradients or self._expect(_GRADIENTS, self.gradient_dtype)
         return self._gradients
 
-    def send_gradients(self, gradients: Sequence[Tensor | None] | None) -> Callable[[], None]:
-        """Takes those of `take_rows`' results, if any. Returns what waits and adds to each `.grad`."""
+    def send_gradients(self, gradients: Sequence[Tensor | None] | None, left: int) -> Callable[[], None]:
+        """Takes those of `take_rows`' results, if any. Returns what waits and adds to each `.grad`.
+
+        `left`: how many more rounds this backward pass has, or -1 if that is not known yet.
+        """
         if (lookups := self._kept) is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True first."
             )
-        given = iter(gradients or itertools.repeat(None))
+        given, _since_backward[self.group] = iter(gradients or itertools.repeat(None)), 0
         by_rank = [list(zip(parts, given)) for parts in self._asked]
         with profiled("fxembed::exchange_gradients"), without_autocast():
             tables = sorted({part.table for pairs in by_rank for part, value in pairs if value is not None})
-            payloads = [[*(value is not None for _, value in pairs), *tables] for pairs in by_rank]
+            head = self._number, left
+            payloads = [[*head, *(value is not None for _, value in pairs), *tables] for pairs in by_rank]
             metadata, own_pairs = (
                 MetadataAllToAll(self.group, Phase.GRADIENTS, payloads),
                 by_rank.pop(self.group.rank),
@@ -220,7 +235,7 @@ class ExchangeRound:
 
         def receive() -> None:
             with profiled("fxembed::wait_gradients"):
-                received, others = metadata.result(), collective.result()
+                received, others = self._of_this_round(metadata.result()), collective.result()
             pieces = lookups.pieces(own.float(), others.float(), received)
             for table in {
                 table for parts, said in zip(self._given, received) for table in said[len(parts) :]
@@ -229,6 +244,22 @@ class ExchangeRound:
                     add_gradient(weight, pieces[table])
 
         return receive
+
+    def _of_this_round(self, received: list[list[int]]) -> list[list[int]]:
+        """The gradients' metadata without its head. Another round's gradients would never come."""
+        numbers, lefts = [said[0] for said in received], [said[1] for said in received]
+        for said in (numbers, lefts):
+            if len(known := set(said) - {-1}) > 1:
+                ranks = sorted(map(said.index, known))
+                tables = {part.table for parts in (*self._asked, *self._given) for part in parts}
+                names = sorted(self.group.weights[table].store.name for table in tables)
+                raise RuntimeError(
+                    f"Ranks {ranks[0]} and {ranks[1]} are backpropagating different forward passes through "
+                    f"the sharded tables {names}. All ranks' losses must come from the same passes. To leave "
+                    "one out on a rank, multiply its loss by 0, or choose with `torch.where` or "
+                    "`torch.maximum`."
+                )
+        return [said[2:] for said in received]
 
     def _answer(self, own: bool) -> Tensor:
         assert self._lookups is not None and self._row_dtype is not None

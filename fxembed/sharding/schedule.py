@@ -45,7 +45,7 @@ _running = _OpenPasses()
 _ahead: weakref.WeakKeyDictionary[ShardGroup, PrefetchedRounds] = weakref.WeakKeyDictionary()
 _backwards: weakref.WeakValueDictionary[int, _BackwardPass] = weakref.WeakValueDictionary()
 _spent: list[weakref.ref[ExchangeRound]] = []  # by a backward pass that did not retain its graph
-_clock = itertools.count()
+_clock = itertools.count(1)
 
 
 def prefetched_rounds(group: ShardGroup) -> PrefetchedRounds:
@@ -205,12 +205,15 @@ class _BackwardPass:
             raise RuntimeError("Backward reached the sharded lookups of two forward passes out of order.")
         self._gradients[time] = gradients
         # Where the ranks' graphs may differ, only the end is the same point in DDP's order on all of them.
-        if len(forward.trained) == 1 and all(status.asks for status in forward.trained[time].statuses):
+        alone = len(forward.trained) == 1 and not forward.trained[time].has_rivals
+        if alone and all(status.asks for status in forward.trained[time].statuses):
             self._send_since(time)
 
     def _send_since(self, earliest: int) -> None:
         for time in sorted((time for time in self._waiting if time >= earliest), reverse=True):
-            self._receivers.append(self._waiting.pop(time).send_gradients(self._gradients.pop(time, None)))
+            due = self._waiting.pop(time)
+            left = -1 if earliest else sum(other.group is due.group for other in self._waiting.values())
+            self._receivers.append(due.send_gradients(self._gradients.pop(time, None), left))
 
     @torch_internals.outside_dynamo
     @torch.no_grad()

@@ -40,6 +40,7 @@ class Store:
     splits_rows = False  # whether a row's columns lie on several ranks
     group: Any = None  # the `ShardGroup` that its lookups go through
     exchange_dtype: torch.dtype | None = None
+    gradient_dtype: torch.dtype | None = None  # that DDP's communication hook sends gradients in
     kind, lack, remedy = "", "", ""  # for errors: what it is, what a whole read lacks, and the way out
 
     def __init__(self, name: str, placement: Placement, rank: int = 0) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .. import torch_internals
 from ..torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
+from ..torch_internals.parallel import plain_scalar
 from ..torch_internals.wrappers import wrapper
 from .store import PLAIN, Store
 from .table import Table, set_table, table_of
@@ -228,7 +229,7 @@ def _by_element(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
             if (tensor.store.placement, tensor.shape) == (first.store.placement, first.shape):
                 return tensor.local
         elif tensor is not written and tensor.dim() <= first.dim():
-            return first.store.part_of(tensor.expand(first.shape)) if tensor.dim() else tensor
+            return first.store.part_of(tensor.expand(first.shape)) if tensor.dim() else plain_scalar(tensor)
         _refuse(first, f"`{func.overloadpacket.__name__}` with a tensor that is not sharded alike")
 
     args, kwargs = tree_map_only(Tensor, unwrap, (args, kwargs))
