@@ -12,7 +12,7 @@ from .. import planner, torch_internals
 from ..planner.planning import ShortOfMemoryError
 from ..sharding.ddp import watch_for_ddp
 from ..sharding.ddp_options import watch_ddp_options
-from ..sharding.fsdp import average_beside_fsdp, stop_averaging
+from ..sharding.fsdp import average_beside_fsdp, stop_averaging, watch_for_fsdp
 from ..sharding.group import ShardGroup
 from ..sharding.replicas import watch_replicas
 from ..tables.discovery import find_tables
@@ -25,15 +25,17 @@ _too_early: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # transformed before
 def watch_model(model: nn.Module, group: ShardGroup | None, has_plan: bool) -> None:
     """Its tables have just been placed."""
     forget_model(model)
-    if group is not None or wrapped_weights(model):
+    has_stores = bool(wrapped_weights(model))
+    if group is not None or (has_stores and torch_internals.is_distributed()):
         watch_ddp_options()
+        watch_for_fsdp()
     if group is not None and group.size > 1:
         watch_for_ddp()
         average_beside_fsdp(model, group)
         watch_replicas(model, group)
         if not has_plan:
             _warn_of_fsdps_tables(model, group.size)
-    elif not has_plan and not torch_internals.is_distributed():
+    elif not (has_plan or torch_internals.is_distributed() or has_stores):  # DDP would refuse those
         _too_early.add(model)
         _watch_for_late_ddp()
 
@@ -52,15 +54,14 @@ def _warn_if_too_early(parent: nn.Module, name: str, module: nn.Module | None) -
     if not isinstance(parent, DistributedDataParallel) or module is None or parent.process_group.size() == 1:
         return
     for model in module.modules():
-        if model in _too_early and not wrapped_weights(model):  # a pruned table is refused instead
-            if names := _worth_sharding(model, parent.process_group.size()):
-                warnings.warn(
-                    f"fxembed: tables {names} are not sharded, since `transform` ran before "
-                    "`init_process_group`. Call it afterwards: under Lightning in `setup()`, and under "
-                    "Accelerate once there is an `Accelerator`. To keep them whole, pass "
-                    "`plan=fxembed.plan(model, world_size=1)`.",
-                    stacklevel=4,
-                )
+        if model in _too_early and (names := _worth_sharding(model, parent.process_group.size())):
+            warnings.warn(
+                f"fxembed: tables {names} are not sharded, since `transform` ran before "
+                "`init_process_group`. Call it afterwards: under Lightning in `setup()`, and under "
+                "Accelerate once there is an `Accelerator`. To keep them whole, pass "
+                "`plan=fxembed.plan(model, world_size=1)`.",
+                stacklevel=4,
+            )
 
 
 def _warn_of_fsdps_tables(model: nn.Module, world_size: int) -> None:

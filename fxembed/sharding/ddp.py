@@ -65,6 +65,11 @@ def require_same_ranks(stores: Iterable[Store], process_group: Any) -> None:
             )
 
 
+def send_gradients_as(dtype: torch.dtype | None, model: nn.Module) -> None:
+    for store in stores_of(model.parameters()):
+        store.gradient_dtype = dtype
+
+
 def _refuse_training(wrapper: nn.Module, args: Any) -> None:
     if wrapper.training and torch.is_grad_enabled():
         raise RuntimeError(
@@ -90,6 +95,7 @@ def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> Non
     found = {n: store_of(p) for n, p in module.named_parameters(remove_duplicate=False) if is_wrapped(p)}
     require_same_ranks(found.values(), parent.process_group)
     _leave_to_each_rank(module)
+    send_gradients_as(None, module)  # an earlier wrapper may have had a hook
     keep_from_delay(parent, is_wrapped)  # their gradients are averaged by the end of backward anyway
     under_ddp.update(table for _, table in table_modules(module))
     if found:

@@ -1,4 +1,4 @@
-"""What `DistributedDataParallel` is told reaches the tables that have stores, or is refused by their names."""
+"""What `DistributedDataParallel` is told reaches the tables that have stores, or is refused by name."""
 
 import functools
 import warnings
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..tables.store import Store
 from ..tables.weight import is_wrapped
 from ..torch_internals.parallel import listen_to_ddp
-from .ddp import refuse, require_same_ranks, stores_of
+from .ddp import refuse, require_same_ranks, send_gradients_as, stores_of
 from .replicas import expect_drift
 from .schedule import forward_pass
 
@@ -45,7 +45,7 @@ class _DdpListener:
         }
         if hook in averaging:
             require_same_ranks(stores, state or dist.group.WORLD)
-            _compress(stores, averaging[hook])
+            send_gradients_as(averaging[hook], ddp)
             return hook
         # Those two average only at first. And a hook that DDP has no bucket for cannot be checked.
         has_bucket = any(p.requires_grad and not is_wrapped(p) for p in ddp.parameters())
@@ -60,7 +60,7 @@ class _DdpListener:
         return _checked(hook, stores, ddp.process_group)
 
     def on_builtin_hook(self, ddp: DistributedDataParallel, name: str) -> None:
-        _compress(stores_of(ddp.parameters()), torch.float16 if name == "FP16_COMPRESS" else None)
+        send_gradients_as(torch.float16 if name == "FP16_COMPRESS" else None, ddp)
 
     def on_optimizer(self, parameters: Iterable[Tensor]) -> None:
         why = "an optimizer that is fused into DistributedDataParallel would never update it"
@@ -89,11 +89,6 @@ class _DdpListener:
                     f"`join()` cannot stand in for rank {dist.get_rank()}, which has run out of batches",
                     "Loop over `fxembed.pipeline`, which stops all ranks together",
                 )
-
-
-def _compress(stores: list[Store], dtype: torch.dtype | None) -> None:
-    for store in stores:
-        store.gradient_dtype = dtype
 
 
 def _refuse_hook(stores: list[Store], hook: Hook) -> None:

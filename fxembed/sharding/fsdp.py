@@ -1,7 +1,7 @@
-"""Beside FSDP2: it leaves the tables that have stores alone, and the replicated ones that it lacks are averaged.
+"""Keeping FSDP2 away from the tables that have stores, and averaging the replicated ones that it lacks.
 
-That happens at the end of each backward pass. What earlier passes added is the same on all ranks, so taking
-the mean of the whole `.grad` is right under accumulation too.
+They are averaged at the end of each backward pass. What earlier passes added is the same on all ranks, so
+taking the mean of the whole `.grad` is right under accumulation too.
 """
 
 import functools
@@ -31,7 +31,6 @@ def watch_for_fsdp() -> None:
 
 def average_beside_fsdp(model: nn.Module, group: ShardGroup) -> None:
     """From now on if a part of the model is FSDP's, and otherwise once one is."""
-    watch_for_fsdp()
     _averagers[model] = averager = _Averager(model, group)
     if any(map(is_fsdps, model.modules())):
         averager.start(model)

@@ -79,11 +79,6 @@ def with_options(rank):
         named = [("item.weight", model.item.weight)]
         return DDP(model, delay_all_reduce_named_params=named, param_to_hook_all_reduce=model.top.weight)
 
-    def in_backward(model):
-        _apply_optimizer_in_backward(torch.optim.SGD, model.top.parameters(), {"lr": 0.1})
-        return DDP(model)
-
-    assert_as_plain_ddp(in_backward)
     # torch never waits for the delayed gradients, so plain DDP is the oracle without that option.
     assert_as_plain_ddp(lambda model: delayed(model) if "forward" in vars(model) else DDP(model))
 
@@ -102,13 +97,10 @@ def with_options(rank):
     with pytest.raises(ValueError, match=r"'item' is sharded .* would never update it"):
         DDP(model)._register_fused_optim(torch.optim.SGD, 0.1)
     alone = [dist.new_group([each]) for each in range(2)][rank]
-    for regroup in (lambda: DDP(model)._update_process_group(alone), lambda: hook_on(alone, model)):
-        with pytest.raises(ValueError, match=r"'item' was transformed for ranks \[0, 1\]"):
-            regroup()
-
-
-def hook_on(group, model):
-    hooked(default_hooks.allreduce_hook, group)(model)
+    with pytest.raises(ValueError, match=r"'item' was transformed for ranks \[0, 1\]"):
+        DDP(model)._update_process_group(alone)
+    with pytest.raises(ValueError, match=r"'item' was transformed for ranks \[0, 1\]"):
+        hooked(default_hooks.allreduce_hook, alone)(model)
 
 
 def test_arguments_and_lists():
@@ -141,6 +133,12 @@ def with_hooks(rank):
     assert all_reduce.call_count == 2  # the hook's own
     train(hooked(default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook))(sharded(Net())))
 
+    # DDP's own hook for this is neither checked nor warned of. Its backward needs an accelerator.
+    _apply_optimizer_in_backward(torch.optim.SGD, (model := sharded(Net())).top.parameters(), {"lr": 0.1})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        DDP(model)(torch.arange(4))
+    assert not any("communication hook" in str(each.message) for each in caught)
+
     fp16 = dist.BuiltinCommHookType.FP16_COMPRESS
     for wrap in (hooked(default_hooks.fp16_compress_hook), lambda model: builtin(model, fp16)):
         model = copy.deepcopy(plain := Net())
@@ -149,6 +147,11 @@ def with_hooks(rank):
         gradient = model.item.weight.grad.local.clone()
         assert torch.equal(gradient, gradient.half().float())
         assert_close(gradient, plain.item.weight.grad[20 * rank :][:20])
+    del wrapper
+    model.zero_grad()
+    DDP(model)(torch.arange(40)).backward()  # the hook went with its wrapper
+    gradient = model.item.weight.grad.local.clone()
+    assert not torch.equal(gradient, gradient.half().float())
 
     refusal = r"'item' is sharded .* cannot go through the communication hook .*'replicated'"
     for hook in (summing, debugging_hooks.noop_hook):
