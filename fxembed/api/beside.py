@@ -1,4 +1,4 @@
-"""What has to be watched once `transform` has run, for what the script does with the model next."""
+"""`transform` beside DDP and FSDP2, which the script may apply before it or afterwards."""
 
 import functools
 import warnings
@@ -17,9 +17,18 @@ from ..sharding.group import ShardGroup
 from ..sharding.replicas import watch_replicas
 from ..tables.discovery import find_tables
 from ..tables.weight import wrapped_weights
-from ..torch_internals.parallel import is_fsdps
+from ..torch_internals.parallel import is_dtensor, is_fsdps
 
 _too_early: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # transformed before any process group
+
+
+def require_fsdp_off_meta(model: nn.Module) -> None:
+    for name, p in model.named_parameters():
+        if p.is_meta and is_dtensor(p):
+            raise ValueError(
+                f"`transform` cannot give values to {name!r}, which is on `meta` and FSDP's. Call "
+                "`transform` before `fully_shard`."
+            )
 
 
 def watch_model(model: nn.Module, group: ShardGroup | None, has_plan: bool) -> None:

@@ -19,7 +19,7 @@ from ..tables.gradient import is_spent, materialize_gradients
 from ..tables.init import Init
 from ..tables.table import group_of, unregister
 from ..tables.weight import wrapped_weights
-from .beside import forget_model, watch_model
+from .beside import forget_model, require_fsdp_off_meta, watch_model
 from .install import gather_tables, group_for, place_tables
 
 
@@ -75,6 +75,7 @@ def transform(
         )
     else:
         group, chosen = group_for(plan, process_group), checked(model, prune)
+        require_fsdp_off_meta(model)
         require_fixed_mappings(managed_collisions(model, group))
         place_tables(model, group, plan, chosen, kernel, init, device)
         watch_model(model, group, plan is not None)

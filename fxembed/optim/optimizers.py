@@ -25,6 +25,7 @@ from ..tables.lazy_gradient import LazyGradient
 from ..tables.modules import weights_of_all_table_modules
 from ..tables.table import is_looked_up, store_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
+from ..torch_internals.parallel import is_dtensor
 from ..utils.reasons import Reason
 from . import rules
 from .apply import Update, note_unfused, run_updates
@@ -200,9 +201,18 @@ class _RowOptimizer(Optimizer):
 
     def _make_state(self, group: Group, p: Tensor, in_table_module: bool) -> None:
         is_table = p.dim() == 2 and (in_table_module or is_looked_up(p) or p.grad.is_sparse)  # type: ignore[union-attr]
+        if is_table and is_dtensor(p):
+            raise ValueError(
+                f"{type(self).__name__} cannot update the table of shape {list(p.shape)} that FSDP has "
+                "taken. Put the tables' weights in `fully_shard`'s `ignored_params`."
+            )
         self.state[p].update(step=0, is_table=is_table)
         for key, shape in zip(self._rule.names, self._state_shapes(local_of(p), is_table)):
-            tensor = torch.full(shape, rules.first_value(group, key), dtype=_state_dtype(p), device=p.device)
+            value, dtype = rules.first_value(group, key), _state_dtype(p)
+            if is_dtensor(p):
+                tensor = torch.full_like(p, value, dtype=dtype)
+            else:
+                tensor = torch.full(shape, value, dtype=dtype, device=p.device)
             self.state[p][key] = wrap_like(p, tensor)
 
     def _state_shapes(self, p: Tensor, is_table: bool) -> list[torch.Size]:

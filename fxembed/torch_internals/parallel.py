@@ -119,6 +119,11 @@ def is_fsdps(module: nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    """Without the slow import."""
+    return hasattr(type(tensor), "full_tensor")
+
+
 def plain_scalar(scalar: Any) -> Tensor:
     """Beside FSDP's parameters, the factor that `clip_grad_norm_` scales by is a `DTensor`."""
-    return scalar.full_tensor() if hasattr(scalar, "full_tensor") else scalar
+    return scalar.full_tensor() if is_dtensor(scalar) else scalar

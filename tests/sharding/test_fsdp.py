@@ -115,11 +115,16 @@ def unusual(rank):
         return [torch.optim.SparseAdam([model.small.weight], 0.05, eps=1e-3), torch.optim.SGD(others, 0.1)]
 
     def row_wise(model):
-        tables = [model.big.weight, model.small.weight]
-        return [fxembed.optim.RowWiseAdagrad(tables, 0.1, eps=1e-3)]
+        return [fxembed.optim.RowWiseAdagrad(model.parameters(), 0.1, eps=1e-3)]
+
+    def lazy_adam(model):
+        return [fxembed.optim.LazyAdam(model.parameters(), 0.1, eps=1e-3)]
 
     assert_trains_as_one_process(rank, transform, dense, sizes=(6, 2))  # rank 1 never looks up `small`
     assert_trains_as_one_process(rank, transform, dense, sparse=True, make=sparse_adam)
+    assert_trains_as_one_process(rank, transform, root_without_tables, make=lazy_adam)
+    with pytest.raises(ValueError, match=r"table of shape \[10, 4\] that FSDP has taken"):
+        assert_trains_as_one_process(rank, transform, root, make=row_wise)
     model = assert_trains_as_one_process(rank, transform, dense, make=row_wise)
     fxembed.restore(model)
     if rank == 0:  # which would wait if it were still averaged
@@ -127,6 +132,11 @@ def unusual(rank):
 
     with pytest.raises(ValueError, match=r"'big' is sharded .* torch.bfloat16. .* `ignored_params`"):
         shard(transform(Net()), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    with torch.device("meta"):
+        model = Net()
+    dense(model)
+    with pytest.raises(ValueError, match=r"'top.0.weight', which is on `meta` and FSDP's"):
+        transform(model)
     shard(model := Net(500_000))
     with pytest.warns(UserWarning, match=r"tables \['big'\] are left to FSDP"):
         fxembed.transform(model)
