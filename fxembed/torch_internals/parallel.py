@@ -1,14 +1,11 @@
 """What `DistributedDataParallel` and FSDP2 are told, for which neither has a hook."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-
-_FSDP = "torch.distributed.fsdp._fully_shard"
 
 
 def _around(owner: Any, name: str, function: Callable[..., Any]) -> None:
@@ -92,6 +89,8 @@ def listen_to_fsdp(
 
     `on_sharding` is given its modules, the parameters that were added, and its policy's `param_dtype`.
     """
+    from torch.distributed.fsdp._fully_shard import _fsdp_init, _fsdp_state
+
     added: list[Any] = []
 
     def find_modules(original: Any, roots: Any, ignored: Any = None, *rest: Any, **kwargs: Any) -> Any:
@@ -107,11 +106,9 @@ def listen_to_fsdp(
         on_sharding(modules, left, policy.param_dtype)
         original(state, modules, device, policy, *rest)
 
-    for module in map(importlib.import_module, (f"{_FSDP}._fsdp_init", f"{_FSDP}._fully_shard")):
-        if hasattr(module, "_get_managed_modules"):  # which of the two calls it depends on the release
-            _around(module, "_get_managed_modules", find_modules)
-            _around(module, "_get_managed_states", find_states)
-    _around(importlib.import_module(f"{_FSDP}._fsdp_state").FSDPState, "init", init)
+    _around(_fsdp_init, "_get_managed_modules", find_modules)
+    _around(_fsdp_init, "_get_managed_states", find_states)
+    _around(_fsdp_state.FSDPState, "init", init)
 
 
 def is_fsdps(module: nn.Module) -> bool:

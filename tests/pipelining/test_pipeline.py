@@ -71,6 +71,7 @@ def any_loop(rank, schedules):
     plain, model = pair(mixed())
     threads, start = threading.active_count(), plain.state_dict()
     warnings.filterwarnings("ignore", "fxembed: the pipeline hides no wait")
+    warnings.filterwarnings("ignore", "fxembed: the replicated tables")  # "twice" goes round DDP
     for epochs in schedules:
         expected = run(model, start, epochs, lambda loader: loader)
         actual = run(model, start, epochs, lambda loader: fxembed.pipeline(model, loader))
