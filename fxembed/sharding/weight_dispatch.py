@@ -23,6 +23,7 @@ from ..tables.weight import (
     wrap_like,
 )
 from ..torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
+from ..torch_internals.parallel import plain_scalar
 from . import as_weight
 
 aten = torch.ops.aten
@@ -150,7 +151,7 @@ def _by_element(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
     def unwrap(tensor: Tensor) -> Tensor:
         if isinstance(tensor, TableWeight):
             return tensor.local
-        return first.store.part_of(tensor.expand(first.shape)) if tensor.dim() else tensor
+        return first.store.part_of(tensor.expand(first.shape)) if tensor.dim() else plain_scalar(tensor)
 
     recipe, (given, named) = (
         _recipe(func, wrapped, args, kwargs),

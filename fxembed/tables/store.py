@@ -45,6 +45,7 @@ class Store:
     splits_rows = False  # whether a row's columns lie on several ranks
     group: Any = None  # the `ShardGroup` that its lookups go through
     exchange_dtype: torch.dtype | None = None
+    gradient_dtype: torch.dtype | None = None  # that DDP's communication hook sends gradients in
     kind, remedy = "", ""  # for errors: what it is, and the way out
     is_updating = False  # whether an optimizer is at work on it, as then it is on every rank
 
