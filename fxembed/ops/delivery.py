@@ -14,7 +14,7 @@ from ..tables.gradient import ALL_REDUCED, RowGradient, add_to_weight, add_to_wr
 from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
 from ..tables.table import TableStatus
 from ..tables.watch import WatchedWeight, after_backward
-from ..tables.weight import TableWeight, is_wrapped, local_of
+from ..tables.weight import is_wrapped, local_of
 from ..torch_internals.hooks import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
 from ..utils.reasons import Reason
 from .spec import LookupPlan
@@ -94,10 +94,10 @@ def hooks_of(weight: Tensor, status: TableStatus, registered: int | None = None)
     return max(found, hooks_on(weight))
 
 
-def require_plain_backward(weights: Iterable[Tensor]) -> None:
+def require_plain_backward(weights: Iterable[Any]) -> None:
     plain = torch_internals.backward_fills_every_grad() and not torch.is_grad_enabled()
     for weight in weights:
-        if not isinstance(weight, TableWeight) or not weight.requires_grad:
+        if not is_wrapped(weight) or not weight.requires_grad:
             continue
         hooks, store = hooks_of(weight, weight.table.status), weight.store
         # An accumulator's later hooks do run, but before the gradient has come from other ranks.
