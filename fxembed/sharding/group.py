@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import torch_internals
-from .history import Histories, History
+from .history import ShardHistories, ShardHistory
 from .peers import FOREVER, Peers
 
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, ShardGroup] = weakref.WeakKeyDictionary()
@@ -51,7 +51,7 @@ class ShardGroup:
         ]
         self._timeout, options["timeout"] = options["timeout"], FOREVER
         self._groups.append(dist.new_group(self.members, backend="gloo", **options))  # for reads by one rank
-        self.histories = Histories(self)
+        self.histories = ShardHistories(self)
         self.capacity = 64  # of the metadata, in integers; all ranks raise it together
         self.metadata_sent = 0  # such all-to-alls so far, which is the same on every rank
         self.under_way: set[object] = set()  # all-to-alls, since one that gloo loses would block all others
@@ -74,12 +74,12 @@ class ShardGroup:
             raise RuntimeError("The process group that this model was transformed in has been destroyed.")
         return self._groups[index]
 
-    def track(self, weight: Any, number: int) -> History:
+    def track(self, weight: Any, number: int) -> ShardHistory:
         """Let the other ranks read this one's part of a table."""
         if not hasattr(self.histories, "peers"):
             self.histories.peers = Peers(self._group(2), self.histories, self._timeout)
         self.histories.settle()
-        self.histories.tables[number] = history = History(weight, number)
+        self.histories.tables[number] = history = ShardHistory(weight, number)
         return history
 
     def gather(self, value: Any) -> list[Any]:

@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from ..tables.callers import is_clipping
 from ..tables.gradient import RowGradient, is_lazy
 from ..tables.recipes import Recipe
-from ..tables.weight import ShardedReadError, TableWeight, local_of
+from ..tables.weight import ShardedReadError, TableWeight, is_wrapped, local_of
 from .peers import POLL_SECONDS, Peers, flatten
 
 _MOST_KEPT = 1 << 27  # bytes of overwritten values, between two exchanges
@@ -50,7 +50,7 @@ class Version:
     is_changing = False
 
 
-class History:
+class ShardHistory:
     """One table's. It keeps the shard alive until the next exchange, since others may still read it."""
 
     def __init__(self, weight: TableWeight, number: int) -> None:
@@ -97,11 +97,11 @@ class History:
         return local
 
 
-class Histories:
+class ShardHistories:
     """Those of a group's tables."""
 
     def __init__(self, group: Any) -> None:
-        self.group, self.tables = group, dict[int, History]()
+        self.group, self.tables = group, dict[int, ShardHistory]()
         self.peers: Peers
         self.changed = threading.Condition()  # a read holds it, so that no write begins
         self.writes = 0  # to weights. The ranks compare it at each exchange
@@ -125,7 +125,7 @@ class Histories:
                     history.gradient = weight.grad
                     history.states = [entry for entry in history.states if entry[0]() is not None]
 
-    def note_gradient(self, history: History, gradient: Any) -> None:
+    def note_gradient(self, history: ShardHistory, gradient: Any) -> None:
         with self.changed:
             version, history.gradient, self._awaits_step = history.of_gradient, gradient, True
             version.count = version.reached = max(self.group.metadata_sent * _EDITS, version.count + 1)
@@ -133,7 +133,7 @@ class Histories:
             self.changed.notify_all()
 
     @contextmanager
-    def writing(self, history: History, what: str, rows: Tensor | None, redo: Any) -> Iterator[None]:
+    def writing(self, history: ShardHistory, what: str, rows: Tensor | None, redo: Any) -> Iterator[None]:
         """`rows`: the local ones, if not all. `redo(weight)` would do the same on another rank."""
         # Clipping has just met the other ranks; and one wait serves all the tensors of an operator.
         is_careful = what == GRADIENT and self._careful_steps > 0 and not (self._open or is_clipping())
@@ -147,12 +147,12 @@ class Histories:
             self._open -= 1
             self.end(history, what)
 
-    def begin_step(self, history: History, is_first: bool) -> None:
+    def begin_step(self, history: ShardHistory, is_first: bool) -> None:
         self.begin(history, WEIGHT, is_first and (self.has_read or self._careful_steps > 0))
         history.is_stepping = True
         self._careful_steps, self._awaits_step = self._careful_steps - is_first, False
 
-    def begin(self, history: History, what: str, waits: bool) -> None:
+    def begin(self, history: ShardHistory, what: str, waits: bool) -> None:
         version = history.version_of(what)
         with self.changed:
             version.reached = version.count + 1
@@ -166,14 +166,14 @@ class Histories:
         with self.changed:
             version.is_changing = True
 
-    def end(self, history: History, what: str) -> None:
+    def end(self, history: ShardHistory, what: str) -> None:
         version = history.version_of(what)
         with self.changed:
             version.count, version.is_changing = version.reached, False
             self.writes += what == WEIGHT
             self.changed.notify_all()
 
-    def _keep(self, history: History, rows: Tensor | None, redo: Any) -> None:
+    def _keep(self, history: ShardHistory, rows: Tensor | None, redo: Any) -> None:
         size = history.local.nbytes if rows is None else len(rows) * history.local[:1].nbytes
         if self._kept + size <= _MOST_KEPT:
             self._kept += size + 1024  # for the objects
@@ -268,7 +268,7 @@ class Histories:
             is_later = is_later and not all(
                 c in history.overwritten for c in range(leaf.version, history.of_weight.count)
             )
-            if found is not None and not isinstance(found, TableWeight):  # it was loaded whole
+            if found is not None and not is_wrapped(found):  # it was loaded whole
                 found = history.table.store.block.of(found)
         if found is None:
             raise ShardedReadError(f"rank {self.group.rank} has no such gradient or optimizer state")
@@ -297,7 +297,7 @@ def _can_repeat(journal: list[Any]) -> bool | None:
     )
 
 
-def _reach(number: int, what: str, count: int, exchanges: int, histories: Histories) -> None:
+def _reach(number: int, what: str, count: int, exchanges: int, histories: ShardHistories) -> None:
     def is_there() -> bool:
         return number in histories.tables and histories.tables[number].version_of(what).reached >= count
 

@@ -116,7 +116,9 @@ class Peers:
                 self._group.recv([tensor], rank, tag).wait(timeout)
             return tensor
 
-        unpickler = _Unpickler(io.BytesIO(take(int(take(1, torch.int64)), torch.uint8).numpy().tobytes()))
+        unpickler = _MessageUnpickler(
+            io.BytesIO(take(int(take(1, torch.int64)), torch.uint8).numpy().tobytes())
+        )
         unpickler.take = take
         return unpickler.load()
 
@@ -127,13 +129,13 @@ class UnreachableError(RuntimeError):
 
 def flatten(value: Any) -> tuple[bytes, list[Tensor]]:
     """A pickle, and apart from it the tensors in it, contiguous and on the CPU."""
-    pickler = _Pickler(text := io.BytesIO())
+    pickler = _MessagePickler(text := io.BytesIO())
     pickler.tensors = []
     pickler.dump(value)
     return text.getvalue(), pickler.tensors
 
 
-class _Pickler(pickle.Pickler):
+class _MessagePickler(pickle.Pickler):
     tensors: list[Tensor]
 
     def persistent_id(self, value: Any) -> Any:
@@ -144,7 +146,7 @@ class _Pickler(pickle.Pickler):
         return tuple(value.shape), value.dtype
 
 
-class _Unpickler(pickle.Unpickler):
+class _MessageUnpickler(pickle.Unpickler):
     take: Callable[..., Tensor]
 
     def persistent_load(self, facts: Any) -> Tensor:

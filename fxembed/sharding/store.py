@@ -22,7 +22,7 @@ from .collectives import MetadataAllToAll, Phase
 from .column_update import update_across_columns
 from .ddp import retire_wrappers
 from .group import ShardGroup
-from .history import BLANK, GRADIENT, WEIGHT, Histories, History, Stored, checksum, unshared
+from .history import BLANK, GRADIENT, WEIGHT, ShardHistories, ShardHistory, Stored, checksum, unshared
 
 _CLONE_FIRST = "To keep such a tensor and read it later, start from `weight.detach().clone()`"
 
@@ -56,7 +56,7 @@ class ShardedStore(Store):
             "To have a plain weight, pass "
             f"`plan=fxembed.plan(model, sharding={{{self.name!r}: 'replicated'}})` to `transform`"
         )
-        self.history: History | None = None  # None on one rank
+        self.history: ShardHistory | None = None  # None on one rank
 
     def attach(self, module: Any) -> None:
         self.group.weights[self.number] = module.weight
@@ -247,7 +247,7 @@ class ShardedStore(Store):
         return super().norm(gradient, order).double()
 
 
-def _answer(recipes: Any, leaves: Any, exchanges: int, task: Any, histories: Histories) -> Any:
+def _answer(recipes: Any, leaves: Any, exchanges: int, task: Any, histories: ShardHistories) -> Any:
     with torch_internals.without_torch_function():
         return histories.answer(recipes, leaves, exchanges, task)
 

@@ -16,12 +16,12 @@ from .. import torch_internals
 from ..kernels.interface import sum_of_bags
 from ..ops.delivery import require_plain_backward
 from ..ops.eager import are_indices, from_the_start, indexed_by
-from ..tables.weight import NeedsViewError, NeedsWholeError, TableWeight, stored_shape, wrap_like
+from ..tables.operators.local import dispatch, set_gradient
+from ..tables.operators.rows import own_part, read_rows, read_whole, stored_rows
+from ..tables.operators.views import NEED_MEMORY, WeightView, read_only
+from ..tables.weight import NeedsViewError, NeedsWholeError, TableWeight, is_wrapped, stored_shape, wrap_like
 from ..torch_internals import tree_map_only
 from .local_lookup import add_gradient
-from .weight_dispatch import dispatch, set_gradient
-from .weight_rows import own_part, read_rows, read_whole, stored_rows
-from .weight_views import NEED_MEMORY, WeightView, read_only
 
 _SET_GRADIENT = Tensor.grad.__set__  # type: ignore[union-attr]
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
@@ -36,7 +36,7 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     name, first = getattr(func, "__name__", ""), args[0] if args else None
     if func == _SET_GRADIENT and args[1] is not None and args[1] is not args[0].grad:
         return set_gradient(*args)
-    if isinstance(first, TableWeight):
+    if is_wrapped(first):
         if name in NEED_MEMORY:
             whole = read_whole(first, f"`{name.strip('_')}`").requires_grad_(
                 first.requires_grad and name != "tolist"
@@ -94,7 +94,7 @@ def _looked_up(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     """Outside the graphs: torch's own lookup, in just the rows that it needs."""
     (bound := _LOOKUPS[func].bind(*args, **kwargs)).apply_defaults()
     given, weight = bound.arguments, bound.arguments["weight"]
-    if not isinstance(weight, TableWeight) or given["max_norm"] is not None or given["input"].is_nested:
+    if not is_wrapped(weight) or given["max_norm"] is not None or given["input"].is_nested:
         return None
     if weight.requires_grad and not isinstance(weight, nn.Parameter):
         return None

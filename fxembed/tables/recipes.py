@@ -31,7 +31,7 @@ class Recipe:
         return [self]
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     """An operator with its arguments, in a form that can be pickled."""
 
     name: str
@@ -50,11 +50,11 @@ class Call(NamedTuple):
 class Computed(Recipe):
     """By an operator that works element by element, among whose arguments recipes stand for tensors."""
 
-    def __init__(self, call: Call, steps: int) -> None:
+    def __init__(self, call: OperatorCall, steps: int) -> None:
         self.call, self.steps = call, steps
 
     @classmethod
-    def of(cls, call: Call) -> Computed | None:
+    def of(cls, call: OperatorCall) -> Computed | None:
         steps = 1 + sum(leaf.steps for leaf in tree_leaves(call[1:]) if isinstance(leaf, Recipe))
         return cls(call, steps) if steps <= _MOST_STEPS else None
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
-from fxembed.sharding import weight_rows
+from fxembed.tables.operators import rows
 from fxembed.tables.weight import is_wrapped
 
 from ..helpers import assert_close
@@ -149,7 +149,7 @@ def _before_ddp(rank):
 
 def _too_large(rank):
     model = pair(SHARDING)[1].module
-    weight_rows.available_memory = lambda *_: 1000
+    rows.available_memory = lambda *_: 1000
     with pytest.raises(RuntimeError, match=r"'item'.*do not fit.*fxembed\.save"):
         pickle.dumps(model.item.weight)
     assert is_wrapped(model.item.weight.detach().clone()) and model.item.weight[3].shape == (8,)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_internals
-from ..tables.weight import TableWeight
-from ..torch_internals import tree_leaves, tree_map_only
-from ..torch_internals.wrappers import wrapper
-from .weight_rows import read_rows, read_whole, write_rows
+from ... import torch_internals
+from ...torch_internals import tree_leaves, tree_map_only
+from ...torch_internals.wrappers import wrapper
+from ..weight import TableWeight
+from .rows import read_rows, read_whole, write_rows
 
 aten = torch.ops.aten
 OVERWRITES = {aten.normal_, aten.uniform_, aten.bernoulli_, aten.random_, aten.exponential_, aten.log_normal_}

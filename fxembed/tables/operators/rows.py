@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..tables.weight import TableWeight, stored_shape
-from ..utils.format import in_bytes
-from ..utils.memory import available_memory
-from ..utils.reasons import Reason
-from ..utils.source import caller, source_in
+from ...utils.format import in_bytes
+from ...utils.memory import available_memory
+from ...utils.reasons import Reason
+from ...utils.source import caller, source_in
+from ..weight import TableWeight, stored_shape
 
 _COPIES = 2  # the parts as they arrive, and the whole
 
@@ -53,7 +53,7 @@ def read_rows(tensor: TableWeight, ids: Tensor, blank: bool = False) -> Tensor:
 def write_rows(tensor: TableWeight, ids: Tensor, values: Tensor) -> None:
     """Every rank makes the same write, and keeps its own part of it."""
     rows, part = own_part(tensor, stored_rows(tensor, ids), values)
-    with tensor.store.writing(tensor, rows, _Rows(ids, values)):
+    with tensor.store.writing(tensor, rows, _RowWrite(ids, values)):
         tensor.local[rows] = part
     tensor.origin.recipe = None
 
@@ -77,7 +77,7 @@ def own_part(tensor: TableWeight, rows: Tensor, values: Tensor) -> tuple[Tensor,
 
 
 @dataclass
-class _Rows:
+class _RowWrite:
     ids: Tensor
     values: Tensor
 

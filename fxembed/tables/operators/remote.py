@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_internals
-from ..tables.callers import keeps_shards
-from ..tables.recipes import Call
-from ..tables.weight import TableWeight
-from ..torch_internals import tree_leaves, tree_map_only
-from .weight_rows import fits, read_rows, read_whole, write_rows
-from .weight_views import OVERWRITES, WeightView
+from ... import torch_internals
+from ...torch_internals import tree_leaves, tree_map_only
+from ..callers import keeps_shards
+from ..recipes import OperatorCall
+from ..weight import TableWeight
+from .rows import fits, read_rows, read_whole, write_rows
+from .views import OVERWRITES, WeightView
 
 aten = torch.ops.aten
 # What each holder does to its part, and what is then done to their results.
@@ -102,14 +102,14 @@ def _fill(func: Any, tensor: TableWeight, args: Any, kwargs: Any) -> Tensor:
             func(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
         )
     seed = int(torch.randint(2**62, (), device="cpu"))
-    with tensor.store.writing(tensor, None, redo := _Draw(Call(str(func), args, kwargs), seed)):
+    with tensor.store.writing(tensor, None, redo := _Draw(OperatorCall(str(func), args, kwargs), seed)):
         redo.fill(tensor)
     return tensor
 
 
 @dataclass
 class _Draw:
-    call: Call
+    call: OperatorCall
     seed: int
     replaces_all = True
 

@@ -1,4 +1,4 @@
-"""The operators that a `TableWeight` runs on this rank's part alone. It hands the others to `as_weight`."""
+"""The operators that a `TableWeight` runs on this rank's part alone. It hands the others to `remote`."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,11 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import torch_internals
-from ..tables.callers import is_clipping
-from ..tables.recipes import Call, Computed, ReplacedByParts
-from ..tables.store import serving
-from ..tables.weight import (
+from ... import torch_internals
+from ...torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
+from ...torch_internals.parallel import plain_scalar
+from ..callers import is_clipping
+from ..recipes import Computed, OperatorCall, ReplacedByParts
+from ..store import serving
+from ..weight import (
     NeedsViewError,
     NeedsWholeError,
     TableWeight,
@@ -22,9 +24,7 @@ from ..tables.weight import (
     shard_like,
     wrap_like,
 )
-from ..torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
-from ..torch_internals.parallel import plain_scalar
-from . import as_weight
+from . import remote
 
 aten = torch.ops.aten
 _BLANKS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
@@ -53,7 +53,7 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         first.refuse(
             f"`{name}` cannot have a gradient here", NeedsViewError if func.is_view else NeedsWholeError
         )
-    if is_real and packet in _COPIES and (copy := as_weight.copy_of(func, first, args, kwargs)) is not None:
+    if is_real and packet in _COPIES and (copy := remote.copy_of(func, first, args, kwargs)) is not None:
         return copy
     if is_local and (result := _by_element(func, first, args, kwargs)) is not None:
         return result
@@ -80,7 +80,7 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         return result
     if not is_real or serving.get():
         first.refuse(f"`{name}` cannot be traced on it")
-    return as_weight.run(func, first, args, kwargs)
+    return remote.run(func, first, args, kwargs)
 
 
 def _needs_whole(func: Any, is_local: bool, leaves: Sequence[Any]) -> bool:
@@ -115,7 +115,7 @@ def set_gradient(weight: TableWeight, value: Tensor) -> None:
 class _Redo:
     """A write to a weight, by an operator whose other arguments are plain."""
 
-    call: Call
+    call: OperatorCall
 
     @property
     def replaces_all(self) -> bool:
@@ -162,7 +162,7 @@ def _by_element(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
     else:
         redo: Any = ReplacedByParts() if func.overloadpacket is aten.copy_ else None
         if len(wrapped) == 1 and written is args[0]:
-            redo = _Redo(Call(str(func), args[1:], kwargs))
+            redo = _Redo(OperatorCall(str(func), args[1:], kwargs))
         with _writing([result := written], redo):
             func(*given, **named)
     if isinstance(result, TableWeight) and (written is None or first.store.recipe_of(result) is None):
@@ -183,7 +183,9 @@ def _recipe(func: Any, wrapped: Sequence[TableWeight], args: Any, kwargs: Any) -
     }
     if not all(recipes.values()):
         return None
-    return Computed.of(Call(str(func), *tree_map_only(TableWeight, lambda t: recipes[id(t)], (args, kwargs))))
+    return Computed.of(
+        OperatorCall(str(func), *tree_map_only(TableWeight, lambda t: recipes[id(t)], (args, kwargs)))
+    )
 
 
 def _is_mask(indices: Sequence[Tensor | None]) -> bool:

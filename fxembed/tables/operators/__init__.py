@@ -1,0 +1,1 @@
+"""What a `TableWeight` does with torch's operators."""
