@@ -49,11 +49,11 @@ def install() -> None:
                         bool(size == 1)
         return create_proxy(self, kind, target, args, *more, **options)
 
-    def create_symbol_above_zero(self: Any, size: Any, *args: Any, **options: Any) -> Any:
+    def create_symbol_above_zero(self: Any, val: Any, *args: Any, **options: Any) -> Any:
         """Such a symbol is taken to be positive, yet nothing would keep a size of 0 from its graph."""
         if not (running() and options.get("do_not_specialize_zero_one")):
-            return create_symbol(self, size, *args, **options)
-        symbol = create_symbol(self, size, *args, **{**options, "do_not_specialize_zero_one": size != 0})
+            return create_symbol(self, val, *args, **options)
+        symbol = create_symbol(self, val, *args, **{**options, "do_not_specialize_zero_one": val != 0})
         if (bounds := self.var_to_range.get(symbol)) is not None and symbol.is_positive and bounds.lower < 1:
             self.var_to_range[symbol] = type(bounds)(1, bounds.upper)
         return symbol
