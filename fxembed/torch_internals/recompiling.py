@@ -58,7 +58,7 @@ def install() -> None:
             self.var_to_range[symbol] = type(bounds)(1, bounds.upper)
         return symbol
 
-    ShapeEnv.create_symbol = create_symbol_above_zero  # type: ignore[method-assign, assignment]
+    ShapeEnv.create_symbol = create_symbol_above_zero  # type: ignore[method-assign]
     VariableBuilder._wrap = wrap_or_generalise  # type: ignore[method-assign]
     OutputGraph.create_proxy = create_guarded_proxy  # type: ignore[method-assign]
 
