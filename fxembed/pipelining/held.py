@@ -26,13 +26,13 @@ _VIEWS: dict[type, str] = {
 
 class HeldBatch:
     def __init__(self, batch: Any) -> None:
-        self._batch, self._pickler = batch, _Pickler(batch)
+        self._batch, self._pickler = batch, _BatchPickler(batch)
         tensors = [t for t in self._pickler.kept.values() if type(t) is Tensor and t.is_leaf]
         self._copies = [(t, t.detach().clone().requires_grad_(t.requires_grad), _version(t)) for t in tensors]
 
     def has_changed(self) -> bool:
         """It may say so wrongly, as for a NaN. On a GPU it goes by version counters, and so need not wait."""
-        return _Pickler(self._batch).data != self._pickler.data or not all(
+        return _BatchPickler(self._batch).data != self._pickler.data or not all(
             _version(tensor) == version and (_are_equal(tensor, copy) if copy.is_cpu else version is not None)
             for tensor, copy, version in self._copies
         )
@@ -40,10 +40,10 @@ class HeldBatch:
     def batch(self) -> Any:
         """A copy, as it was."""
         kept = self._pickler.kept | {id(tensor): copy for tensor, copy, _ in self._copies}
-        return _Unpickler(self._pickler.data, kept).load()
+        return _BatchUnpickler(self._pickler.data, kept).load()
 
 
-class _Pickler(pickle.Pickler):
+class _BatchPickler(pickle.Pickler):
     def __init__(self, batch: Any) -> None:
         super().__init__(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         self.kept: dict[int, Any] = {}  # what is not written, by its `id`
@@ -79,7 +79,7 @@ def _rebuild_view(name: str, items: dict[Any, Any]) -> Any:
     return getattr(items, name)() if name else MappingProxyType(items)
 
 
-class _Unpickler(pickle.Unpickler):
+class _BatchUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, kept: dict[int, Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._kept = kept

@@ -33,7 +33,8 @@ def install() -> None:
 
 
 def run(func: Any, args: Any, kwargs: Any) -> Any:
-    name, first = getattr(func, "__name__", ""), args[0] if args else None
+    name = getattr(func, "__name__", "")
+    first: Any = args[0] if args else None
     if func == _SET_GRADIENT and args[1] is not None and args[1] is not args[0].grad:
         return set_gradient(*args)
     if is_wrapped(first):

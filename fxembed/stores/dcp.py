@@ -36,9 +36,9 @@ def adapt_dcp() -> None:
         surround("start_optimizer", _start_optimizer)
 
 
-def _stage_tensor(stage: Any, stager: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _stage_tensor(stage: Any, stager: Any, tensor: Any, *args: Any, **kwargs: Any) -> Tensor:
     """torch would copy the wrapper's memory, of which it has none."""
-    if not isinstance(tensor, TableWeight | Part):
+    if not _is_table(tensor):
         return stage(stager, tensor, *args, **kwargs)
     # By way of torch's own memo, which keeps the source alive for as long as its `id` is a key.
     part = _part(tensor)
@@ -106,13 +106,17 @@ def _start_optimizer(start: Any, optimizer: Optimizer) -> None:
         dry_run.reset(token)
 
 
+def _is_table(value: Any) -> bool:
+    return is_wrapped(value) or isinstance(value, Part)
+
+
 def _part(tensor: TableWeight | Part) -> Part:
     return tensor if isinstance(tensor, Part) else tensor.part()
 
 
 def _replaced(convert: Callable[[Any, Any], Any], guide: Any, value: Any) -> Any:
     """`value`, with `convert(table, item)` wherever `guide`, which is nested alike, has a table."""
-    if isinstance(guide, TableWeight | Part):
+    if _is_table(guide):
         return convert(guide, value)
     if not isinstance(guide, Mapping | list | tuple):
         return value
