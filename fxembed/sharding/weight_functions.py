@@ -46,6 +46,8 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
         if name in ("data_ptr", "untyped_storage", "storage"):
             return _address(func, first)
         if first.requires_grad and torch.is_grad_enabled():
+            if name in ("view_as", "expand_as") and args[1] is first:  # the usual way to its accumulator node
+                return _Read.apply(first, None, None)
             if (total := _total(name, func, first, args[1:], kwargs)) is not None:
                 return total
             if (rows := _indexed(name, args, kwargs)) is not None:

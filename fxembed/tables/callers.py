@@ -29,6 +29,7 @@ def _library_frames() -> list[tuple[str, str]]:
         "torch",
         "fxembed",
         "copy",
+        "contextlib",
     ):
         frames.append((module, frame.f_code.co_name))
         frame = frame.f_back

@@ -131,7 +131,7 @@ class TableWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch_internals.without_torch_function():
-            if func in _FACTS or torch.compiler.is_dynamo_compiling():
+            if torch.compiler.is_dynamo_compiling() or func in _FACTS or torch_internals.dynamo_is_tracing():
                 return func(*args, **kwargs or {})
             return cls.functions(func, args, kwargs or {})
 

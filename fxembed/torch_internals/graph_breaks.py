@@ -34,7 +34,7 @@ _OWN_FOLDERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).paren
 
 def install() -> None:
     from torch._dynamo import variables
-    from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
     from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
     _break_if(
@@ -57,7 +57,7 @@ def install() -> None:
     _break_if(
         OutputGraph, "create_proxy", "an `except` clause may catch a tensor operation's error", _may_be_caught
     )
-    _break_if(OutputGraph, "create_proxy", "it reads a sharded or pruned weight", _reads_eager_type)
+    _break_if(SubgraphTracer, "create_proxy", "it reads a sharded or pruned weight", _reads_eager_type)
     _break_if(WrapperUserFunctionVariable, "call_function", "it calls a cached function", _is_cached)
 
 
@@ -144,6 +144,8 @@ def _reads_eager_type(
     if getattr(target, "__name__", target) in _LOOKUPS_AND_FACTS or isinstance(
         target, torch._ops.HigherOrderOperator
     ):
+        return False
+    if target is getattr and args[1] not in ("T", "mT", "H", "mH"):
         return False
     proxies = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.fx.Proxy))
     return kind.startswith("call") and any(

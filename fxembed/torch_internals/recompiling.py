@@ -51,7 +51,7 @@ def install() -> None:
 
     def create_symbol_above_zero(self: Any, val: Any, *args: Any, **options: Any) -> Any:
         """Such a symbol is taken to be positive, yet nothing would keep a size of 0 from its graph."""
-        if not (running() and options.get("do_not_specialize_zero_one")):
+        if not (running() and options.get("do_not_specialize_zero_one") and options.get("positive", True)):
             return create_symbol(self, val, *args, **options)
         symbol = create_symbol(self, val, *args, **{**options, "do_not_specialize_zero_one": val != 0})
         if (bounds := self.var_to_range.get(symbol)) is not None and symbol.is_positive and bounds.lower < 1:

@@ -127,7 +127,7 @@ def test_errors_survive_as_they_are_raised(home):
     failing = {
         "not fused": lambda: capped(torch.tensor([1])),
         "out of range": lambda: fxembed.transform(copy.deepcopy(MODEL))(torch.tensor([7])),
-        "is pruned": lambda: pruned[0].weight.sum(),
+        "is pruned": lambda: pruned[0].weight.data.resize_(3, 3),
         "damaged": lambda: fxembed.load(home, MODEL),
         "do not fit": lambda: fxembed.plan(MODEL, 2, memory=1),
     }

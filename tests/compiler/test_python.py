@@ -350,3 +350,9 @@ def test_a_wrapper_of_the_method_can_be_copied():
         functools.partial(lambda m, ids: m.inner(ids), model), model.inner
     )
     assert_close(copy.deepcopy(model)(IDS), model(IDS))
+
+
+def test_a_count_in_a_buffer_needs_no_second_graph():
+    model = pair(lambda self: self.norm(look(self, IDS)), norm=nn.BatchNorm1d(2))[1]
+    model(), model()
+    assert len(model.forward.log.histories) == 1

@@ -3,8 +3,6 @@
 import copy
 import functools
 import gc
-import io
-import pickle
 import random
 from contextlib import nullcontext
 from unittest import mock
@@ -359,7 +357,8 @@ def traffic(rank):
         parts = nn.ModuleList(nn.Embedding(30, 4) for _ in range(count))
         model = pair(kinds, lambda: Model(forward, tables=parts))[1].module
         optimizer = RowWiseAdagrad(model.parameters())
-        step()
+        for _ in range(3):  # the first steps also wait for the other ranks
+            step()
         return {name: n for name, n in operators(step).items() if name.startswith(("c10d::", "fxembed::"))}
 
     few = collectives(3)
@@ -385,22 +384,7 @@ def test_collectives_do_not_grow_and_distinct_ids_travel_once():
 def direct_reads(rank):
     plain, model = pair(mixed())
     weight = model.module.user.weight
-    reads = [
-        lambda: weight[0],
-        lambda: weight.square().sum(),
-        lambda: weight.data.norm(),
-        lambda: torch.ones(5) @ weight.T,
-        lambda: torch.zeros(30, 5).copy_(weight),
-        lambda: nn.init.normal_(weight),
-        lambda: nn.functional.embedding(torch.tensor([0]), weight),
-        lambda: weight + model.module.wide.weight,
-    ]
-    for read in reads:
-        with pytest.raises(RuntimeError, match=r"sharding=\{'user': 'replicated'\}"):
-            read()
-    for keep in (copy.deepcopy, pickle.dumps, lambda m: torch.save(m.state_dict(), io.BytesIO())):
-        with pytest.raises(RuntimeError, match="full_state_dict"):
-            keep(model.module)
+    assert_close(weight + model.module.wide.weight, plain.user.weight + plain.wide.weight)
     weight.register_hook(lambda gradient: gradient)
     with pytest.raises(RuntimeError, match="gradient hooks"):
         model.module(*draw(0)).sum().backward()
@@ -412,13 +396,13 @@ def direct_reads(rank):
     def build():
         return Model(scores, user=nn.Embedding(30, 4), item=nn.Embedding(30, 4))
 
-    with pytest.raises(RuntimeError, match=r"sharding=\{'item': 'replicated'\}"):
-        pair("row_wise", build)[1](*draw(0))
+    with pytest.warns(UserWarning, match="it reads a sharded or pruned weight"):
+        assert_trains_alike(*pair("row_wise", build))
     plain, model = pair({"user": "row_wise", "item": "replicated"}, build, strict=True)
     assert_trains_alike(plain, model)
 
 
-def test_a_direct_read_raises_and_names_the_override():
+def test_a_weight_that_forward_reads_directly():
     on_ranks(2, direct_reads)
 
 

@@ -359,7 +359,7 @@ def test_mistakes_are_named():
     with pytest.warns(UserWarning, match="saves no memory in table 'wide'"):
         model = pruned({"wide": Prune(0.5)})
     with pytest.raises(RuntimeError, match="'wide' is pruned"):
-        model.wide.weight[3]
+        model.wide.weight.data = torch.zeros(3, 1)
     with pytest.raises(ValueError, match="pruned already"):
         fxembed.transform(model, prune=PRUNE)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_internals
-from ...torch_internals import tree_leaves, tree_map_only
+from ...torch_internals import dynamo, tree_leaves, tree_map_only
 from ...torch_internals.wrappers import wrapper
 from ..weight import TableWeight
 from .rows import read_rows, read_whole, write_rows
@@ -111,6 +111,9 @@ class WeightView(Tensor):
                 write_rows(view.source, view.ids, matrices[id(view)])
             result = view if result is values[id(view)] else result
         return result
+
+
+dynamo.EAGER_TYPES.append(WeightView)
 
 
 def read_only(result: Any) -> Any:
