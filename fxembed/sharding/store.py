@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import torch_internals
-from ..tables.callers import keeps_shards
 from ..tables.recipes import Recipe
 from ..tables.store import Store
 from ..tables.weight import ShardedReadError, TableWeight, wrap_like
@@ -110,7 +109,7 @@ class ShardedStore(Store):
         """By rank: its task, run there on these tensors as they are at this point of the program."""
         group, results = self.group, {}
         if others := [rank for rank in tasks if rank != group.rank]:
-            recipes: list[Any] = [tensor.store.recipe_of(tensor) for tensor in tensors]
+            recipes: list[Any] = [tensor.store.recipe_of(tensor, searches=True) for tensor in tensors]
             if not all(recipes):
                 tensors[0].refuse(f"this tensor was computed from it part by part. {_CLONE_FIRST}")
             leaves, histories = [leaf for recipe in recipes for leaf in recipe.leaves()], group.histories
@@ -133,11 +132,7 @@ class ShardedStore(Store):
         return {rank: results[rank][0] for rank in tasks}
 
     def _note_stale(self, tensor: Any, leaves: Sequence[Stored]) -> None:
-        tables = self.group.histories.tables
-        if any(
-            leaf.what != BLANK and leaf.version < tables[leaf.table].version_of(leaf.what).count
-            for leaf in leaves
-        ):
+        if not self._are_current(leaves):
             tensor.refuse(
                 f"this tensor was computed from it part by part, and it has changed since. {_CLONE_FIRST}"
             )
@@ -148,22 +143,23 @@ class ShardedStore(Store):
             stacklevel=2,
         )
 
-    def recipe_of(self, tensor: Any, blank: bool = False) -> Recipe | None:
+    def recipe_of(self, tensor: Any, blank: bool = False, searches: bool = False) -> Recipe | None:
         if (history := self.history) is None or history.table is None:
             return None
+        origin = tensor.origin
         what = BLANK if blank and tensor.dim() == 2 else self._role_of(tensor)
-        if (
-            what is None
-            and (
-                what := self.find_state(
-                    lambda _, value: getattr(value, "origin", None) is tensor.origin,
-                    tensor.origin.recipe is None and not keeps_shards(self),
-                )[0]
-            )
-            is None
-        ):
-            return tensor.origin.recipe
+        searches = searches and origin.recipe is None and not tensor.is_gradient
+        what = what or self.find_state(lambda _, value: getattr(value, "origin", None) is origin, searches)[0]
+        if what is None:
+            return origin.recipe
         return Stored(self.number, what, 0 if what == BLANK else history.version_of(what).count, tensor.dtype)
+
+    def is_readable(self, tensor: Any) -> bool:
+        return (recipe := self.recipe_of(tensor)) is not None and self._are_current(recipe.leaves())
+
+    def _are_current(self, leaves: Sequence[Stored]) -> bool:
+        tables = self.group.histories.tables
+        return all(x.what == BLANK or x.version == tables[x.table].version_of(x.what).count for x in leaves)
 
     def checksum_of(self, tensor: Any) -> int:
         return 0 if tensor.origin.recipe is None else checksum(tensor.origin.recipe, 0)

@@ -108,9 +108,17 @@ class Store:
         """By the holder's rank: `task` of the tensor there. It needs no matching call."""
         return {0: task(tensor)}
 
-    def recipe_of(self, tensor: Any, blank: bool = False) -> Recipe | None:
-        """None if no other rank can be told of it. `blank`: its values do not matter."""
+    def recipe_of(self, tensor: Any, blank: bool = False, searches: bool = False) -> Recipe | None:
+        """None if no other rank can be told of it.
+
+        blank: its values do not matter.
+        searches: whether to look among all the process's optimizers, which is slow.
+        """
         return None
+
+    def is_readable(self, tensor: Any) -> bool:
+        """Whether other ranks can still find or compute their parts of it."""
+        return False
 
     def checksum_of(self, tensor: Any) -> int:
         """Of how it was computed."""

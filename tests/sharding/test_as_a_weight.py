@@ -133,7 +133,16 @@ def _averaging(rank):
                 for p in model.parameters():
                     p -= 0.1 * p.grad / p.grad.norm().clamp(min=1)
 
+    def summing_gradients(model, optimizer):
+        totals = None
+        for step in range(3):
+            train(model, optimizer, 1, step)
+            gradients = [p.grad.clone() for p in model.parameters()]
+            totals = gradients if totals is None else list(map(torch.add, totals, gradients))
+        return [total.norm() for total in totals]
+
     plain, model = pair(mixed())
+    assert_trains_alike(plain, model, loop=summing_gradients)
     assert_trains_alike(plain, model, loop=loop)
     assert_trains_alike(plain, model, loop=by_hand)
     assert_trains_alike(plain, model, torch.optim.Adafactor)

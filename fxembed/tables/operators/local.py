@@ -70,7 +70,7 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         with _writing(args[0], None):
             func([local_of(tensor) for tensor in args[0]], *args[1:])
         return first.store.all_reduce(args[1], dist.ReduceOp.MAX)
-    if func is aten.linalg_vector_norm.default and first.is_gradient and len(args) < 3 and is_clipping():
+    if func is aten.linalg_vector_norm.default and len(args) < 3 and _takes_one_collective(first):
         if (order := args[1] if len(args) > 1 else 2) > 0:
             return first.store.norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
     elif packet in _LOOKUPS and not is_real and dynamo.in_our_call():
@@ -81,6 +81,11 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     if not is_real or serving.get():
         first.refuse(f"`{name}` cannot be traced on it")
     return remote.run(func, first, args, kwargs)
+
+
+def _takes_one_collective(tensor: TableWeight) -> bool:
+    """Whether its norm does: in clipping, and for a gradient of earlier steps, which each rank must bring."""
+    return tensor.is_gradient and (is_clipping() or not tensor.store.is_readable(tensor))
 
 
 def _needs_whole(func: Any, is_local: bool, leaves: Sequence[Any]) -> bool:

@@ -53,7 +53,9 @@ def copy_of(func: Any, tensor: TableWeight, args: Any, kwargs: Any) -> Tensor | 
     store = tensor.store
     if store.group is None or store.group.size == 1 or store.maps_ids or keeps_shards(store):
         return None
-    is_lasting = not tensor.is_gradient and tensor.origin.recipe is None and store.recipe_of(tensor)
+    is_lasting = (
+        not tensor.is_gradient and tensor.origin.recipe is None and store.recipe_of(tensor, searches=True)
+    )
     if not is_lasting or not fits(tensor):
         return None
     whole = read_whole(tensor, "a copy")
