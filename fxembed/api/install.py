@@ -180,5 +180,5 @@ def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = 
             gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))
             refill(weight, wrap_like(weight, local))
             weight.grad = gradient
-            weight.store.note_conversion(weight)
+            weight.store.note_new_memory()
     return module

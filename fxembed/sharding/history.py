@@ -7,6 +7,7 @@ much for that, so where reads may come just before one, the holder first waits f
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import weakref
@@ -39,7 +40,7 @@ WEIGHT, GRADIENT, BLANK = "weight", "gradient", "blank"
 @dataclass
 class Stored(Recipe):
     table: int
-    what: Any  # one of the above; or for optimizer state, its class's name, which of that class, and the key
+    what: Any  # one of the above; or for optimizer state, which optimizer, whether it was loaded, and the key
     version: int
     dtype: torch.dtype
 
@@ -58,32 +59,33 @@ class ShardHistory:
         self.number, self.local = number, weight.local
         self.of_weight, self.of_gradient = Version(), Version()
         self.gradient: TableWeight | None = None
-        self.states: list[tuple[weakref.ref[Optimizer], str, dict[str, Any]]] = []
+        self.states: dict[
+            int, tuple[weakref.ref[Optimizer], dict[str, Any]]
+        ] = {}  # in the order of first steps
+        self._optimizers = 0
+        self.unconverted: Tensor | None = None  # the shard in its former dtype
         self.overwritten: dict[
             int, tuple[Tensor | None, Tensor]
         ] = {}  # by count: which rows, and their values
         # Until DDP wraps the model or it trains: a checksum of the writes, and on rank 0 how to repeat each.
-        self.checksum, self.journal = 0, list[Any]()
+        self.checksum, self.journal, self.was_read = 0, list[Any](), False
         self.is_new, self.is_stepping, self.origin = True, False, weight.origin
 
     def version_of(self, what: Any) -> Version:
         return self.of_gradient if what == GRADIENT else self.of_weight
 
     def note_optimizer(self, optimizer: Optimizer, weight: Tensor) -> None:
-        entry = weakref.ref(optimizer), type(optimizer).__name__, optimizer.state.get(weight, {})
-        place = next(
-            (at for at, known in enumerate(self.states) if known[0]() is optimizer), len(self.states)
-        )
-        self.states[place : place + 1] = [entry]
+        number = next((n for n, (known, _) in self.states.items() if known() is optimizer), self._optimizers)
+        self._optimizers = max(self._optimizers, number + 1)
+        self.states[number] = weakref.ref(optimizer), dict(optimizer.state.get(weight, {}))
 
     def state(self, weight: Tensor | None) -> dict[Any, Any]:
-        """By `Stored.what`. Those of optimizers that are alive come first."""
-        found, seen = dict[Any, Any](), dict[str, int]()
-        for optimizer, kind, state in sorted(self.states, key=lambda entry: entry[0]() is None):
+        """By `Stored.what`: each optimizer's as its last step left it, and as it has been loaded since."""
+        found = dict[Any, Any]()
+        for number, (optimizer, state) in list(self.states.items()):
+            found |= {(number, False, key): value for key, value in state.items()}
             if (alive := optimizer()) is not None and weight is not None:
-                state = alive.state.get(weight, {})
-            seen[kind] = seen.get(kind, -1) + 1
-            found |= {(kind, seen[kind], key): value for key, value in state.items()}
+                found |= {(number, True, key): value for key, value in alive.state.get(weight, {}).items()}
         return found
 
     def weight_at(self, count: int) -> Tensor | None:
@@ -117,13 +119,15 @@ class ShardHistories:
         with self.changed:
             self._kept, self.has_read = 0, False
             for number, history in list(self.tables.items()):
-                history.overwritten.clear()
+                history.overwritten, history.unconverted = {}, None
                 history.of_weight.is_changing = history.is_stepping = False  # a step may have raised
                 if (weight := self.group.weights.get(number)) is None:
-                    vars(self.tables.pop(number)).update(local=None, gradient=None, states=[], table=None)
+                    vars(self.tables.pop(number)).update(local=None, gradient=None, states={}, table=None)
                 elif history.gradient is not None:
                     history.gradient = weight.grad
-                    history.states = [entry for entry in history.states if entry[0]() is not None]
+                    history.states = {
+                        n: entry for n, entry in history.states.items() if entry[0]() is not None
+                    }
 
     def note_gradient(self, history: ShardHistory, gradient: Any) -> None:
         with self.changed:
@@ -137,15 +141,34 @@ class ShardHistories:
         """`rows`: the local ones, if not all. `redo(weight)` would do the same on another rank."""
         # Clipping has just met the other ranks; and one wait serves all the tensors of an operator.
         is_careful = what == GRADIENT and self._careful_steps > 0 and not (self._open or is_clipping())
-        self.begin(history, what, self.has_read or is_careful)
+        size = history.local.nbytes if rows is None else len(rows) * history.local[:1].nbytes
+        can_keep = what == WEIGHT and self._kept + size <= _MOST_KEPT
+        self.begin(history, what, self.has_read or is_careful or (what == WEIGHT and not can_keep))
         self._open += 1
         try:
-            if what == WEIGHT:
-                self._keep(history, rows, redo)
+            if can_keep:
+                self._kept += size + 1024  # for the objects
+                values = history.local.clone() if rows is None else history.local[rows]
+                history.overwritten[history.of_weight.count] = rows, values
+            if what == WEIGHT and history.is_new:
+                self._enter_in_journal(history, redo)
             yield
         finally:
             self._open -= 1
             self.end(history, what)
+
+    @contextmanager
+    def writing_state(self, history: ShardHistory) -> Iterator[None]:
+        self.begin(history, WEIGHT, True)
+        try:
+            yield
+        finally:
+            self.end(history, WEIGHT)
+
+    def note_read(self, leaves: list[Stored]) -> None:
+        self.has_read = True
+        for history in (self.tables[leaf.table] for leaf in leaves):
+            history.was_read = history.is_new and bool(history.checksum)
 
     def begin_step(self, history: ShardHistory, is_first: bool) -> None:
         self.begin(history, WEIGHT, is_first and (self.has_read or self._careful_steps > 0))
@@ -173,17 +196,13 @@ class ShardHistories:
             self.writes += what == WEIGHT
             self.changed.notify_all()
 
-    def _keep(self, history: ShardHistory, rows: Tensor | None, redo: Any) -> None:
-        size = history.local.nbytes if rows is None else len(rows) * history.local[:1].nbytes
-        if self._kept + size <= _MOST_KEPT:
-            self._kept += size + 1024  # for the objects
-            values = history.local.clone() if rows is None else history.local[rows]
-            history.overwritten[history.of_weight.count] = rows, values
-        if history.is_new:
-            if getattr(redo, "replaces_all", False):
-                history.checksum, history.journal = 0, []
-            history.checksum = checksum(redo, history.checksum)
-            history.journal = [*history.journal, redo] if self.group.rank == 0 else []
+    def _enter_in_journal(self, history: ShardHistory, redo: Any) -> None:
+        if getattr(redo, "replaces_all", False):
+            history.checksum, history.journal = 0, []
+        history.checksum = checksum(redo, history.checksum)
+        if self.group.rank == 0:
+            size = sum(tensor.nbytes for tensor in flatten(redo)[1])
+            history.journal.append(copy.deepcopy(redo) if size <= _MOST_KEPT else redo)  # buffers get reused
 
     def require_equal_writes(self) -> None:
         """All ranks call it, once they have seen that their `writes` differ."""
@@ -204,10 +223,13 @@ class ShardHistories:
     def copy_first_ranks_writes(self, numbers: list[int]) -> None:
         """As DDP broadcasts rank 0's parameters. All ranks call it, for the tables that DDP is to wrap."""
         new = [history for history in map(self.tables.__getitem__, numbers) if history.is_new]
-        ranks = self.group.gather([(h.of_weight.count, h.checksum, _can_repeat(h.journal)) for h in new])
+        ranks = self.group.gather(
+            [(h.of_weight.count, h.checksum, _can_repeat(h.journal), h.was_read) for h in new]
+        )
         for history, facts in zip(new, zip(*ranks)):
-            counts, checksums, (starts_afresh, *_) = zip(*facts)
-            if len(set(checksums)) > 1 or len(set(counts)) > 1:
+            counts, checksums, (starts_afresh, *_), were_read = zip(*facts)
+            # Once the ranks have read each other's parts, later writes may depend on those, so they stay.
+            if len(set(counts)) > 1 or (len(set(checksums)) > 1 and not any(were_read)):
                 weight = self.group.weights[history.number].detach()
                 if starts_afresh is None or (any(counts[1:]) and not starts_afresh):
                     weight.refuse(_UNLIKE_WRITES)
@@ -260,6 +282,11 @@ class ShardHistories:
             found, is_later = history.local, False
         elif leaf.what == WEIGHT:
             old = history.weight_at(leaf.version)
+            if (
+                history.unconverted is not None
+                and history.unconverted.dtype == leaf.dtype != history.local.dtype
+            ):
+                old = None if is_later else history.unconverted
             found, is_later = history.local if old is None else old, old is None
         elif leaf.what == GRADIENT:
             found = None if history.gradient is None else unshared(history.gradient.local)
@@ -293,7 +320,8 @@ def _can_repeat(journal: list[Any]) -> bool | None:
     return (
         None
         if not all(map(callable, journal))
-        else bool(journal and getattr(journal[0], "replaces_all", False))
+        else bool(journal)
+        and (getattr(journal[0], "replaces_all", False) or all(hasattr(write, "ids") for write in journal))
     )
 
 

@@ -5,6 +5,7 @@ A rank whose program has ended goes on answering until the others' have too, or 
 
 import datetime
 import io
+import linecache
 import os
 import pickle
 import sys
@@ -24,7 +25,7 @@ FOREVER = datetime.timedelta(days=3650)  # the timeout that its process group ne
 POLL_SECONDS = 0.1
 _STUCK_SECONDS = 3.0
 _REQUESTS, _REPLIES = 0, 1
-_COLLECTIVES = "torch.distributed.", "torch.nn.parallel.", "fxembed.sharding.group"
+_COLLECTIVES = "torch.distributed.", "torch.nn.parallel.", "torch.autograd.graph", "fxembed.sharding.group"
 
 
 class Peers:
@@ -34,7 +35,7 @@ class Peers:
         self._asking, self._process = threading.Lock(), os.getpid()
         self._place: tuple[Any, float] = None, 0.0  # where the program was last seen waiting, and since when
         self._servers = [threading.Thread(target=self._serve, args=(r,), daemon=True) for r in self._present]
-        for thread in (*self._servers, threading.Thread(target=self._leave, daemon=False)):
+        for thread in (*self._servers, threading.Thread(target=self._leave, name=__name__, daemon=False)):
             thread.start()
 
     def ask(self, requests: Mapping[int, Request]) -> dict[int, Any]:
@@ -62,7 +63,9 @@ class Peers:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         if not threading.main_thread().is_alive() or frame is None:
             return True
-        place = frame if frame.f_globals.get("__name__", "").startswith(_COLLECTIVES) else None
+        waits = ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        is_inside = frame.f_globals.get("__name__", "").startswith(_COLLECTIVES)
+        place = frame if is_inside or waits else None
         if place is None or place is not self._place[0]:
             self._place = place, time.monotonic()
         return time.monotonic() - self._place[1] > _STUCK_SECONDS
@@ -82,7 +85,8 @@ class Peers:
         self._present.discard(rank)
 
     def _leave(self) -> None:
-        threading.main_thread().join()
+        while running := _program_threads():
+            running[0].join()
         busy = set() if hasattr(sys, "last_value") else set(self._present)  # an error ends the job
         with suppress(UnreachableError):
             while busy := busy & self._present:
@@ -154,5 +158,12 @@ class _MessageUnpickler(pickle.Unpickler):
 
 
 def _state(owner: Any) -> str:
-    threading.main_thread().join(POLL_SECONDS)
-    return "ended" if not threading.main_thread().is_alive() else "stuck" if owner.is_stuck() else "running"
+    for thread in _program_threads()[:1]:
+        thread.join(POLL_SECONDS)
+    is_stuck = threading.main_thread().is_alive() and owner.is_stuck()
+    return "stuck" if is_stuck else "running" if _program_threads() else "ended"
+
+
+def _program_threads() -> list[threading.Thread]:
+    """Those that Python waits for before it exits."""
+    return [t for t in threading.enumerate() if t.is_alive() and not t.daemon and t.name != __name__]

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .. import torch_internals
 from ..tables.recipes import Recipe
 from ..tables.store import Store
-from ..tables.weight import ShardedReadError, TableWeight, wrap_like
+from ..tables.weight import ShardedReadError, TableWeight, is_wrapped, wrap_like
 from ..utils.traverse import live_objects
 from .collectives import MetadataAllToAll, Phase
 from .column_update import update_across_columns
@@ -23,7 +23,7 @@ from .ddp import retire_wrappers
 from .group import ShardGroup
 from .history import BLANK, GRADIENT, WEIGHT, ShardHistories, ShardHistory, Stored, checksum, unshared
 
-_CLONE_FIRST = "To keep such a tensor and read it later, start from `weight.detach().clone()`"
+_CLONE_FIRST = "To keep such a tensor and read it later, copy it into a plain one at once, with `copy_`"
 
 
 class ShardedStore(Store):
@@ -61,11 +61,13 @@ class ShardedStore(Store):
         self.group.weights[self.number] = module.weight
         if self.group.size > 1:
             self.history = self.group.track(module.weight, self.number)
+        self._load_hook = module.register_load_state_dict_pre_hook(_keep_the_parameter)
         self.shard.attach(module)
 
     def detach(self) -> None:
         del self.group.weights[self.number]
         self.group.histories.settle()
+        self._load_hook.remove()
         retire_wrappers(self)
         self.shard.detach()
 
@@ -113,7 +115,7 @@ class ShardedStore(Store):
             if not all(recipes):
                 tensors[0].refuse(f"this tensor was computed from it part by part. {_CLONE_FIRST}")
             leaves, histories = [leaf for recipe in recipes for leaf in recipe.leaves()], group.histories
-            histories.has_read = True
+            histories.note_read(leaves)
             try:
                 results = histories.peers.ask(
                     {
@@ -179,8 +181,13 @@ class ShardedStore(Store):
         return self.find_state(is_it, False)
 
     def writing(self, tensor: Any, rows: Tensor | None, redo: Any) -> AbstractContextManager[None]:
-        if self.history is None or self.is_updating or (role := self._role_of(tensor)) is None:
+        if self.history is None or self.is_updating:
             return nullcontext()
+        if (role := self._role_of(tensor)) is None:
+            is_state = self.find_state(
+                lambda _, value: getattr(value, "origin", None) is tensor.origin, False
+            )[0]
+            return self.group.histories.writing_state(self.history) if is_state else nullcontext()
         if role == GRADIENT and torch_internals.backward_number() >= 0:
             return nullcontext()
         return self.group.histories.writing(self.history, role, rows, redo)
@@ -189,9 +196,14 @@ class ShardedStore(Store):
         if self.history is not None and (weight := self.group.weights.get(self.number)) is not None:
             self.group.histories.note_gradient(self.history, weight.grad)
 
-    def note_conversion(self, weight: Any) -> None:
-        if self.history is not None:
-            self.history.local, self.history.origin = weight.local, weight.origin
+    def note_new_memory(self) -> None:
+        if (history := self.history) is not None and (
+            weight := self.group.weights.get(self.number)
+        ) is not None:
+            history.unconverted = (
+                history.local if history.local.dtype != weight.dtype else history.unconverted
+            )
+            history.local, history.origin = weight.local, weight.origin
 
     def _role_of(self, tensor: Any) -> str | None:
         assert self.history is not None
@@ -241,6 +253,14 @@ class ShardedStore(Store):
         if not gradient.local.numel() or (gradient.store.placement.kind == "replicated" and self.group.rank):
             return torch.zeros((), dtype=torch.float64, device=gradient.device)
         return super().norm(gradient, order).double()
+
+
+def _keep_the_parameter(
+    module: Any, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
+) -> None:
+    """With `assign=True`, a whole table would take the sharded one's place, perhaps on this rank alone."""
+    if is_wrapped(module.weight) and not is_wrapped(state.get(f"{prefix}weight")):
+        options["assign_to_params_buffers"] = False
 
 
 def _answer(recipes: Any, leaves: Any, exchanges: int, task: Any, histories: ShardHistories) -> Any:

@@ -176,7 +176,7 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: TableWeight, compute: Any, order: float | None, scale: float) -> Tensor:
         ctx.order, ctx.scale, ctx.formula = order, scale, tensor.store.checksum_of(tensor)
-        ctx.save_for_backward(tensor, total := compute(tensor))
+        ctx.save_for_backward(tensor, (total := compute(tensor)).clone())  # it may be added to in place
         return total
 
     @staticmethod

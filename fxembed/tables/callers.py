@@ -16,6 +16,10 @@ def keeps_shards(store: Store) -> bool:
     return any(module.startswith(_ON_ALL_RANKS) for module, _ in _library_frames())
 
 
+def is_initialising() -> bool:
+    return any(module == "torch.nn.init" for module, _ in _library_frames())
+
+
 def is_clipping() -> bool:
     """Then all ranks want the norm of every gradient, which takes just one collective."""
     return any(function == "clip_grad_norm_" for _, function in _library_frames())

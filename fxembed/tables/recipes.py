@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,7 @@ class Computed(Recipe):
     @classmethod
     def of(cls, call: OperatorCall) -> Computed | None:
         steps = 1 + sum(leaf.steps for leaf in tree_leaves(call[1:]) if isinstance(leaf, Recipe))
+        call = OperatorCall(call.name, *tree_map_only(Tensor, Tensor.clone, call[1:]))  # they may be reused
         return cls(call, steps) if steps <= _MOST_STEPS else None
 
     def leaves(self) -> list[Any]:
@@ -72,3 +74,18 @@ class ReplacedByParts:
     """Stands for a write of all values that only each part's holder can make, as in loading a checkpoint."""
 
     replaces_all = True
+
+
+@dataclass
+class Write:
+    """A write to a weight, by an operator whose other arguments are plain."""
+
+    call: OperatorCall
+
+    @property
+    def replaces_all(self) -> bool:
+        return self.call.name.split(".")[1] in ("copy_", "zero_", "fill_")
+
+    def __call__(self, weight: Tensor) -> None:
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(weight.device), self.call[1:])
+        self.call.operator(weight, *args, **kwargs)

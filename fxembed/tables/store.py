@@ -131,8 +131,8 @@ class Store:
     def note_gradient(self) -> None:
         """The weight's `.grad` is complete, or has been replaced."""
 
-    def note_conversion(self, weight: Any) -> None:
-        """It has another device or dtype."""
+    def note_new_memory(self) -> None:
+        """The weight may have, as for another dtype."""
 
     # Whole tables
 

@@ -18,7 +18,7 @@ from ..torch_internals import dynamo, is_fake
 from ..torch_internals.wrappers import wrapper
 from .callers import keeps_shards
 from .part import Part
-from .recipes import Origin
+from .recipes import OperatorCall, Origin, ReplacedByParts, Write
 from .store import PLAIN, Store
 from .table import Table, set_table, table_of
 
@@ -97,8 +97,16 @@ class TableWeight(Tensor):
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             self.refuse("its `.data` can be set only to a tensor of the same shape, dtype and device")
-        if getattr(value, "origin", None) is not self.origin:
-            self.detach().copy_(value.detach())
+        if isinstance(value, TableWeight) and value.store.placement == self.store.placement:
+            local, redo = value.local, ReplacedByParts()
+        else:
+            whole = value.detach() if type(value) in (Tensor, nn.Parameter) else value.detach().clone()
+            local = self.store.part_of(whole).clone(memory_format=torch.contiguous_format)
+            redo = Write(OperatorCall("aten.copy_.default", (whole,), {}))  # type: ignore[assignment]
+        with self.store.writing(self, None, redo):
+            self.writes[0] += 1
+            self.local, self.origin = local, Origin()  # its aliases keep the former values
+            self.store.note_new_memory()
 
     def values_for(self, use: str) -> NoReturn:
         self.refuse(f"no other tensor can share its memory, as with {use}. Use `copy_`")

@@ -27,6 +27,7 @@ _NOT_FROM_TENSORS = {
 }
 _PLAIN_ARRAY_METHODS = {"item", "tolist", "astype", "reshape", "size", "ndim", "shape"}
 _LOOKUPS_AND_FACTS = {"embedding", "embedding_bag", "detach", "_get_data_attr", "size", "dim", "numel"}
+_ARRANGING = {"array", "asarray", "tile", "repeat", "reshape", "stack", "concatenate", "expand_dims"}
 _STATELESS_MODULES = {"torch", "math", "numpy"}
 _OWN_PACKAGES = ("torch.", "fxembed.")
 _OWN_FOLDERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
@@ -130,7 +131,7 @@ def _is_cached(function: Any, *_: Any) -> bool:
 
 def _numpy_takes_data(function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
     """Dynamo would use torch's operators, which differ in dtypes and in how they break ties."""
-    given = (*args, *kwargs.values())
+    given = () if getattr(function.value, "__name__", "") in _ARRANGING else (*args, *kwargs.values())
     return not all(value.is_python_constant() or value.is_symnode_like() for value in given)
 
 
@@ -193,15 +194,42 @@ def _is_in_try(tx: Any) -> bool:
     entry = tx.current_instruction.exn_tab_entry
     while entry is not None:
         handler, entry = entry.target, entry.target.exn_tab_entry
-        if handler.opname != "PUSH_EXC_INFO":
-            continue
-        steps = tx.instructions[tx.indexof[handler] + 1 :]
-        if steps[0].opname == "POP_TOP":  # a bare `except`
-            return True
-        own = [s for s in steps if s.exn_tab_entry is not None and s.exn_tab_entry.target is entry.target]
-        for at in (at for at, step in enumerate(own) if step.opname == "CHECK_EXC_MATCH"):
-            clause = itertools.takewhile(lambda s: s.opname.startswith(("LOAD_", "BUILD_")), own[:at][::-1])
-            names = {step.argval for step in clause if step.opname.startswith("LOAD_")}
-            if not names or names - _NOT_FROM_TENSORS or own[at + 1].target.opname == "POP_TOP":
+        at = tx.indexof[handler] + 1
+        while handler.opname == "PUSH_EXC_INFO":  # clause by clause
+            steps = tx.instructions[at:]
+            loads = list(itertools.takewhile(lambda s: s.opname.startswith(("LOAD_", "BUILD_")), steps))
+            if not loads and steps[0].opname == "POP_TOP" and not _reraises(tx, at):  # a bare `except`
                 return True
+            if steps[len(loads)].opname != "CHECK_EXC_MATCH":
+                break
+            names = {step.argval for step in loads if step.opname.startswith("LOAD_")}
+            if names - _NOT_FROM_TENSORS and not _reraises(tx, at + len(loads) + 2):
+                return True
+            at = tx.indexof[steps[len(loads) + 1].target]
     return False
+
+
+def _reraises(tx: Any, start: int) -> bool:
+    """Whether the clause that starts here always raises, and at least sometimes the error that it caught."""
+    steps, seen, waiting = tx.instructions, set(), [start]
+    found = False
+    while waiting:
+        if (at := waiting.pop()) in seen:
+            continue
+        seen.add(at)
+        if (step := steps[at]).opname == "POP_EXCEPT":
+            return False
+        if step.opname == "RAISE_VARARGS":
+            within = (
+                s
+                for s in steps[start:at]
+                if s.positions and (s.positions.lineno or 0) >= step.positions.lineno
+            )
+            found |= not step.arg or next(within, step).argval == steps[start].argval
+        waiting += [tx.indexof[step.target]] if step.target is not None else []
+        waiting += (
+            []
+            if step.opname.startswith(("RAISE_", "RERAISE", "JUMP_")) and "_IF_" not in step.opname
+            else [at + 1]
+        )
+    return found

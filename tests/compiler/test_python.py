@@ -90,12 +90,16 @@ def test_an_error_reaches_the_models_own_handler(function):
         assert_same(*models, ids)
 
 
-def test_a_handler_for_other_errors_breaks_no_graph():
+def test_a_handler_for_other_errors_or_that_raises_again_breaks_no_graph():
     def function(self, ids):
         try:
             return look(self, ids)
         except (AttributeError, KeyError):
             return None
+        except IndexError as error:
+            if self.training:
+                raise error from RuntimeError("in training")
+            raise
         finally:
             self.calls = 1
 
@@ -356,3 +360,14 @@ def test_a_count_in_a_buffer_needs_no_second_graph():
     model = pair(lambda self: self.norm(look(self, IDS)), norm=nn.BatchNorm1d(2))[1]
     model(), model()
     assert len(model.forward.log.histories) == 1
+
+
+def test_a_handler_that_raises_another_error_does_so():
+    def function(self, ids):
+        try:
+            return look(self, ids)
+        except IndexError as error:
+            raise ValueError("unknown item") from error
+
+    with pytest.raises(ValueError, match="unknown item"):
+        pair(function)[1](BAD)

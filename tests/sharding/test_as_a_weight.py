@@ -26,6 +26,8 @@ BY_PARTS = [
     "w.data[0].zero_(); w.data[30] = 2.0; w.data[19:22, 2:5].add_(1); w.data[IDS[1]] *= 3",
     "w.data[IDS[0]] = torch.ones(2, 8); w.data.index_add_(0, IDS[0], torch.ones(2, 8))",
     "with torch.no_grad(): w[4].fill_(1); w.div_(w.norm(dim=1, keepdim=True).clamp(min=1))",
+    "kept = w.data; w.data = torch.ones(41, 8); seen = w.sum(); w.data = kept",
+    "scale = torch.tensor(2.0); scaled = w.data / scale; scale += 1; seen = scaled.norm()",
     "w.data = F.normalize(w.data); w.data.renorm_(2, 0, 0.5); w.data /= w.data.norm()",
     "nn.init.xavier_uniform_(w); nn.init.constant_(w[2], 0); nn.init.trunc_normal_(w.data[9])",
     "nn.init.normal_(w, std=0.1); nn.init.uniform_(w[1:]); w[3].data.zero_()",
@@ -34,6 +36,9 @@ GATHERED = [
     "seen = w.data.std(), w.data.T @ w.data, torch.cat([w.data, w.data]), w.data.view(-1)[5], w.tolist()",
     "seen = (v := torch.ones(41, 8)).lerp_(w.data, 0.5), w.data.numpy().sum(), copy.deepcopy(w)",
     "w.data[:, 0] = 1.0; w.data.T[3].mul_(2); w.data.cumsum_(0)",
+    "nn.init.trunc_normal_(w, std=0.02, a=-0.01, b=0.01)",
+    "dist.all_reduce(w.data); w.data /= 2; dist.broadcast(w.data, 0)",
+    "seen = w[0] * w, w.t() @ w",
     "nn.init.orthogonal_(w); nn.init.ones_(w.T[2])",
 ]
 
@@ -78,7 +83,7 @@ BY_PARTS_IN_A_LOSS = [
     ),
     lambda w, rank: (w[rank] * w[18:23]).sum(),
     lambda w, rank: torch.sum(0.01 * torch.square(w)) + w.abs().mean() * (1 + rank),
-    lambda w, rank: w.norm(2) / (3 + rank) + torch.norm(w, p=3) ** 3 / 99,
+    lambda w, rank: w.norm(2) / (3 + rank) + (w * w).sum().div_(99) + torch.norm(w, p=3) ** 3 / 99,
 ]
 WHOLE_IN_A_LOSS = [lambda w, rank: (w[rank] @ w.T).logsumexp(0) + (w * 2).norm(dim=1).mean()]
 

@@ -126,7 +126,7 @@ def _writes(rank):
 def _before_ddp(rank):
     def load(model):
         if rank == 0:
-            model.load_state_dict(Ranker().state_dict())
+            model.load_state_dict(Ranker().state_dict(), assign=True)
             model.item.weight.data[5] = 3.0
 
     def draw_on_each(model):

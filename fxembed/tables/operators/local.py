@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from torch import Tensor
 from ... import torch_internals
 from ...torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
 from ...torch_internals.parallel import plain_scalar
-from ..callers import is_clipping
-from ..recipes import Computed, OperatorCall, ReplacedByParts
+from ..callers import is_clipping, is_initialising
+from ..recipes import Computed, OperatorCall, ReplacedByParts, Write
 from ..store import serving
 from ..weight import (
     NeedsViewError,
@@ -25,6 +24,7 @@ from ..weight import (
     wrap_like,
 )
 from . import remote
+from .rows import fits
 
 aten = torch.ops.aten
 _BLANKS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
@@ -55,6 +55,8 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         )
     if is_real and packet in _COPIES and (copy := remote.copy_of(func, first, args, kwargs)) is not None:
         return copy
+    if is_local and is_real and not torch_internals.writes_to_arguments(func) and _works_on_whole(first):
+        return remote.run(func, first, args, kwargs)
     if is_local and (result := _by_element(func, first, args, kwargs)) is not None:
         return result
     if func is aten.index_put_.default and _is_mask(args[1]) and not args[2].dim() and len(args) == 3:
@@ -81,6 +83,11 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     if not is_real or serving.get():
         first.refuse(f"`{name}` cannot be traced on it")
     return remote.run(func, first, args, kwargs)
+
+
+def _works_on_whole(tensor: TableWeight) -> bool:
+    """`trunc_normal_` draws again and again, and reads what it drew."""
+    return not tensor.store.is_updating and is_initialising() and fits(tensor)
 
 
 def _takes_one_collective(tensor: TableWeight) -> bool:
@@ -116,21 +123,6 @@ def set_gradient(weight: TableWeight, value: Tensor) -> None:
             weight.store.note_gradient()
 
 
-@dataclass
-class _Redo:
-    """A write to a weight, by an operator whose other arguments are plain."""
-
-    call: OperatorCall
-
-    @property
-    def replaces_all(self) -> bool:
-        return self.call.operator.overloadpacket in (aten.copy_, aten.zero_, aten.fill_)
-
-    def __call__(self, weight: TableWeight) -> None:
-        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(weight.device), self.call[1:])
-        self.call.operator(weight, *args, **kwargs)
-
-
 def _writing(tensors: Sequence[Any], redo: Any) -> ExitStack:
     with ExitStack() as stack:
         for tensor in () if serving.get() else filter(is_wrapped, tensors):
@@ -158,19 +150,20 @@ def _by_element(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
             return tensor.local
         return first.store.part_of(tensor.expand(first.shape)) if tensor.dim() else plain_scalar(tensor)
 
-    recipe, (given, named) = (
-        _recipe(func, wrapped, args, kwargs),
-        tree_map_only(Tensor, unwrap, (args, kwargs)),
-    )
+    is_named = isinstance(written, TableWeight) and written.origin.recipe is None
+    recipe = None if is_named else _recipe(func, wrapped, args, kwargs)
+    given, named = tree_map_only(Tensor, unwrap, (args, kwargs))
     if written is None:
         result = tree_map_only(Tensor, lambda local: wrap_like(first, local), func(*given, **named))
     else:
         redo: Any = ReplacedByParts() if func.overloadpacket is aten.copy_ else None
         if len(wrapped) == 1 and written is args[0]:
-            redo = _Redo(OperatorCall(str(func), args[1:], kwargs))
+            redo = Write(OperatorCall(str(func), args[1:], kwargs))
         with _writing([result := written], redo):
             func(*given, **named)
-    if isinstance(result, TableWeight) and (written is None or first.store.recipe_of(result) is None):
+    if isinstance(result, TableWeight) and (
+        written is None or (recipe and first.store.recipe_of(result) is None)
+    ):
         result.origin.recipe = recipe
     return result
 

@@ -153,6 +153,8 @@ def _on_rows(func: Any, tensor: TableWeight, given: dict[str, Any], name: str, i
 def _on_whole(func: Any, args: Any, kwargs: Any) -> Any:
     use, wholes = f"`{func.overloadpacket.__name__}`", dict[int, Tensor]()
     targets = torch_internals.written_by(func, args, kwargs)
+    if is_collective := func.namespace == "c10d":  # their schemas do not say what they write to
+        targets = tree_leaves(args[0]) if func.overloadpacket.__name__.endswith("_") else []
 
     def whole(tensor: TableWeight) -> Tensor:
         if id(tensor) not in wholes:
@@ -161,6 +163,8 @@ def _on_whole(func: Any, args: Any, kwargs: Any) -> Any:
 
     given, named = tree_map_only(TableWeight, whole, (args, kwargs))
     result = func(*given, **named)
+    if is_collective:
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     for target in targets:
         if isinstance(target, TableWeight):
             if wholes[id(target)].shape != target.shape:

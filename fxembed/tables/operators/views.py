@@ -85,6 +85,8 @@ class WeightView(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if TableWeight in types:
+            return NotImplemented
         with torch_internals.without_torch_function():
             if (name := getattr(func, "__name__", "")) in NEED_MEMORY:
                 return read_only(func(args[0].values_for(f"`{name.strip('_')}`"), *args[1:], **kwargs or {}))
