@@ -1,6 +1,6 @@
 """Every CPU figure of docs/benchmarks.md beside its peer, as Markdown tables.
 
-Each benchmark has a process of its own. Names choose some; all take about half an hour.
+Each benchmark has a process of its own. Names choose some; all take about an hour.
 """
 
 from __future__ import annotations
