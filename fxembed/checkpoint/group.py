@@ -15,6 +15,7 @@ from .. import torch_internals
 from ..compiler.capture import captured_methods
 from ..sharding.group import ShardGroup
 from ..tables.table import tables_of
+from ..torch_internals.parallel import is_dtensor
 
 
 class CheckpointGroup:
@@ -98,10 +99,6 @@ class _SideGroup(ShardGroup):
 
 
 _side_groups: weakref.WeakKeyDictionary[Any, _SideGroup] = weakref.WeakKeyDictionary()
-
-
-def is_dtensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def _reshard(model: nn.Module) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..tables.store import store_buffers
 from ..tables.weight import local_of, read, stored_shape
-from .group import CheckpointGroup, is_dtensor
+from ..torch_internals.parallel import is_dtensor
+from .group import CheckpointGroup
 
 
 def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 A read asks nothing of the other ranks. Its backward is collective, and averages their gradients as DDP would.
 """
 
-import functools
 import inspect
 import struct
 from typing import Any
@@ -169,7 +168,7 @@ def _total(name: str, func: Any, tensor: TableWeight, rest: Any, kwargs: Any) ->
     ):  # with an order, that of a matrix is another thing
         return None
     scale = 1 / tensor.numel() if name == "mean" else 1
-    return _Total.apply(tensor, functools.partial(lambda t: func(t, *rest, **kwargs)), order, scale)
+    return _Total.apply(tensor, lambda t: func(t, *rest, **kwargs), order, scale)
 
 
 class _Total(torch.autograd.Function):

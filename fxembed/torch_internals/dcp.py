@@ -1,9 +1,10 @@
 """The places where `torch.distributed.checkpoint` takes a tensor for whole unless it is torch's own kind."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
+
+from .parallel import call_around
 
 _PLACES = {
     "stage_tensor": ("_state_dict_stager", "StateDictStager", "_offload_tensor"),
@@ -19,11 +20,4 @@ def surround(place: str, function: Callable[..., Any]) -> None:
     """From now on, `function` is called in its stead: with torch's function, and then the arguments."""
     module, kind, name = _PLACES[place]
     owner = importlib.import_module(f"torch.distributed.checkpoint.{module}")
-    owner = getattr(owner, kind) if kind else owner
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def surrounded(*args: Any, **kwargs: Any) -> Any:
-        return function(original, *args, **kwargs)
-
-    setattr(owner, name, surrounded)
+    call_around(getattr(owner, kind) if kind else owner, name, function)

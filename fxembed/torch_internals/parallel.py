@@ -1,6 +1,7 @@
 """What `DistributedDataParallel` and FSDP2 are told, for which neither has a hook."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def _around(owner: Any, name: str, function: Callable[..., Any]) -> None:
+def call_around(owner: Any, name: str, function: Callable[..., Any]) -> None:
     """`function` is called in its place, with the original before the arguments."""
     original = getattr(owner, name)
 
@@ -69,7 +70,7 @@ def listen_to_ddp(listener: Any) -> None:
         "join_hook": join,
         "_check_global_requires_backward_grad_sync": shadow,
     }.items():
-        _around(DistributedDataParallel, name, function)  # type: ignore[arg-type]
+        call_around(DistributedDataParallel, name, function)  # type: ignore[arg-type]
 
 
 def names_to_ignore(module: nn.Module) -> set[str]:
@@ -106,9 +107,9 @@ def listen_to_fsdp(
         on_sharding(modules, left, policy.param_dtype)
         original(state, modules, device, policy, *rest)
 
-    _around(_fsdp_init, "_get_managed_modules", find_modules)
-    _around(_fsdp_init, "_get_managed_states", find_states)
-    _around(_fsdp_state.FSDPState, "init", init)
+    call_around(_fsdp_init, "_get_managed_modules", find_modules)
+    call_around(_fsdp_init, "_get_managed_states", find_states)
+    call_around(_fsdp_state.FSDPState, "init", init)
 
 
 def is_fsdps(module: nn.Module) -> bool:
@@ -116,9 +117,9 @@ def is_fsdps(module: nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(value: Any) -> bool:
     """Without the slow import."""
-    return hasattr(type(tensor), "full_tensor")
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def plain_scalar(scalar: Any) -> Tensor:

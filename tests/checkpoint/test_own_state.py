@@ -53,7 +53,7 @@ class Flat(Lookahead):
         self.slow.update(zip(self.param_groups[0]["params"], state["slow"]))
 
 
-class Warm(RowWiseAdagrad):
+class WarmsUp:
     count = 0
 
     def step(self, closure=None):
@@ -61,6 +61,8 @@ class Warm(RowWiseAdagrad):
         self.param_groups[0].update(lr=0.02 * self.count, eps=1e-3)
         return super().step(closure)
 
+
+class Warm(WarmsUp, RowWiseAdagrad):
     def state_dict(self):
         return {**super().state_dict(), "count": torch.tensor(self.count)}
 
@@ -69,14 +71,7 @@ class Warm(RowWiseAdagrad):
         super().load_state_dict(state)
 
 
-class Nesting(optim.Adam):
-    count = 0
-
-    def step(self, closure=None):
-        self.count += 1
-        self.param_groups[0].update(lr=0.02 * self.count, eps=1e-3)
-        return super().step(closure)
-
+class Nesting(WarmsUp, optim.Adam):
     def state_dict(self):
         return {"adam": super().state_dict(), "count": self.count}
 

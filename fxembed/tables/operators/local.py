@@ -29,7 +29,7 @@ from .rows import fits
 aten = torch.ops.aten
 _BLANKS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
 _LOCAL = {
-    *(aten.detach, aten.alias, aten.clone, aten.copy_, operators.convert),
+    *(aten.clone, aten.copy_, operators.convert),
     *(aten.zero_, aten.fill_, aten.masked_fill_),
     *_BLANKS,
 }

@@ -17,14 +17,14 @@ from .rows import fits, read_rows, read_whole, write_rows
 from .views import OVERWRITES, WeightView
 
 aten = torch.ops.aten
-# What each holder does to its part, and what is then done to their results.
-_REDUCTIONS: dict[Any, tuple[str, str]] = {
-    **dict.fromkeys([aten.sum, aten.mean], ("sum", "sum")),
-    **dict.fromkeys([aten.amax, aten.max], ("amax", "amax")),
-    **dict.fromkeys([aten.amin, aten.min], ("amin", "amin")),
-    aten.any: ("any", "any"),
-    aten.all: ("all", "all"),
-    aten.linalg_vector_norm: ("linalg_vector_norm", "linalg_vector_norm"),
+# What each holder does to its part, and what is then done to their results as well.
+_REDUCTIONS: dict[Any, str] = {
+    **dict.fromkeys([aten.sum, aten.mean], "sum"),
+    **dict.fromkeys([aten.amax, aten.max], "amax"),
+    **dict.fromkeys([aten.amin, aten.min], "amin"),
+    aten.any: "any",
+    aten.all: "all",
+    aten.linalg_vector_norm: "linalg_vector_norm",
 }
 _BY_ROWS = {aten.index_fill_, aten.index_copy_, aten.index_add_}
 
@@ -68,7 +68,7 @@ def _reduce(func: Any, tensor: TableWeight, given: dict[str, Any]) -> Tensor | N
     if has_indices or order <= 0 or (tensor.store.maps_ids and not tensor.is_gradient):
         return None
     dims = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim") or range(tensor.dim())
-    dims, (each, together) = sorted({dim % tensor.dim() for dim in dims}), _REDUCTIONS[packet]
+    dims, reduction = sorted({dim % tensor.dim() for dim in dims}), _REDUCTIONS[packet]
     if tensor.store.maps_ids and len(dims) < tensor.dim():
         return None
     like = func(
@@ -77,15 +77,15 @@ def _reduce(func: Any, tensor: TableWeight, given: dict[str, Any]) -> Tensor | N
         **{k: v for k, v in given.items() if k in ("dim", "keepdim", "dtype")},
     )
     options: dict[str, Any] = {"ord": order} if packet is aten.linalg_vector_norm else {}
-    if like.is_floating_point() and each in ("sum", "linalg_vector_norm"):
+    if like.is_floating_point() and reduction in ("sum", "linalg_vector_norm"):
         options["dtype"] = torch.promote_types(like.dtype, torch.float32)
-    parts = tensor.store.collect(tensor, functools.partial(_reduce_part, each, dims, options))
+    parts = tensor.store.collect(tensor, functools.partial(_reduce_part, reduction, dims, options))
     axis = int(tensor.store.placement.kind == "column_wise")
     joined = torch.cat(
         [part.to(tensor.device) for part in parts.values()][: 1 if axis >= tensor.dim() else None],
         axis % tensor.dim(),
     )
-    result = getattr(aten, together)(joined, dim=dims, keepdim=given.get("keepdim", False), **options)
+    result = getattr(aten, reduction)(joined, dim=dims, keepdim=given.get("keepdim", False), **options)
     if packet is aten.mean:
         result = result / math.prod(tensor.shape[dim] for dim in dims)
     return result.to(like.dtype)
