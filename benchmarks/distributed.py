@@ -1,6 +1,6 @@
 """TorchRec's DLRM on two ranks: under fxembed, TorchRec and plain DDP. Prints Markdown tables.
 
-`sharding` runs over loopback. `pipeline` runs over a link with added delay, and needs root.
+`sharding` and `light` run over loopback. `pipeline` runs over a link with added delay, and needs root.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterable, Sequence
 import link
 import torch
 import torch.distributed as dist
-from models import BATCH, build_dlrm, draw_dlrm_batch, under_torchrec
-from timing import Step, print_header, print_row, race
+from models import HEAVY, LIGHT, Dlrm, build_dlrm, draw_dlrm_batch, under_torchrec
+from timing import Step, print_header, print_row, race, ratio
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -31,7 +31,7 @@ from torchrec.models.dlrm import DLRMTrain
 
 import fxembed
 
-RANKS = 2
+RANKS, BATCHES = 2, 64
 WAITS = ("ids", "rows", "gradients")
 PROBES = 8  # steps that are profiled, or whose bytes are counted
 
@@ -53,18 +53,22 @@ def ddp(model: nn.Module) -> nn.Module:
     return DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
 
-def contenders() -> tuple[dict[str, Step], list[Batch], nn.Module, fxembed.Plan]:
-    data = [Batch(*draw_dlrm_batch(torch.int32), torch.randint(2, (BATCH,))) for _ in range(8)]
-    theirs = TrainPipelineSparseDist(*under_torchrec(DLRMTrain(build_dlrm("meta"))), torch.device("cpu"))
+def contenders(size: Dlrm = HEAVY) -> tuple[dict[str, Step], list[Batch], nn.Module, fxembed.Plan]:
+    def build() -> nn.Module:
+        return DLRMTrain(build_dlrm("meta", size))
+
+    data = [
+        Batch(*draw_dlrm_batch(torch.int32, size), torch.randint(2, (size.batch,))) for _ in range(BATCHES)
+    ]
+    theirs = TrainPipelineSparseDist(*under_torchrec(build(), size), torch.device("cpu"))
     their_batches = itertools.cycle(data)
 
-    model = DLRMTrain(build_dlrm("meta"))
-    plan = fxembed.plan(model, example=(data[0],), optimizer=fxembed.optim.RowWiseAdagrad)
+    plan = fxembed.plan(model := build(), example=(data[0],), optimizer=size.optimizer)
     model = ddp(fxembed.transform(model, plan=plan, strict=True))
-    optimizer = fxembed.optim.RowWiseAdagrad(model.parameters(), lr=0.01)
+    optimizer = size.optimizer(model.parameters(), lr=0.01)
     pipelined = fxembed.pipeline(model, itertools.cycle(data), inputs=lambda batch: (batch,))
     steps = {
-        "TorchRec": training(*under_torchrec(DLRMTrain(build_dlrm("meta"))), itertools.cycle(data)),
+        "TorchRec": training(*under_torchrec(build(), size), itertools.cycle(data)),
         "TorchRec, pipelined": lambda _: theirs.progress(their_batches),
         "fxembed": training(model, optimizer, itertools.cycle(data)),
         "fxembed, pipelined": training(model, optimizer, pipelined),
@@ -81,7 +85,7 @@ def sharding(rounds: int) -> None:
     timings = race(steps, rounds)
     print_header("A DLRM step on two ranks", "", "ms", "samples/s", "ratio to fxembed")
     for name, timing in timings.items():
-        speed = f"{RANKS * BATCH / timing.median * 1e3:,.0f}"
+        speed = f"{RANKS * HEAVY.batch / timing.median * 1e3:,.0f}"
         print_row(name, timing, speed, f"{timing.median / timings['fxembed'].median:.2f}x")
 
     ranks = next(weight.store.group for weight in model.parameters() if hasattr(weight, "table"))
@@ -93,6 +97,13 @@ def sharding(rounds: int) -> None:
         print_row(rank, f"{plan.to_dict()['ranks'][rank]['bytes_sent']:,.0f}", f"{measured:,.0f}")
 
 
+def light(rounds: int) -> None:
+    timings = race(contenders(LIGHT)[0], 10 * rounds)
+    print_header("A light DLRM's step on two ranks", "", "ms", "ratio to fxembed, pipelined")
+    for name, timing in timings.items():
+        print_row(name, timing, ratio(timing, timings["fxembed, pipelined"]))
+
+
 def pipeline(rounds: int) -> None:
     steps, *_ = contenders()
     round_trip, speed = measure_link()
@@ -102,7 +113,7 @@ def pipeline(rounds: int) -> None:
     print_header(title, "", "ms", "samples/s", *(f"waits for {what}" for what in WAITS))
     for name, timing in timings.items():
         cells = [f"{ms:.1f}" for ms in waits[name]] if name in waits else [""] * len(WAITS)
-        print_row(name, timing, f"{RANKS * BATCH / timing.median * 1e3:,.0f}", *cells)
+        print_row(name, timing, f"{RANKS * HEAVY.batch / timing.median * 1e3:,.0f}", *cells)
     hidden = 1 - waits["fxembed, pipelined"][0] / waits["fxembed"][0]
     *peers, without, ours = (timing.median for timing in timings.values())
     print(
@@ -174,7 +185,7 @@ def launch(hosts: Sequence[Sequence[str]]) -> None:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (sharding, pipeline)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (sharding, light, pipeline)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=benchmarks)
     parser.add_argument("--rounds", type=int, default=10, help="turns of three steps for each contender")
@@ -186,7 +197,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the namespaces are removed
     if options.store:
         run_rank(benchmarks[options.name], options.rounds, options.rank, options.store)
-    elif options.name == "sharding":
+    elif options.name != "pipeline":
         launch([["env", "GLOO_SOCKET_IFNAME=lo"]] * RANKS)
     else:
         for round_trip in options.round_trips:

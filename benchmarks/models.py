@@ -6,6 +6,7 @@ import contextlib
 import io
 import tempfile
 import warnings
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,28 @@ from torch.utils._pytree import tree_leaves
 
 import fxembed
 
-KEYS, ROWS, WIDTH, BATCH, BAG = [f"f{i}" for i in range(26)], 100_000, 64, 1024, 10  # of the DLRM
+
+class Dlrm(NamedTuple):
+    tables: int
+    rows: int
+    width: int
+    batch: int
+    bags: range  # their sizes
+    bottom: list[int]  # the dense layers
+    top: list[int]
+    row_wise: bool  # whether the tables' Adagrad is
+
+    @property
+    def keys(self) -> list[str]:
+        return [f"f{i}" for i in range(self.tables)]
+
+    @property
+    def optimizer(self) -> type[torch.optim.Optimizer]:
+        return fxembed.optim.RowWiseAdagrad if self.row_wise else torch.optim.Adagrad
+
+
+HEAVY = Dlrm(26, 100_000, 64, 1024, range(10, 11), [128, 64], [256, 64, 1], row_wise=True)
+LIGHT = Dlrm(8, 100_000, 16, 512, range(6), [64, 16], [64, 32, 1], row_wise=False)
 
 
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[tuple]) -> Step:
@@ -29,32 +51,37 @@ def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[tupl
     return step
 
 
-def build_dlrm(device: str) -> nn.Module:
+def build_dlrm(device: str, size: Dlrm = HEAVY) -> nn.Module:
     """TorchRec's DLRM, with its tables on `device`."""
     import torchrec
     from torchrec.models.dlrm import DLRM
 
-    configs = [torchrec.EmbeddingBagConfig(ROWS, WIDTH, f"t{key}", feature_names=[key]) for key in KEYS]
+    configs = [
+        torchrec.EmbeddingBagConfig(size.rows, size.width, f"t{key}", feature_names=[key])
+        for key in size.keys
+    ]
     tables = torchrec.EmbeddingBagCollection(configs, device=torch.device(device))
-    return DLRM(tables, 13, [128, WIDTH], [256, 64, 1], dense_device=torch.device("cpu"))
+    return DLRM(tables, 13, size.bottom, size.top, dense_device=torch.device("cpu"))
 
 
-def draw_dlrm_batch(dtype: torch.dtype = torch.int64) -> tuple:
+def draw_dlrm_batch(dtype: torch.dtype = torch.int64, size: Dlrm = HEAVY) -> tuple:
     from torchrec import KeyedJaggedTensor
 
-    lengths = torch.full((len(KEYS) * BATCH,), BAG, dtype=dtype)
-    ids = torch.randint(ROWS, (int(lengths.sum()),), dtype=dtype)
-    return torch.randn(BATCH, 13), KeyedJaggedTensor(KEYS, ids, None, lengths)
+    lengths = torch.randint(size.bags.start, size.bags.stop, (size.tables * size.batch,), dtype=dtype)
+    ids = torch.randint(size.rows, (int(lengths.sum()),), dtype=dtype)
+    return torch.randn(size.batch, 13), KeyedJaggedTensor(size.keys, ids, None, lengths)
 
 
-def under_torchrec(model: nn.Module) -> tuple[nn.Module, torch.optim.Optimizer]:
-    """Row-wise Adagrad, fused into backward, on the tables; and Adagrad on the rest."""
+def under_torchrec(model: nn.Module, size: Dlrm = HEAVY) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """Adagrad, which for the tables is fused into backward."""
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.distributed import DistributedModelParallel
     from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
     tables = [p for name, p in model.named_parameters() if "sparse_arch" in name]
-    _apply_optimizer_in_backward(RowWiseAdagrad, tables, {"lr": 0.01})
+    _apply_optimizer_in_backward(
+        RowWiseAdagrad if size.row_wise else torch.optim.Adagrad, tables, {"lr": 0.01}
+    )
     model = DistributedModelParallel(model, device=torch.device("cpu"))
     return model, torch.optim.Adagrad(p for name, p in model.named_parameters() if "sparse_arch" not in name)
 

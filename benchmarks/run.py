@@ -23,6 +23,7 @@ BENCHMARKS = {
     "readers": "own_loops:readers",
     "dlrm": "models:dlrm",
     "sharding": "distributed.py sharding",
+    "light": "distributed.py light",
     "pipeline": "distributed.py pipeline",
     "first-step": "growth:first_step",
     "scaling": "growth:scaling",

@@ -100,7 +100,6 @@ def compile_graph(
         return _raising(NotFusedError.of({name: reason for name, reason, *_ in context.left_alone}))
     for module in gm.modules():
         if isinstance(module, TableBatchedLookup):
-            module.guarded = True
             history.calls.add(id(module))
     dynamo.forget_counts(_id_lists(gm))
     separate_outputs(gm)

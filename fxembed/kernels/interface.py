@@ -4,7 +4,7 @@ A training step calls a back end four times, however many tables there are:
 
     pack     the caller's ids  -> Bags          a checked, private copy
     lookup   Bags, tables      -> outputs       pooled, and laid out as the model wants them
-    gather   output gradients  -> BagGradients  a private copy, one row per bag
+    gather   output gradients  -> BagGradients  private, with one row per bag
     update   BagGradients      -> tables        at `optimizer.step()`, each row once
 
 An unpooled lookup is a lookup of bags that hold one id each.
@@ -65,6 +65,8 @@ class Layout:
     matrices: tuple[tuple[int, int], ...]  # the same outputs, as rows and columns
     device: torch.device
     dtype: torch.dtype
+    # Whether its `Inputs` always have the same dtypes and strides, with None and repeats at the same places.
+    has_one_form: bool = False
     cache: dict[Any, Any] = field(default_factory=dict)  # for what back ends derive from the above
 
     @cached_property
@@ -76,6 +78,11 @@ class Layout:
     def value_starts(self) -> np.ndarray:
         """Where each feature starts in `BagGradients.values`, on a cache line, then the total."""
         return starts([-(-f.bags * f.width // 16) * 16 for f in self.features])
+
+    @cached_property
+    def sizes(self) -> tuple[int, int]:
+        """Of `Bags.offsets` and of `BagGradients.values`."""
+        return int(self.offset_starts[-1]), int(self.value_starts[-1])
 
     def empty_outputs(self) -> list[Tensor]:
         return [buffers.empty(shape, self.dtype, self.device) for shape in self.shapes]
@@ -100,19 +107,20 @@ class Bags:
     offsets: Tensor  # int64; `bags + 1` for each feature, counted from that feature's first id
     weights: Tensor | None  # float32; undefined for the features that are not `weighted`
     weighted: Sequence[bool]
-    described: np.ndarray | None = field(default=None, init=False)  # kept by `descriptors.features`
 
     @classmethod
     def empty(cls, layout: Layout, inputs: Inputs) -> Bags:
-        id_starts = starts(list(map(Tensor.numel, inputs.ids)))
-        weighted = [weights is not None for weights in inputs.weights]
-        count, device = int(id_starts[-1]), layout.device
+        counts, last = list(map(Tensor.numel, inputs.ids)), layout.cache.get("counts")
+        if last is None or last[0] != counts or not layout.has_one_form:
+            weighted = last[3] if last and layout.has_one_form else [w is not None for w in inputs.weights]
+            last = layout.cache["counts"] = counts, sum(counts), starts(counts), weighted, any(weighted)
+        (_, count, id_starts, weighted, has_weights), device = last, layout.device
         return cls(
             layout,
             buffers.empty((count,), torch.int64, device),
             id_starts,
-            buffers.empty((int(layout.offset_starts[-1]),), torch.int64, device),
-            buffers.empty((count,), torch.float32, device) if any(weighted) else None,
+            buffers.empty(layout.sizes[:1], torch.int64, device),
+            buffers.empty((count,), torch.float32, device) if has_weights else None,
             weighted,
         )
 
@@ -124,17 +132,19 @@ class Bags:
         return self.ids[ids], self.offsets[offsets], weights
 
 
-@dataclass(eq=False)
 class BagGradients:
     """The gradient of each bag's sum: that of the output, divided by the bag's size if it is a mean."""
 
-    bags: Bags
-    values: Tensor  # float32; undefined for the features whose output had no gradient
+    # The outputs' gradients, for as long as a back end reads those in place of `values`.
+    matrices: Sequence[Tensor | None] = ()
 
-    @classmethod
-    def empty(cls, bags: Bags) -> BagGradients:
-        size = int(bags.layout.value_starts[-1])
-        return cls(bags, buffers.empty((size,), torch.float32, bags.layout.device))
+    def __init__(self, bags: Bags, values: Tensor) -> None:
+        """`values` are float32, and undefined for the features whose output had no gradient."""
+        self.bags, self.values = bags, values
+
+    @staticmethod
+    def empty(bags: Bags) -> BagGradients:
+        return BagGradients(bags, buffers.empty(bags.layout.sizes[1:], torch.float32, bags.layout.device))
 
     def of(self, feature: int) -> Tensor:
         """A view of one feature's values, `[bags, width]`."""
@@ -206,6 +216,28 @@ class Target(NamedTuple):
     slopes: Sequence[float] = (0.0, 0.0, 0.0, 0.0)
 
 
+@dataclass(eq=False)
+class Targets(Sequence[Target]):
+    """Those of a step that is repeated, by column. `cache` is for what back ends derive from them.
+
+    It holds while nothing changes but `settings` and `sources`, which keep their numbers of features.
+    """
+
+    weights: Sequence[Tensor]
+    states: Sequence[Sequence[Tensor]]  # for each of the rule's
+    settings: Sequence[Settings]
+    sources: Sequence[BagGradients]
+    places: Sequence[Sequence[tuple[int, int]]]  # each table's pieces: which source, and which feature
+    cache: dict[Any, Any]
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, at: Any) -> Any:
+        pieces = [(self.sources[source], index) for source, index in self.places[at]]
+        return Target(self.weights[at], pieces, self.settings[at], tuple([s[at] for s in self.states]))
+
+
 class Backend(Protocol):
     """All tensors in one call share a device, and all tables a dtype. Arithmetic is in float32."""
 
@@ -228,8 +260,11 @@ class Backend(Protocol):
     def lookup(self, bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
         """Pool each bag into its place in fresh outputs."""
 
-    def gather(self, bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
-        """Collect each bag's gradient from those of the outputs, which may have any strides."""
+    def gather(self, bags: Bags, gradients: Sequence[Tensor | None], owned: bool = False) -> BagGradients:
+        """Collect each bag's gradient from those of the outputs, which may have any strides.
+
+        `owned`: nothing else can reach them, so they may be kept in place of a copy.
+        """
 
     def weight_gradients(self, gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
         """The gradient of `Bags.weights`, defined where the weights and the values both are."""

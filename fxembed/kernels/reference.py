@@ -50,7 +50,7 @@ class Reference:
             place.copy_(pooled.view(place.shape))
         return outputs
 
-    def gather(self, bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
+    def gather(self, bags: Bags, gradients: Sequence[Tensor | None], owned: bool = False) -> BagGradients:
         result = BagGradients.empty(bags)
         for index, f in enumerate(bags.layout.features):
             if (gradient := gradients[f.output]) is not None:

@@ -13,8 +13,12 @@ from ..kernels import reference
 from ..kernels.interface import Bags
 from ..torch_internals import dynamo
 from ..torch_internals.hooks import hooks_on, hooks_registered, is_wanted
-from .delivery import deliver, hooks_of, require_plain_backward
+from ..torch_internals.ownership import with_ownership
+from .delivery import deliver, deliver_at_once, have_no_hooks, hooks_of, require_plain_backward
 from .spec import LookupPlan
+
+# Finding out whether a gradient has to be copied costs as much as copying so many values, or as a launch.
+_SMALL_OUTPUT, _FEW_OUTPUTS = 4096, 4
 
 
 def pool_rows(
@@ -23,16 +27,16 @@ def pool_rows(
     """A call's outputs from its packed inputs, through autograd if that is on."""
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         return plan.backend.lookup(bags, plan.rows_of(tables))
-    inputs = [*tables, *[w for w in weights if w is not None]]
-    if len(plan.layout.shapes) == 1 or len(groups := _independent_outputs(plan, bags, inputs)) < 2:
-        return _PoolRows.apply(plan, bags, None, *inputs)
+    inputs: Any = [*tables, *[weights[at] for at in plan.weighted]] if plan.weighted else tables
+    if len(plan.layout.shapes) == 1 or len(groups := _independent_outputs(plan, inputs)) < 2:
+        return _apply(plan, bags, None, *inputs)
     with torch.no_grad():
         outputs = plan.backend.lookup(bags, plan.rows_of(tables))
     apart = frozenset().union(*groups)
     for own, places in groups.items():
         attached = [x.detach() if at in apart and at not in own else x for at, x in enumerate(inputs)]
         share = [output if at in places else None for at, output in enumerate(outputs)]
-        results = _PoolRows.apply(plan, bags, share, *attached)
+        results = _apply(plan, bags, share, *attached)
         outputs = [result if at in places else outputs[at] for at, result in enumerate(results)]
     return outputs
 
@@ -42,14 +46,14 @@ def is_shared_freely(tensor: Tensor) -> bool:
     return not hooks_on(tensor) or getattr(tensor.grad_fn, "has_no_witness", False)
 
 
-def _independent_outputs(
-    plan: LookupPlan, bags: Bags, inputs: Sequence[Tensor]
-) -> dict[frozenset[int], set[int]]:
+def _independent_outputs(plan: LookupPlan, inputs: Sequence[Tensor]) -> dict[frozenset[int], set[int]]:
     """The outputs, by which of those inputs they have that would notice another output's backward.
 
     That would free the graph of learned per-sample weights, and call a table's hooks with None.
     """
     count, features = len(plan.statuses), plan.layout.features
+    if len(inputs) == count and plan.recipients and have_no_hooks(plan.recipients, inputs):
+        return {}
     tables, registered = zip(range(count - len(plan.fetched)), inputs, plan.statuses), hooks_registered()
     hooked = {at for at, table, status in tables if hooks_of(table, status, registered)}
     if not hooked and len(inputs) == count:
@@ -57,7 +61,7 @@ def _independent_outputs(
     own: list[set[int]] = [set() for _ in plan.layout.shapes]
     for f in features:
         own[f.output] |= hooked & {f.table}
-    for at, index in enumerate(_weighted(bags), count):
+    for at, index in enumerate(plan.weighted, count):
         if inputs[at].requires_grad:
             own[features[index].output].add(at)
     groups = defaultdict(set)
@@ -75,25 +79,35 @@ class _PoolRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: LookupPlan, bags: Bags, share: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         count = len(plan.statuses)
-        ctx.rows = plan.rows_of(tensors[:count])
-        outputs = share or plan.backend.lookup(bags, ctx.rows)
+        tables, weights = tensors[:count], tensors[count:]
+        rows = plan.rows_of(tables)
+        outputs = share or plan.backend.lookup(bags, rows)
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
         # the gradient of per-sample weights needs its table to stay as it is.
-        ctx.plan, ctx.bags, ctx.tables, ctx.weights = plan, bags, tensors[:count], tensors[count:]
-        ctx.progress = dynamo.progress()
-        frozen = [at for at in plan.frozen_outputs if outputs[at] is not None]
-        ctx.waiting = {at for at, output in enumerate(outputs) if output is not None}.difference(frozen)
-        features = [plan.layout.features[index] for index in _weighted(bags)] if ctx.weights else []
-        learned = [f.table for f, need in zip(features, ctx.needs_input_grad[3 + count :]) if need]
-        ctx.versions = {table: torch_internals.version(ctx.rows[table]) for table in learned}
-        ctx.has_no_witness = not (learned or share)
+        ctx.plan, ctx.bags, ctx.tables, ctx.rows, ctx.weights = plan, bags, tables, rows, weights
+        ctx.progress, ctx.versions = dynamo.progress(), {}
+        ctx.has_no_witness = ctx.has_all_tables = not share
+        ctx.wants_to_own = len(outputs) <= _FEW_OUTPUTS or plan.layout.sizes[1] > _SMALL_OUTPUT * len(outputs)
+        ctx.waiting = {at for at, output in enumerate(outputs) if output is not None}
+        if weights:
+            needs = zip(plan.weighted, ctx.needs_input_grad[3 + count :])
+            learned = [plan.layout.features[index].table for index, need in needs if need]
+            ctx.versions = {table: torch_internals.version(rows[table]) for table in learned}
+            ctx.has_no_witness &= not learned
+        if plan.frozen_outputs:
+            ctx.mark_non_differentiable(
+                *(outputs[at] for at in ctx.waiting.intersection(plan.frozen_outputs))
+            )
+            ctx.waiting.difference_update(plan.frozen_outputs)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(outputs[at] for at in frozen))
         return tuple(outputs)
 
     @staticmethod
+    @with_ownership
     @torch_internals.outside_dynamo
-    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, owned: bool, output_gradients: Sequence[Tensor | None]
+    ) -> tuple[Tensor | None, ...]:
         plan, tables, rows, needed = ctx.plan, ctx.tables, ctx.rows, ctx.needs_input_grad[3:]
         ctx.progress.ran_backward = True
         given = {at: gradient for at, gradient in enumerate(output_gradients) if gradient is not None}
@@ -105,15 +119,21 @@ class _PoolRows(torch.autograd.Function):
         if torch.is_grad_enabled() or not all(map(torch_internals.has_memory, given.values())):
             needed = [need and is_wanted(edge[0]) for need, edge in zip(needed, ctx.next_functions)]
             return None, None, None, *_differentiable_backward(plan, bags, rows, weights, needed, given)
-        output_gradients = tuple(g if g is None else torch_internals.in_memory(g) for g in output_gradients)
-        gradients = plan.backend.gather(bags, output_gradients)
+        output_gradients = [g if g is None else torch_internals.in_memory(g) for g in output_gradients]
+        gradients = plan.backend.gather(bags, output_gradients, bool(owned))
         of_weights: list[Tensor | None] = [None] * (len(needed) - len(tables))
         if weights:
             flat = plan.backend.weight_gradients(gradients, rows).to(plan.layout.dtype)
-            for at, (index, like) in enumerate(zip(_weighted(bags), weights)):
+            for at, (index, like) in enumerate(zip(plan.weighted, weights)):
                 if needed[len(tables) + at] and plan.layout.features[index].output in given:
                     of_weights[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)
+        is_whole = len(given) + len(plan.frozen_outputs) == len(output_gradients) and ctx.has_all_tables
+        if is_whole and plan.recipients and deliver_at_once(plan.recipients, tables, gradients):
+            return *(None,) * (3 + len(tables)), *of_weights
         return None, None, None, *deliver(ctx, plan, tables, gradients, output_gradients, needed), *of_weights
+
+
+_apply = torch_internals.applier(_PoolRows)
 
 
 def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tensor]]:
@@ -130,10 +150,8 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
                 f"Table {name!r} was modified by an inplace operation since its weighted lookup."
             )
     layout = bags.layout
-    for f in map(
-        layout.features.__getitem__, _weighted(bags) if weights else ()
-    ):  # the kernel reads them all
-        now = ctx.rows[f.table]
+    for index in ctx.plan.weighted if weights else ():  # the kernel reads them all
+        now = ctx.rows[(f := layout.features[index]).table]
         was = (f.rows, f.width), layout.dtype, layout.device, True
         if (now.shape, now.dtype, now.device, now.is_contiguous()) != was:
             raise RuntimeError(f"Table {layout.names[f.table]!r} was converted since its weighted lookup.")
@@ -142,10 +160,6 @@ def _take_inputs(ctx: Any, outputs: Iterable[int]) -> tuple[Bags, Sequence[Tenso
         if not ctx.waiting:
             ctx.bags, ctx.weights, ctx.tables, ctx.rows = None, None, (), ()
     return bags, weights
-
-
-def _weighted(bags: Bags) -> list[int]:
-    return [index for index, weighted in enumerate(bags.weighted) if weighted]
 
 
 def _differentiable_backward(
@@ -159,7 +173,7 @@ def _differentiable_backward(
     """For `create_graph` and unusual gradients: redo the lookup in plain PyTorch, and differentiate that."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        outputs, aliases = _lookup_in_torch(bags, tables, weights)
+        outputs, aliases = _lookup_in_torch(bags, tables, dict(zip(plan.weighted, weights)))
     given = {at: g.to_dense() if g.is_sparse else g for at, g in given.items() if outputs[at].requires_grad}
     wanted = [alias for alias, need in zip(aliases, needed) if need]
     outs, grads = [outputs[at] for at in given], list(given.values())
@@ -178,12 +192,12 @@ def _differentiable_backward(
 
 
 def _lookup_in_torch(
-    bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor]
+    bags: Bags, tables: Sequence[Tensor], weights: dict[int, Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    aliases = [tensor.view_as(tensor) for tensor in (*tables, *weights)]  # stop at these, not their sources
+    aliases = [t.view_as(t) for t in (*tables, *weights.values())]  # stop at these, not their sources
     if weights:
         assert bags.weights is not None
         bags = replace(bags, weights=bags.weights.clone())
-        for index, alias in zip(_weighted(bags), aliases[len(tables) :]):
+        for index, alias in zip(weights, aliases[len(tables) :]):
             bags.weights[slice(*bags.id_starts[index : index + 2])] = alias.flatten()  # type: ignore[index]
     return reference.BACKEND.lookup(bags, aliases[: len(tables)]), aliases

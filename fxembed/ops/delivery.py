@@ -1,23 +1,26 @@
 """Giving tables their gradients: straight to `.grad`, where autograd would only do the same."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..kernels.interface import BagGradients, Piece
+from ..kernels.interface import Backend, BagGradients, Piece
 from ..tables.gradient import ALL_REDUCED, RowGradient, add_to_weight, add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
-from ..tables.table import TableStatus
+from ..tables.recipients import Recipients
+from ..tables.table import Table, TableStatus
 from ..tables.watch import WatchedWeight, after_backward
 from ..tables.weight import is_wrapped, local_of
 from ..torch_internals.hooks import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
 from ..utils.reasons import Reason
-from .spec import LookupPlan
+from .spec import Lookup, LookupPlan
 
 _ASKED_FOR = Reason(
     "its gradient was asked for through `autograd.grad` or `inputs=`", "Call a plain loss.backward()"
@@ -28,6 +31,44 @@ _WATCHED = Reason(
 )
 _ANOMALY = Reason("anomaly detection checks the whole of its gradient", "Turn detect_anomaly off")
 _SPARSE_FOR_DDP = Reason("DistributedDataParallel needs a real sparse gradient", ALL_REDUCED.advice)
+
+
+def recipients_of(
+    lookups: Sequence[Lookup], weights: Sequence[Tensor], tables: Sequence[Table], backend: Backend
+) -> Recipients | None:
+    features: dict[int, Any] = defaultdict(list)
+    for index, lookup in enumerate(lookups):
+        if weights[lookup.table].requires_grad:
+            features[lookup.table].append(index)
+    if not features or any(map(is_wrapped, weights)) or len(set(map(id, weights))) < len(weights):
+        return None
+    blanks, like = [], (weights[0].dtype, weights[0].device)
+    for at, own in features.items():
+        sparse, listed = all(lookups[i].sparse for i in own), [i for i in own if not lookups[i].implicit]
+        blanks.append(LazyGradient(tables[at].status, backend, weights[at].shape, *like, sparse, own))
+        blanks[-1].listed = None if listed == own else listed
+    return Recipients(list(features), blanks, tables[next(iter(features))])
+
+
+def have_no_hooks(recipients: Recipients, weights: Sequence[Tensor]) -> bool:
+    """Given all the call's tables."""
+    if recipients.unhooked_at != (registered := hooks_registered()):
+        statuses = (blank.status for blank in recipients.blanks)
+        if any(map(hooks_of, recipients.among(weights), statuses, repeat(registered))):
+            return False
+        recipients.unhooked_at = registered
+    return True
+
+
+def deliver_at_once(recipients: Recipients, weights: Sequence[Tensor], gradients: BagGradients) -> bool:
+    """As `deliver`, where all outputs have a gradient. False, with nothing done, if any table is special."""
+    return (
+        torch_internals.backward_fills_every_grad()
+        and not (torch.is_anomaly_enabled() or torch.is_inference_mode_enabled())
+        and not (recipients.has_sparse and torch_internals.is_distributed())
+        and have_no_hooks(recipients, weights)
+        and recipients.take(recipients.among(weights), gradients)
+    )
 
 
 def deliver(

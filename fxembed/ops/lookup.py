@@ -13,9 +13,11 @@ from ..kernels.interface import ID_DTYPES, Bags, Inputs, Pooling
 from ..optim.hooks import install_hooks
 from ..tables.modules import why_not_weight
 from ..tables.table import Table, dry_run, register
+from ..torch_internals import guards
 from ..torch_internals.graphs import GraphCall
 from ..utils.reasons import Reason
 from .autograd import pool_rows
+from .delivery import recipients_of
 from .spec import Lookup, LookupPlan, Output, lay_out
 
 _PASS_PLAIN = "Pass plain tensors: flat ids, with offsets for bags"
@@ -33,7 +35,6 @@ class TableBatchedLookup(GraphCall):
     ) -> None:
         super().__init__()
         self.names, self.lookups, self.outputs, self.kernel = names, lookups, outputs, kernel
-        self.guarded = False  # whether Dynamo vouches for the inputs' dtypes and devices
         self._plans: list[LookupPlan | None] = [None]  # in a list, since a module is slow to assign to
 
     def extra_repr(self) -> str:
@@ -60,17 +61,15 @@ class TableBatchedLookup(GraphCall):
     def plan_for(self, tables: Sequence[Tensor], inputs: Inputs) -> LookupPlan:
         # The kernels trust addresses and sizes, so all that is checked below is compared. Dynamo's guards
         # may overlook a table whose `.data` was replaced, as by `module.to()`.
-        key = _key(inputs, self.guarded)
-        if (plan := self._plans[0]) and plan.key == key and plan.is_for(tables):
-            return plan
+        last = plan if (plan := self._plans[0]) and plan.is_for(tables) else None
+        if last is not None and last.takes(inputs):
+            return last
         known = list(map(register, tables, self.names))
         names, statuses = [table.name for table in known], [table.status for table in known]
         for lookup, ids, offsets, weights in zip(self.lookups, *inputs):  # only Dynamo guards against these
             table = tables[lookup.table]
-            problem: object = why_not_weight(table) or why_not_inputs(lookup, table, ids, offsets, weights)
-            if (table.device, table.dtype) != (tables[0].device, tables[0].dtype):
-                problem = "it has another device or dtype than the tables that it is batched with"
-            if problem:
+            problem: object = None if last else _why_not_table(table, tables[0])
+            if problem := problem or why_not_inputs(lookup, table, ids, offsets, weights):
                 raise ValueError(f"Cannot look up in table {names[lookup.table]!r}: {problem}.")
         choice = kernels.choose(self.kernel, tables[0].device, tables[0].dtype)
         explicit = {lookup.table for lookup in self.lookups if not lookup.implicit}
@@ -82,8 +81,8 @@ class TableBatchedLookup(GraphCall):
             for lookup, w in zip(self.lookups, inputs.weights)
         ]
         self._plans[0] = plan = LookupPlan(
-            key,
-            _guard(tables, known),
+            last.is_for if last else _guard(tables, known),
+            _guard_inputs(inputs),
             choice.backend,
             lay_out(self.lookups, self.outputs, names, tables, inputs),
             statuses,
@@ -91,27 +90,40 @@ class TableBatchedLookup(GraphCall):
             {at for at, lookup in enumerate(self.lookups) if lookup.implicit},
             [at for at, output in enumerate(self.outputs) if not any(trained[i] for i in output.lookups)],
             [table.shape for table in tables],
+            [at for at, weights in enumerate(inputs.weights) if weights is not None],
+            last.recipients if last else recipients_of(self.lookups, tables, known, choice.backend),
         )
         return plan
 
 
+def _why_not_table(table: Tensor, first: Tensor) -> object:
+    if (table.device, table.dtype) != (first.device, first.dtype):
+        return "it has another device or dtype than the tables that it is batched with"
+    return why_not_weight(table)
+
+
 def _guard(weights: Sequence[Tensor], tables: Sequence[Table]) -> Callable[[Sequence[Tensor]], bool]:
     """A weight may get the `id` of one that died, but then that one's table has died too."""
-    is_unchanged, alive = torch_internals.unchanged(weights), list(map(weakref.ref, tables))
+    is_unchanged, alive = guards.unchanged(weights), list(map(weakref.ref, tables))
     return lambda given: all(map(operator.call, alive)) and is_unchanged(given)
 
 
-def _key(inputs: Inputs, guarded: bool) -> list[object]:
-    key: list[object] = [dry_run.get()]
-    last = shape = None
+def _guard_inputs(inputs: Inputs) -> Callable[[Inputs], bool]:
+    """Only the number of ids in bags that have offsets may change, with that of their weights."""
+    jagged, fixed = set[int](), set[int]()
     for ids, offsets, weights in zip(*inputs):
-        if (bags := ids if offsets is None else offsets) is not last:  # neighbours often share their offsets
-            last, shape = bags, bags.shape
-        key.append(shape if weights is None else (shape, weights.shape == ids.shape))
-    if not guarded:
-        given = [tensor for tensors in inputs for tensor in tensors if tensor is not None]
-        key += [(t.dtype, t.device, t.dim(), t.requires_grad, t.layout) for t in given]
-    return key
+        (fixed if offsets is None else jagged).update((id(ids), id(weights)))
+        fixed.add(id(offsets))
+    are_alike = guards.alike((*inputs.ids, *inputs.offsets, *inputs.weights), jagged - fixed)
+    weighted, is_dry = [at for at, w in enumerate(inputs.weights) if w is not None], dry_run.get()
+
+    def takes(given: Inputs) -> bool:
+        ids, offsets, weights = given
+        if dry_run.get() != is_dry or not are_alike((*ids, *offsets, *weights)):
+            return False
+        return not weighted or all(ids[at].shape == weights[at].shape for at in weighted)  # type: ignore[union-attr]
+
+    return takes
 
 
 def why_not_inputs(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import NO_PADDING, Backend, Feature, Inputs, Layout, Pooling
+from ..tables.recipients import Recipients
 from ..tables.table import TableStatus
 from ..tables.weight import local_of
 
@@ -79,7 +80,8 @@ def lay_out(
         shapes.append(torch.Size(shape))
         matrices.append((lines, math.prod(shape[dim:])))
     ordered = tuple(features[index] for index in range(len(lookups)))
-    return Layout(tuple(names), ordered, tuple(shapes), tuple(matrices), tables[0].device, tables[0].dtype)
+    like = tables[0].device, tables[0].dtype
+    return Layout(tuple(names), ordered, tuple(shapes), tuple(matrices), *like, has_one_form=True)
 
 
 def _bag_shape(lookup: Lookup, ids: Tensor, offsets: Tensor | None) -> Sequence[int]:
@@ -90,10 +92,10 @@ def _bag_shape(lookup: Lookup, ids: Tensor, offsets: Tensor | None) -> Sequence[
 
 @dataclass(frozen=True)
 class LookupPlan:
-    """A call made ready for certain inputs, which `key` sums up, and certain tables."""
+    """A call made ready for certain tables, and for inputs of a certain form and batch size."""
 
-    key: object
     is_for: Callable[[Sequence[Tensor]], bool]
+    takes: Callable[[Inputs], bool]
     backend: Backend
     layout: Layout
     statuses: list[TableStatus]
@@ -101,6 +103,8 @@ class LookupPlan:
     implicit: set[int]  # lookups, too
     frozen_outputs: list[int]
     shapes: list[torch.Size]  # of the tables
+    weighted: list[int]  # the lookups that have per-sample weights
+    recipients: Recipients | None  # if gradients can be given to the tables all at once
     # The last "tables" may be rows fetched from other ranks. For each: whether row i is simply bag i.
     fetched: Sequence[bool] = ()
     has_wrappers: bool = False  # whether some tables are `TableWeight`s, around the rows that are read

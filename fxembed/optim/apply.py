@@ -15,7 +15,7 @@ from ..kernels.interface import Rule, Target
 from ..kernels.validation import require_memory
 from ..tables import watch
 from ..tables.lazy_gradient import LazyGradient
-from ..tables.table import DENSE_ELSEWHERE, table_of
+from ..tables.table import DENSE_ELSEWHERE, TableStatus, table_of
 from ..utils.format import named
 from ..utils.reasons import Reason
 from ..utils.source import caller
@@ -35,17 +35,17 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
     batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)
     written: list[Tensor] = []
     for lazy, target in updates:
-        state, status = target.state, lazy.status
+        state = target.state
         batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append(target)
         if target.dense is None:
-            status.update_fused, status.update_reason, status.dense_steps = True, None, 0
+            note_fused([lazy.status])
         written += target.weight, *state
     addresses = tuple(map(torch_internals.address_to_read, written))
     if not all(addresses):
         for target in chain(*batches.values()):
             table = table_of(target.weight)
             require_memory(repeat(table.name if table else "?"), (target.weight, *target.state))
-    one_by_one = _overlap(addresses, tuple([tensor.nbytes for tensor in written]))  # or threads would race
+    one_by_one = overlap(addresses, tuple([tensor.nbytes for tensor in written]))  # or threads would race
     for (backend, *_), targets in batches.items():
         with torch_internals.profiled("fxembed::update"):
             for together in [[target] for target in targets] if one_by_one else [targets]:
@@ -54,9 +54,14 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
 
 
 @functools.lru_cache(16)
-def _overlap(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
+def overlap(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
     spans = sorted(zip(addresses, sizes))
     return any(start + size > following for (start, size), (following, _) in pairwise(spans))
+
+
+def note_fused(statuses: Iterable[TableStatus]) -> None:
+    for status in statuses:
+        status.update_fused, status.update_reason, status.dense_steps = True, None, 0
 
 
 def note_unfused(parameters: Iterable[Unfused]) -> None:

@@ -16,6 +16,7 @@ from ..tables.weight import is_wrapped, local_of
 from ..utils.reasons import Reason
 from .apply import Unfused, Update, note_unfused, run_updates
 from .rules import Group, OptimizerRule, parameters_of
+from .step_plan import Numbered, no_replay, plan_next_step, replay_for
 
 # A weight, its gradient, and that in pieces; or with None for those, if it is dense.
 _Table = tuple[Tensor, Tensor, LazyGradient, list[Piece] | None]
@@ -48,22 +49,35 @@ def leave_to_torch(parameters: list[Unfused]) -> None:
     note_unfused(tables)
 
 
-def update_tables(optimizer: Optimizer, rule: OptimizerRule) -> list[tuple[Tensor, Tensor]]:
-    """Returns the weights that are done, each with its gradient."""
-    if rule.sparse is not None and any(_refuses(rule, p) for p in parameters_of(optimizer)):
-        leave_to_torch([(p, _REFUSED) for p in parameters_of(optimizer)])
-        return []
-    left: list[Unfused] = []
-    chosen = [(group, _choose(optimizer, rule, group, left)) for group in optimizer.param_groups]
-    leave_to_torch(left)
-    done = [table[:2] for _, tables in chosen for table in tables]
+def update_tables(optimizer: Optimizer, rule: OptimizerRule) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the weights that are done, and their gradients."""
+    scale, skips = getattr(optimizer, "grad_scale", None), bool(getattr(optimizer, "found_inf", False))
     # `GradScaler` leaves unscaling and skipping to an optimizer made with `fused=True`.
-    if done and not getattr(optimizer, "found_inf", False):
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            for p, gradient in done:
-                gradient.div_(scale.to(p.device))
+    replay = replay_for(optimizer) if scale is None else no_replay(optimizer)
+    rest = [p for group in replay.rest for _, p in group]
+    if rule.sparse is not None and any(_refuses(rule, p) for p in rest):
+        leave_to_torch([(p, _REFUSED) for p in parameters_of(optimizer)])
+        return [], []
+    weights, gradients = replay.updated()
+    chosen = []
+    if any(map(table_of, rest)):
+        left: list[Unfused] = []
+        for group, parameters in zip(optimizer.param_groups, replay.rest):
+            chosen.append((group, tables := _choose(optimizer, rule, group, parameters, left)))
+            weights += [table[0] for table in tables]
+            gradients += [table[1] for table in tables]
+        leave_to_torch(left)
+    if skips:
+        return weights, gradients
+    if scale is not None:
+        for p, gradient in zip(weights, gradients):
+            gradient.div_(scale.to(p.device))
+    if chosen:
         _update(optimizer, rule, chosen)
-    return done
+    replay.run(optimizer)
+    if chosen and scale is None:
+        plan_next_step(optimizer, rule, replay, [table[0] for _, tables in chosen for table in tables])
+    return weights, gradients
 
 
 def _refuses(rule: OptimizerRule, p: Tensor) -> bool:
@@ -71,8 +85,10 @@ def _refuses(rule: OptimizerRule, p: Tensor) -> bool:
     return p.grad is not None and p.grad.is_sparse != rule.sparse and not is_wrapped(p)
 
 
-def _choose(optimizer: Optimizer, rule: OptimizerRule, group: Group, left: list[Unfused]) -> list[_Table]:
-    """The group's tables that a kernel can update. The other parameters are added to `left`."""
+def _choose(
+    optimizer: Optimizer, rule: OptimizerRule, group: Group, among: Numbered, left: list[Unfused]
+) -> list[_Table]:
+    """The tables that a kernel can update. The other parameters are added to `left`."""
     parameters, why_not_group = group["params"], None
     if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
         why_not_group = _UNUSUAL
@@ -82,7 +98,7 @@ def _choose(optimizer: Optimizer, rule: OptimizerRule, group: Group, left: list[
         why_not_group = _IN_CUDA_GRAPH
     tables: list[_Table] = []
     names, all_rows = [spec.name for spec in rule.kept(group)], rule.moves_all_rows(group)
-    for p in parameters:
+    for _, p in among:
         lazy = gradient.lazy if type(gradient := p.grad) is RowGradient else _as_lazy(p, gradient)
         if why_not_group or lazy is None:
             left.append((p, why_not_group))
@@ -156,7 +172,8 @@ def _update(optimizer: Optimizer, rule: OptimizerRule, chosen: list[tuple[Group,
             continue
         names, kernel = [spec.name for spec in rule.kept(group)], rule.kernel_for(group)
         usual, swept = batches[kernel, rule.moves_all_rows(group)], batches[kernel, True]
-        all_settings = rule.advance(optimizer, group, [table[0] for table in tables])
+        weights = [table[0] for table in tables]
+        all_settings = rule.advance(group, weights, [optimizer.state[p] for p in weights] if names else [])
         for (p, gradient, lazy, pieces), settings in zip(tables, all_settings):
             weight, state = p, tuple(map(optimizer.state[p].get, names)) if names else ()
             if type(gradient) is not RowGradient:

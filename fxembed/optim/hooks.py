@@ -8,6 +8,7 @@ step of its own gets the closure when it calls `super().step()`, for which its b
 import functools
 import weakref
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import torch_internals
 from ..tables import watch
+from ..tables.gradient import set_gradients
 from ..tables.table import dry_run, table_of
-from ..tables.weight import is_wrapped
+from ..tables.weight import TableWeight, is_wrapped
 from ..utils.reasons import Reason
 from .delegation import inner_optimizers, own_steps
 from .fused_step import leave_to_torch, update_tables
@@ -27,7 +29,7 @@ from .state import fit_state
 
 _has_stores = [False]
 _fitted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-_hidden: weakref.WeakKeyDictionary[Optimizer, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
+_hidden: weakref.WeakKeyDictionary[Optimizer, tuple[list[Tensor], list[Tensor]]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -59,7 +61,11 @@ def install_store_hooks() -> None:
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_dynamo_compiling() or dry_run.get():
         return None
-    if not any(map(is_wrapped, parameters := parameters_of(optimizer))):
+    kinds = set(map(type, parameters := parameters_of(optimizer)))
+    for p in parameters if watch.WatchedWeight in kinds else ():
+        if type(p) is watch.WatchedWeight and (table := table_of(p)):
+            watch.after_backward(p, table.status)
+    if TableWeight not in kinds:
         return _fuse_step(optimizer, parameters, args, kwargs)
     torch_internals.run_first_after_step(optimizer, _after_step)
     given = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -81,9 +87,6 @@ def _fuse_step(
     optimizer: Optimizer, parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     kind: type = type(optimizer)
-    for p in parameters if watch.WatchedWeight in map(type, parameters) else ():
-        if type(p) is watch.WatchedWeight and (table := table_of(p)):
-            watch.after_backward(p, table.status)
     if not any(map(table_of, parameters)):
         return None
     rule = rule_of(kind)
@@ -145,9 +148,8 @@ def _materialize_gradients(optimizer: Optimizer) -> None:
 
 
 def _update_tables(optimizer: Optimizer) -> None:
-    if done := update_tables(optimizer, rule_of(type(optimizer))):
-        for p, _ in done:
-            p.grad = None
+    if (done := update_tables(optimizer, rule_of(type(optimizer))))[0]:
+        set_gradients(done[0], repeat(None))
         _hidden[optimizer] = done
         torch_internals.run_first_after_step(optimizer, _after_step)
 
@@ -161,5 +163,5 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _show_gradients(optimizer: Optimizer) -> None:
-    for p, gradient in _hidden.pop(optimizer, ()):
-        p.grad = gradient
+    if done := _hidden.pop(optimizer, None):
+        set_gradients(*done)

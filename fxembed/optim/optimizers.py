@@ -6,7 +6,7 @@ parameter gets plain Adagrad or Adam with the same settings. State is kept in at
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -25,13 +25,15 @@ from ..tables.lazy_gradient import LazyGradient
 from ..tables.modules import weights_of_all_table_modules
 from ..tables.table import is_looked_up, store_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
+from ..torch_internals import guards
 from ..torch_internals.parallel import is_dtensor
 from ..utils.reasons import Reason
 from . import rules
 from .apply import Update, note_unfused, run_updates
 from .fused_step import WRITTEN
-from .rules import MOMENTS, RULES, Group, OptimizerRule, StateSpec
+from .rules import MOMENTS, RULES, Group, OptimizerRule, State, StateSpec, count_a_step
 from .state import fit_state
+from .step_plan import Numbered, plan_next_step, replay_for
 
 Tensors = list[Tensor]
 # A parameter's position, the parameter, its gradient, its state, and that state's tensors.
@@ -57,6 +59,15 @@ class _RowRule(OptimizerRule):
         super().__init__(*state)
         self.kernel, self.dense, self.names = kernel, dense, [spec.name for spec in state]
 
+    def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
+        steps = count_a_step(states)
+        return list(map({step: self.settings(group, step) for step in set(steps)}.__getitem__, steps))
+
+    def settings(self, group: Group, step: int) -> Settings:
+        if self.dense is Rule.ADAM:
+            return rules.adam_settings(group, step)
+        return rules.with_decay(Settings(float(group["lr"]), group["eps"]), group)
+
 
 class _RowOptimizer(Optimizer):
     _unchanged: Callable[[Tensors], bool] | None = None  # of the tensors that were last checked
@@ -68,9 +79,6 @@ class _RowOptimizer(Optimizer):
     @functools.cached_property
     def _rule(self) -> Any:
         return rules.rule_of(type(self))
-
-    def _settings(self, group: Group, step: int) -> Settings:
-        raise NotImplementedError
 
     def _update_dense(
         self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
@@ -115,10 +123,18 @@ class _RowOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._check_rounding()
+        replay = replay_for(self)
+        judged = self._step_each(replay.rest) if any(replay.rest) else []
+        replay.run(self)
+        plan_next_step(self, self._rule, replay, judged)
+        return loss
+
+    def _step_each(self, parameters_by_group: list[Numbered]) -> Tensors:
+        """Returns the tables that a kernel has updated."""
         fused: list[Update] = []
-        across, unfused = [], []
+        tables, across, unfused = [], [], []
         dense: list[Tensors] = []
-        for group, stepping in zip(self.param_groups, self._stepping()):
+        for group, stepping in zip(self.param_groups, self._stepping(parameters_by_group)):
             dense.append([])
             step, settings, rounds = 0, Settings(0), group["stochastic_rounding"]
             for position, p, gradient, state, tensors in stepping:
@@ -129,7 +145,7 @@ class _RowOptimizer(Optimizer):
                         note_unfused([(p, _NO_TABLE)])
                     continue
                 if state["step"] != step:
-                    settings = self._settings(group, step := state["step"])
+                    settings = self._rule.settings(group, step := state["step"])
                 seed = zlib.crc32(f"{group['seed']} {position} {step}".encode()) // 2 | 1 if rounds else 0
                 weight, pieces = p, None
                 if type(gradient) is not RowGradient and is_wrapped(p):
@@ -143,7 +159,9 @@ class _RowOptimizer(Optimizer):
                     unfused.append((p, Target(weight, (), settings, tensors, seed), is_table))
                 else:
                     fused.append((gradient.lazy, Target(weight, pieces, settings, tensors, seed)))
-        run_updates(self._rule.kernel, fused)
+                    tables.append(p)
+        if fused:
+            run_updates(self._rule.kernel, fused)
         if across:
             store_of(across[0][0]).update_split_rows(self._rule.kernel, across)
             note_unfused((p, _ACROSS) for p, _ in across)
@@ -158,18 +176,17 @@ class _RowOptimizer(Optimizer):
                     [[state[key] for state in states] for key in self._rule.names],
                     [torch.tensor(state["step"] - 1.0, device="cpu") for state in states],
                 )
-        return loss
+        return tables
 
     @torch_internals.outside_dynamo
-    def _stepping(self) -> list[list[_Stepping]]:
+    def _stepping(self, parameters_by_group: list[Numbered]) -> list[list[_Stepping]]:
         """Each group's parameters that have a gradient. Missing state is made, and the rest is checked."""
         groups: list[list[_Stepping]] = []
         checked: Tensors = []
-        position, table_ids = 0, None
-        for group in self.param_groups:
+        table_ids = None
+        for group, parameters in zip(self.param_groups, parameters_by_group):
             groups.append([])
-            for p in group["params"]:
-                position += 1
+            for position, p in parameters:
                 if (gradient := p.grad) is None:
                     continue
                 if not (state := self.state[p]):
@@ -181,7 +198,7 @@ class _RowOptimizer(Optimizer):
         if not (self._unchanged and self._unchanged(checked)):
             for _, p, _, state, tensors in chain(*groups):
                 self._check_state(p, state["is_table"], tensors)
-            self._unchanged = torch_internals.unchanged(checked)
+            self._unchanged = guards.unchanged(checked)
         return groups
 
     def _check_state(self, p: Tensor, is_table: bool, tensors: tuple[Tensor, ...]) -> None:
@@ -290,13 +307,10 @@ class RowWiseAdagrad(_RowOptimizer):
             stochastic_rounding=stochastic_rounding,
         )
 
-    def _settings(self, group: Group, step: int) -> Settings:
-        return rules.with_decay(Settings(float(group["lr"]), group["eps"]), group)
-
     def _update_dense(
         self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors
     ) -> None:
-        s = self._settings(group, 0)
+        s = self._rule.settings(group, 0)
         for p in parameters if s.shrink != 1 else ():
             p.mul_(s.shrink)
         options: Group = {
@@ -331,9 +345,6 @@ class LazyAdam(_RowOptimizer):
             weight_decay=weight_decay,
             stochastic_rounding=stochastic_rounding,
         )
-
-    def _settings(self, group: Group, step: int) -> Settings:
-        return rules.adam_settings(group, step)
 
     def _update_dense(
         self, group: Group, parameters: Tensors, grads: Tensors, state: list[Tensors], steps: Tensors

@@ -3,7 +3,10 @@
 The step hook, `fxembed.optim`, the planner and the stores all ask here.
 """
 
+import itertools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +19,8 @@ from ..utils.format import near
 from .delegation import steps_as
 
 Group = dict[str, Any]
+State = dict[str, Any]  # of one parameter
+_step = operator.itemgetter("step")
 
 
 class StateSpec(NamedTuple):
@@ -55,19 +60,27 @@ class OptimizerRule:
         """Whether `advance` makes what a table's state lacks. If not, torch is left to do so or to refuse."""
         return not state
 
-    def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
+    def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
         """Count a step for each of a group's tables, make missing state, and give each its numbers."""
         raise NotImplementedError
 
-    def _count(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Any]:
-        states = [optimizer.state[p] for p in tables]
-        for p, state in zip(tables, states):
+    def _count(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Any]:
+        for p, state in () if all(states) else zip(tables, states):
             if not state:
                 device = p.device if group.get("capturable") else "cpu"
                 state["step"] = 0 if self.sparse else torch.zeros((), dtype=torch.float32, device=device)
                 state.update((spec.name, torch.zeros_like(p)) for spec in self.kept(group))
-            state["step"] += 1
-        return [state["step"] for state in states]
+        return count_a_step(states)
+
+
+def count_a_step(states: Sequence[State]) -> list[Any]:
+    """Returns the counts, which are numbers or tensors."""
+    if set(map(type, steps := list(map(_step, states)))) == {Tensor}:
+        torch_internals.add_one_to_each(steps)
+        return steps
+    for state in states:
+        state["step"] += 1
+    return list(map(_step, states))
 
 
 class _SGD(OptimizerRule):
@@ -82,12 +95,12 @@ class _SGD(OptimizerRule):
     def can_make(self, state: dict[str, Any]) -> bool:
         return True
 
-    def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
+    def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
         settings = _settings(group, rate1=1 - group["dampening"], momentum=group["momentum"])
         each = [settings] * len(tables)
-        for at, p in enumerate(tables if group["momentum"] else ()):
-            if optimizer.state[p].get(_MOMENTUM.name) is None:  # it starts as the gradient, undampened
-                optimizer.state[p][_MOMENTUM.name], each[at] = torch.zeros_like(p), settings._replace(rate1=1)
+        for at, state in enumerate(states if group["momentum"] else ()):
+            if state.get(_MOMENTUM.name) is None:  # it starts as the gradient, undampened
+                state[_MOMENTUM.name], each[at] = torch.zeros_like(tables[at]), settings._replace(rate1=1)
         return each
 
 
@@ -100,10 +113,8 @@ class _Adagrad(OptimizerRule):
     def can_make(self, state: dict[str, Any]) -> bool:
         return False
 
-    def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
-        steps = [optimizer.state[p]["step"] for p in tables]
-        torch_internals.add_one_to_each(steps)
-        settings = _settings(group, eps=group["eps"])
+    def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
+        steps, settings = count_a_step(states), _settings(group, eps=group["eps"])
         if not (decay := group["lr_decay"]):
             return [settings] * len(tables)
         return [settings._replace(lr=settings.lr / (1 + (float(step) - 1) * decay)) for step in steps]
@@ -118,8 +129,8 @@ class _RMSprop(OptimizerRule):
     def moves_all_rows(self, group: Group) -> bool:
         return True
 
-    def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
-        self._count(optimizer, group, tables)
+    def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
+        self._count(group, tables, states)
         numbers = {"eps": group["eps"], "rate2": 1 - group["alpha"], "momentum": group["momentum"]}
         return [_settings(group, **numbers)] * len(tables)
 
@@ -133,10 +144,10 @@ class _Adam(OptimizerRule):
     def moves_all_rows(self, group: Group) -> bool:
         return not self.sparse
 
-    def advance(self, optimizer: Optimizer, group: Group, tables: list[Tensor]) -> list[Settings]:
-        steps = list(map(float, self._count(optimizer, group, tables)))
+    def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
+        steps = list(map(float, self._count(group, tables, states)))
         settings = {step: adam_settings(group, step, eps_first=bool(self.sparse)) for step in set(steps)}
-        return [settings[step] for step in steps]
+        return list(map(settings.__getitem__, steps))
 
 
 class _SparseAdam(_Adam):
@@ -185,7 +196,7 @@ RULES: dict[type, OptimizerRule] = {  # `fxembed.optim` adds its own
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
-    return [p for group in optimizer.param_groups for p in group["params"]]
+    return list(itertools.chain(*[group["params"] for group in optimizer.param_groups]))
 
 
 def rule_of(kind: type) -> OptimizerRule:

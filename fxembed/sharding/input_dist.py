@@ -214,7 +214,8 @@ class InputDist:
         names = tuple(call.layout.names[at] for at in sources)
         self._plan = replace(
             call,
-            layout=replace(call.layout, names=names, features=features, cache={}),
+            layout=replace(call.layout, names=names, features=features, has_one_form=False, cache={}),
+            weighted=[at for at, weights in enumerate(self._inputs.weights) if weights is not None],
             statuses=[call.statuses[at] for at in sources],
             shapes=[call.shapes[at] for at in own],
             fetched=[fetch.pooled for fetch in self._fetches],

@@ -8,7 +8,8 @@ then on every alias of the gradient forwards to it.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,11 +23,12 @@ from ..torch_internals.wrappers import wrapper
 from ..utils.reasons import Reason
 from ..utils.source import caller, source_in
 from . import edits
-from .lazy_gradient import LazyGradient, adding, materialize_all
+from .lazy_gradient import CallGradient, LazyGradient, adding, materialize_all
 from .table import DENSE_ELSEWHERE
 from .weight import TableWeight, local_of
 
 aten = torch.ops.aten
+_GRAD: Any = Tensor.grad
 _LEAVE_IT = "Between backward() and step(), only scale, clip and check its .grad"
 _ONLY_SCALE_IT = "With a regulariser on the whole table, only scale its .grad, and clip or check its norm"
 _SMALLEST = torch.finfo(torch.float32).tiny
@@ -45,14 +47,32 @@ ALL_REDUCED = Reason(
 
 
 class RowGradient(Tensor):
-    __slots__ = ("lazy",)
-    lazy: LazyGradient
+    """Until anything but the optimizer's step uses it, it may be just a `place` in what is `shared`."""
+
+    __slots__ = ("_lazy", "place", "shared")
+    _lazy: LazyGradient
+    place: int
+    shared: CallGradient | None
 
     @classmethod
     def of(cls, lazy: LazyGradient) -> RowGradient:
         self = wrapper(cls, lazy.shape, lazy.dtype, lazy.device)
-        self.lazy = lazy
+        self._lazy, self.shared = lazy, None
         return self
+
+    @property
+    def lazy(self) -> LazyGradient:
+        if self.shared is not None:
+            with adding:
+                if (shared := self.shared) is not None:
+                    self.lazy = shared.lazy_at(self.place)
+        return self._lazy
+
+    @lazy.setter
+    def lazy(self, lazy: LazyGradient) -> None:
+        self._lazy, shared, self.shared = lazy, self.shared, None
+        if shared is not None:
+            shared.stop_reuse()
 
     def values_for(self, use: str) -> Tensor:
         return _materialized(self, use)
@@ -71,6 +91,8 @@ class RowGradient(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Catches what never reaches the dispatcher, such as `numpy()`, `data_ptr()` and pickling."""
         name, kwargs = func.__name__, kwargs or {}
+        if name in ("__set__", "requires_grad_") and isinstance(args[0], RowGradient) and args[0].shared:
+            args[0].shared.stop_reuse()
         if func == Tensor.data.__set__ and isinstance(args[0], RowGradient):  # type: ignore[attr-defined]
             if args[1] is args[0]:
                 return None
@@ -245,6 +267,14 @@ def _on_materialized(func: Any, args: Any, kwargs: Any) -> Any:
     use = f"`{func.__name__.split('.')[0]}`"
     args, kwargs = tree_map_only(RowGradient, lambda gradient: _materialized(gradient, use), (args, kwargs))
     return func(*args, **kwargs)
+
+
+def gradients_of(weights: Iterable[Tensor]) -> Iterator[Any]:
+    return map(_GRAD.__get__, weights)
+
+
+def set_gradients(weights: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    deque(map(_GRAD.__set__, weights, gradients), 0)
 
 
 def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from .. import torch_internals
-from ..kernels.interface import ADD, NO_PADDING, Backend, Piece, Rule, Target, sum_of_bags
+from ..kernels.interface import ADD, NO_PADDING, Backend, BagGradients, Piece, Rule, Target, sum_of_bags
 from ..kernels.reference import occurrences
 from ..utils.reasons import Reason
 from .penalty import Penalty
@@ -73,7 +73,7 @@ class LazyGradient:
         self.pieces, self.sparse, self.summed = self.pieces + other.pieces, self.sparse and other.sparse, None
         self.passes += 1
         self.kept += _VALUES_TO_A_PASS + sum(
-            g.values.numel() + 2 * g.bags.ids.numel() for g in dict(other.pieces)
+            g.bags.layout.sizes[1] + 2 * g.bags.ids.numel() for g in dict(other.pieces)
         )
         if self.passes < _FEW_PASSES or self.kept < max(self.shape.numel(), _FEW_VALUES):
             return False
@@ -179,6 +179,29 @@ class LazyGradient:
         if pieces:
             self.backend.update(Rule.SGD, [Target(matrix, pieces, ADD)])
         return matrix
+
+
+class CallGradient:
+    """The gradients of all of a batched call's tables, from one backward pass.
+
+    `blanks` are those without their values: in place of a piece, each has the index of its feature.
+    """
+
+    def __init__(self, blanks: Sequence[Any], gradients: BagGradients) -> None:
+        self.blanks, self.gradients = blanks, gradients
+        # Gives what holds its tensors for the next backward pass to use again, for as long as that may.
+        self.spares: Callable[[], Any] = lambda: None
+
+    def lazy_at(self, place: int) -> LazyGradient:
+        b, gradients = self.blanks[place], self.gradients
+        pieces = [(gradients, index) for index in b.pieces]
+        listed = None if b.listed is None else [(gradients, index) for index in b.listed]
+        return LazyGradient(b.status, b.backend, b.shape, b.dtype, b.device, b.sparse, pieces, listed)
+
+    def stop_reuse(self) -> None:
+        if (spares := self.spares()) is not None:
+            self.spares = lambda: None
+            spares.release()
 
 
 @torch_internals.outside_dynamo

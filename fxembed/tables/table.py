@@ -77,6 +77,7 @@ class Table:
     status: TableStatus = field(default_factory=TableStatus)
     calls: dict[Any, Any] = field(default_factory=dict)  # for lookups outside the batched calls
     snapshot: Any = None  # a weak reference to the last one
+    spares: Any = None  # see `Recipients`
 
     def __deepcopy__(self, memo: Any) -> Table:
         return self

@@ -1,6 +1,7 @@
 """The private parts of torch that fxembed leans on. No other package touches them, since they may move."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -18,7 +19,6 @@ CONVERSION = "_apply"  # the method of a module behind `to()` and the like, whic
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C._disabled_torch_function_impl
-outside_dynamo = torch._disable_dynamo  # as `torch.compiler.disable`, without the slow import
 
 # As `data_ptr`, which counts as a write and so ends a `copy_on_write`.
 address_to_read: Callable[[Tensor], int] = getattr(
@@ -27,15 +27,44 @@ address_to_read: Callable[[Tensor], int] = getattr(
     lambda t: torch._C._data_address(t) + t.storage_offset() * t.itemsize,  # type: ignore[attr-defined]
 )
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
+_is_cpu = operator.attrgetter("is_cpu")
 GROUP_STEP = "_init_group"  # the method by which torch's optimizers collect a group's gradients and state
 
 
+def outside_dynamo(function: Callable[..., Any]) -> Any:
+    """As `torch.compiler.disable`, but quick to import, and to call where Dynamo is not at work."""
+    disabled, eval_frame = torch._disable_dynamo(function), torch._C._dynamo.eval_frame
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (function if eval_frame.get_eval_frame_callback() is None else disabled)(*args, **kwargs)
+
+    vars(run)["_torchdynamo_disable"], skip, go_on = (
+        True,
+        eval_frame._FrameAction.SKIP,
+        eval_frame._FrameAction.DEFAULT,
+    )
+    eval_frame.set_code_exec_strategy(run.__code__, eval_frame._FrameExecStrategy(skip, go_on))  # type: ignore[attr-defined]
+    return run
+
+
 def add_one_to_each(counters: list[Tensor]) -> None:
-    if all(counter.is_cpu for counter in counters):
-        # Given a number, torch would wrap it in a new tensor for each of them.
-        torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1)
+    if all(map(_is_cpu, counters)):  # given a number, torch would wrap it in a new tensor for each of them
+        torch._foreach_add_(counters, _one(), alpha=1)
     else:
         torch._foreach_add_(counters, 1)
+
+
+@functools.cache
+def _one() -> Tensor:
+    with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
+        return torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def applier(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without its loop over the arguments where that would do nothing."""
+    directly = super(torch.autograd.Function, function).apply
+    return lambda *args: (function.apply if torch._C._are_functorch_transforms_active() else directly)(*args)
 
 
 def backward_fills_every_grad() -> bool:
@@ -93,22 +122,6 @@ def in_memory(tensor: Tensor) -> Tensor:
     if tensor.numel() and not address_to_read(tensor):
         raise RuntimeError(f"A tensor of shape {list(tensor.shape)} is used after its memory was freed.")
     return tensor.resolve_neg()
-
-
-def unchanged(tensors: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """A quick test of whether it is given these tensors, with the same dtypes, devices, shapes and flags."""
-    identities, distinct = list(map(id, tensors)), {id(tensor): tensor for tensor in tensors}
-    sizes = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-    check, repeats = (
-        torch._C._dynamo.guards.TensorGuards(*distinct.values(), **sizes).check,
-        len(distinct) < len(tensors),
-    )
-
-    def test(given: Sequence[Tensor]) -> bool:
-        same = list(map(id, given)) == identities
-        return same and check(*(dict(zip(identities, given)).values() if repeats else given))
-
-    return test
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

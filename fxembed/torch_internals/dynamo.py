@@ -24,6 +24,7 @@ _SETTINGS = {
     "recompile_limit": 64,  # train, eval, no_grad and batch size 1 alone reach the default of 8
     "accumulated_recompile_limit": 4096,
     "allow_rnn": True,
+    "record_runtime_overhead": False,  # marks for the profiler, which cost more than what they mark
     "optimize_ddp": False,  # it would split the graph between lookups
     "skip_nnmodule_hook_guards": False,  # or a hook added after the first call would never fire
     "use_lamba_guard_for_object_aliasing": False,  # that guard is slow, and each table has one

@@ -62,6 +62,8 @@ def call_directly(gm: fx.GraphModule) -> None:
     """Generate its code now, and keep global module hooks from it. Each graph has a class of its own."""
     gm.recompile()
     fx._lazy_graph_module._LazyGraphModule.force_recompile(gm)
+    calls = {name: module for name, module in gm.named_children() if isinstance(module, GraphCall)}
+    vars(gm).update(calls)  # where they are found without `__getattr__`
     type(gm)._call_impl = GraphCall._call_impl  # type: ignore[method-assign, assignment]
 
 

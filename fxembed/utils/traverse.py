@@ -1,9 +1,10 @@
 """Finding what a batch, an output or a model holds, whatever its class."""
 
 import gc
+import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MemberDescriptorType
 from typing import Any
 
@@ -71,3 +72,10 @@ def live_objects() -> Iterable[Any]:
         found.update(fresh := {id(thing): thing for thing in level})
         level = gc.get_referents(*fresh.values())
     return found.values()
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `operator.itemgetter`, but it gives a sequence however few the places are."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

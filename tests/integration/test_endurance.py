@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import fxembed
-from fxembed.kernels.cpu import lookup, runtime
+from fxembed.kernels.cpu import compiling, lookup
 
 from ..helpers import Recommender, assert_close, batch, loss_of, tables, twins
 
@@ -100,7 +100,7 @@ def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
         raise PermissionError("read-only file system")
 
     monkeypatch.setattr(tempfile, "TemporaryFile", refuse)  # how Numba tries a folder; root may write to any
-    runtime._warn_of_no_cache.cache_clear()
+    compiling._warn_of_no_cache.cache_clear()
     with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR"):
         compiled = lookup.pack.__wrapped__(np.float32)
     monkeypatch.setattr(lookup, "pack", lambda _: compiled)

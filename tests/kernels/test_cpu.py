@@ -105,7 +105,7 @@ def test_a_large_output_is_reused_only_once_nothing_refers_to_it():
 
 
 def test_compiled_kernels_are_cached_on_disk(tmp_path):
-    code = "import numpy, fxembed.kernels.cpu.lookup as k; print(k.gather(8, numpy.float32).cache_hits)"
+    code = "import numpy, fxembed.kernels.cpu.lookup as k; print(k.gather(8, True, numpy.float32).cache_hits)"
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     hits = [
         subprocess.check_output([sys.executable, "-c", code], env=environment, timeout=200) for _ in range(2)

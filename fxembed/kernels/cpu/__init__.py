@@ -12,8 +12,10 @@ from .. import descriptors
 from ..interface import BagGradients, Bags, Inputs, Layout, Rule, Target
 from ..validation import validate
 from . import lookup, sweep, update
-from .runtime import address, launch
-from .simd import ELEMENT, lanes_for
+from .runtime import LINE, address, launch, launch_each
+from .simd import ELEMENT, variant_for
+
+_STRIPE, _CACHED = 256, 1 << 20  # bags; and the floats in outputs that need no stripes
 
 
 class Cpu:
@@ -24,9 +26,9 @@ class Cpu:
 
     def pack(self, layout: Layout, inputs: Inputs) -> Bags:
         bags = Bags.empty(layout, inputs)
-        records = descriptors.features(bags)
-        sources, _copies = descriptors.sources(inputs)
-        if launch(lookup.pack(ELEMENT[layout.dtype]), records, "count", address(sources)):
+        sources, _copies = descriptors.sources(layout, inputs)
+        work = 2 * (bags.ids.numel() + layout.sizes[0])
+        if launch(lookup.pack(ELEMENT[layout.dtype]), descriptors.features(bags), work, address(sources)):
             validate(bags)
         return bags
 
@@ -35,48 +37,76 @@ class Cpu:
 
     def lookup(self, bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
         outputs = bags.layout.empty_outputs()
-        records = descriptors.features(bags, tables, outputs)
-        _launch_by_width(lookup.lookup, [ELEMENT[bags.layout.dtype]], records, "count")
+        _walk_bags(lookup.lookup, bags.layout, descriptors.features(bags, tables, outputs), bags.ids.numel())
         return outputs
 
-    def gather(self, bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
-        result, matrices = BagGradients.empty(bags), descriptors.as_matrices(bags.layout, gradients)
-        records = descriptors.features(bags, matrices=matrices, values=result.values)
-        _launch_by_width(lookup.gather, [ELEMENT[bags.layout.dtype]], records, "bags")
-        return result
+    def gather(self, bags: Bags, gradients: Sequence[Tensor | None], owned: bool = False) -> BagGradients:
+        matrices = descriptors.as_matrices(bags.layout, gradients)
+        return (
+            _Uncopied(bags, matrices)
+            if owned and bags.layout.dtype is torch.float32
+            else _copy(bags, matrices)
+        )
 
     def weight_gradients(self, gradients: BagGradients, tables: Sequence[Tensor]) -> Tensor:
         bags = gradients.bags
         result = torch.empty_like(bags.ids, dtype=torch.float32)
         records = descriptors.features(bags, tables, values=gradients.values)
         records["weights"] = np.where(bags.weighted, result.data_ptr() + 4 * bags.id_starts[:-1], 0)
-        _launch_by_width(lookup.weight_gradients, [ELEMENT[bags.layout.dtype]], records, "count")
+        _walk_bags(lookup.weight_gradients, bags.layout, records, bags.ids.numel())
         return result
 
     def update(self, rule: Rule, targets: Sequence[Target]) -> None:
-        weight, state = targets[0].weight, targets[0].state
-        constants = [int(rule), ELEMENT[weight.dtype], ELEMENT[state[0].dtype if state else torch.float32]]
+        weight, _, _, state, *_ = targets[0]
+        constants = int(rule), ELEMENT[weight.dtype], ELEMENT[state[0].dtype if state else torch.float32]
         records, pieces = descriptors.targets(targets)
-        _launch_by_width(update.update, constants, records, "count", address(pieces))
+        counts, variants = records["count"].tolist(), _variants_of(records["width"].tobytes())
+        work = sum(counts) * (variants[-1][0] + LINE)
+        for lanes, whole in variants:
+            compiled = update.update(lanes, whole, update.can_hash(max(counts), lanes), *constants)
+            launch_each(compiled, records, "count", work, address(pieces))
 
     def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
         records, pieces = descriptors.targets(targets)
-        launch(sweep.sweep(int(rule), ELEMENT[targets[0].weight.dtype]), records, "rows", address(pieces))
+        compiled = sweep.sweep(int(rule), ELEMENT[targets[0].weight.dtype])
+        launch_each(compiled, records, "rows", int(records["rows"] @ records["width"]), address(pieces))
 
 
-def _launch_by_width(
-    kernel: Callable[..., Any], constants: list[Any], records: np.ndarray, rows: str, extra: int = 0
-) -> None:
-    """One launch for each number of lanes."""
-    for lanes, chosen in _by_lanes(records["width"].tobytes()):
-        launch(kernel(lanes, *constants), records if chosen is None else records[chosen], rows, extra)
+class _Uncopied(BagGradients):
+    """Updates read the outputs' gradients where they lie. Only other uses need `values`."""
+
+    def __init__(self, bags: Bags, matrices: Sequence[Tensor | None]) -> None:
+        self.bags, self.matrices = bags, matrices
+
+    @functools.cached_property
+    def values(self) -> Tensor:  # type: ignore[override]
+        values, self.matrices = _copy(self.bags, self.matrices).values, ()
+        return values
+
+
+def _copy(bags: Bags, matrices: Sequence[Tensor | None]) -> BagGradients:
+    result = BagGradients.empty(bags)
+    records = descriptors.features(bags, (), matrices, result.values)
+    _walk_bags(lookup.gather, bags.layout, records, bags.layout.sizes[0])
+    return result
+
+
+def _walk_bags(kernel: Callable[..., Any], layout: Layout, records: np.ndarray, rows: int) -> None:
+    """One launch for each variant. `rows`: how many they read in all."""
+    if (known := layout.cache.get(kernel)) is None:
+        bags, floats = layout.sizes
+        stripes = max(f.bags for f in layout.features) // _STRIPE if floats > _CACHED else 1
+        variants = [
+            kernel(*variant, ELEMENT[layout.dtype]) for variant in _variants_of(records["width"].tobytes())
+        ]
+        known = layout.cache[kernel] = variants, floats // bags + LINE, max(stripes, 1)
+    for compiled in known[0]:
+        launch(compiled, records, rows * known[1], 0, known[2])
 
 
 @functools.lru_cache(256)
-def _by_lanes(widths: bytes) -> list[tuple[int, Any]]:
-    lanes = np.array([lanes_for(width) for width in np.frombuffer(widths, np.int64).tolist()])
-    kinds = np.unique(lanes).tolist()
-    return [(kind, lanes == kind if len(kinds) > 1 else None) for kind in kinds]
+def _variants_of(widths: bytes) -> list[tuple[int, bool]]:
+    return sorted(set(map(variant_for, np.frombuffer(widths, np.int64).tolist())))
 
 
 BACKEND = Cpu()

@@ -1,31 +1,58 @@
-"""The kernels that walk bags: pack, lookup, gather and the gradient of per-sample weights."""
+"""The kernels that walk bags: pack, lookup, gather and the gradient of per-sample weights.
 
-from collections.abc import Callable
+A task is one stripe of all features' bags, so the rows of a wide output are finished while they are cached.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..descriptors import FEATURE, SOURCE
 from ..interface import NO_PADDING, Pooling
-from .runtime import EXTRA, FAULTS, ITEMS, RECORDS, jit, kernel, share, tasks
-from .simd import REGISTER, advance, lanes_of, load, opaque, pointer, prefetch, record, store, total, zeros
+from .compiling import jit, kernel
+from .runtime import COUNT, EXTRA, FAULTS, RECORDS, share, tasks
+from .simd import (
+    REGISTER,
+    advance,
+    lanes_of,
+    load,
+    opaque,
+    pointer,
+    prefetch,
+    record,
+    store,
+    total,
+    width_served,
+    zeros,
+)
 
 _ONE = np.float32(1)
-_SUM, _MEAN = int(Pooling.SUM), int(Pooling.MEAN)
+SUM, MEAN = int(Pooling.SUM), int(Pooling.MEAN)
+
+
+@jit
+def _stripes(job: Any) -> Iterator[tuple[int, int, int]]:
+    """As `tasks`, for each feature. Those that have few bags take turns to be in a stripe."""
+    for _, part, parts in tasks(job):
+        for index in range(job[COUNT]):
+            turn = index if record(job[RECORDS], index, FEATURE).bags < parts else 0
+            yield index, (part + turn) % parts, parts
 
 
 @kernel
 def pack(table_type: type) -> Callable[[Any], None]:
     def run(job: Any) -> None:
-        for index, part, parts in tasks(job):
+        for index, part, parts in _stripes(job):
             f = record(job[RECORDS], index, FEATURE)
             first, end = share(f.count, part, parts)
-            ids, step = pointer(f.ids, np.int64), job[ITEMS]
+            ids, step = pointer(f.ids, np.int64), job[COUNT]
             _copy_integers(record(job[EXTRA], index, SOURCE), ids, first, end)
             if f.weights:
                 source = record(job[EXTRA], index + 2 * step, SOURCE)
                 _copy_weights(source, pointer(f.weights, np.float32), first, end, table_type)
-            well_formed = part > 0 or _pack_offsets(f, record(job[EXTRA], index + step, SOURCE))
+            offsets = record(job[EXTRA], index + step, SOURCE)
+            well_formed = part != index % parts or _pack_offsets(f, offsets)
             if not well_formed or _any_out_of_range(ids, first, end, f.rows):
                 job[FAULTS] = 1
 
@@ -52,7 +79,7 @@ def _copy_strided(source: Any, start: Any, out: Any, first: int, end: int) -> No
 @jit
 def _copy_weights(source: Any, out: Any, first: int, end: int, element_type: type) -> None:
     start, like = pointer(source.address, element_type), zeros(REGISTER)
-    if source.columns == source.count and source.stride == 1:
+    if source.columns >= source.count and source.stride == 1:
         for position in range(first, end, REGISTER):
             store(
                 advance(out, position), end - position, load(advance(start, position), end - position, like)
@@ -77,7 +104,7 @@ def _pack_offsets(f: Any, source: Any) -> bool:
     offsets, bags = pointer(f.offsets, np.int64), f.bags
     offsets[bags] = f.count
     if source.address:
-        _copy_integers(source, offsets, 0, source.count)
+        _copy_integers(source, offsets, np.int64(0), source.count)
     elif bags:
         size = f.count // bags
         for bag in range(bags):
@@ -89,19 +116,20 @@ def _pack_offsets(f: Any, source: Any) -> bool:
 
 
 @kernel
-def lookup(lanes: int, table_type: type) -> Callable[[Any], None]:
+def lookup(lanes: int, whole: bool, table_type: type) -> Callable[[Any], None]:
     def run(job: Any) -> None:
         zero = zeros(lanes)
-        for index, part, parts in tasks(job):
+        for index, part, parts in _stripes(job):
             f = record(job[RECORDS], index, FEATURE)
-            first, end = share(f.bags, part, parts)
-            for column in range(0, f.width, lanes):
+            (first, end), width = share(f.bags, part, parts), width_served(f.width, zero, whole)
+            for column in range(0, width, lanes):
                 table = advance(pointer(f.weight, table_type), column)
                 matrix = advance(pointer(f.matrix, table_type), column)
-                if f.width - column >= lanes and not f.weights:  # the common case, with no test in its loop
-                    _pool(f, table, matrix, first, end, lanes, False, zero)
+                columns = np.int64(lanes) if whole else min(width - column, lanes)
+                if f.weights:  # each case gets a loop with no such test in it
+                    _pool(f, table, matrix, first, end, columns, np.bool_(True), zero)
                 else:
-                    _pool(f, table, matrix, first, end, min(f.width - column, lanes), f.weights != 0, zero)
+                    _pool(f, table, matrix, first, end, columns, np.bool_(False), zero)
 
     return run
 
@@ -115,11 +143,11 @@ def _pool(
         pointer(f.offsets, np.int64),
         pointer(f.weights, np.float32),
     )
-    width, run, stride, mean, last = f.width, f.run, f.stride, f.pooling == _MEAN, f.count - 1
-    skipped, ahead = f.padding if f.pooling in (_SUM, _MEAN) else NO_PADDING, rows_ahead(lanes_of(zero))
+    width, run, stride, mean, last = f.width, f.run, f.stride, f.pooling == MEAN, f.count - 1
+    skipped, ahead = f.padding if f.pooling in (SUM, MEAN) else NO_PADDING, rows_ahead(lanes_of(zero))
     position, at, coming = (
         offsets[first],
-        _place(first, run, stride, width),
+        place_of(first, run, stride, width),
         4 * (stride if run == 1 else width),
     )
     for early in range(position, min(position + ahead, last + 1)):
@@ -137,54 +165,58 @@ def _pool(
         if mean and size > 1:
             pooled = pooled / np.float32(size)
         store(advance(matrix, at[0]), columns, pooled)
-        at = _next_place(at, run, stride, width)
+        at = next_place(at, run, stride, width)
 
 
 @kernel
-def gather(lanes: int, table_type: type) -> Callable[[Any], None]:
+def gather(lanes: int, whole: bool, table_type: type) -> Callable[[Any], None]:
     def run(job: Any) -> None:
         like = zeros(lanes)
-        for index, part, parts in tasks(job):
+        for index, part, parts in _stripes(job):
             f = record(job[RECORDS], index, FEATURE)
             matrix, values = pointer(f.matrix, table_type), pointer(f.values, np.float32)
-            width, run, stride, mean = f.width, f.run, f.stride, f.pooling == _MEAN
-            first, end = share(f.bags if f.matrix else 0, part, parts)
+            width, run, stride, mean = f.width, f.run, f.stride, f.pooling == MEAN
+            first, end = share(f.bags, part, parts)
+            if not (f.matrix and width_served(width, like, whole)):
+                continue
+            width = lanes if whole else width
             at, coming = (
-                _place(first, run, stride, width),
-                _place(first + rows_ahead(lanes), run, stride, width),
+                place_of(first, run, stride, width),
+                place_of(first + rows_ahead(lanes), run, stride, width),
             )
             for bag in range(first, end):
                 row, out = advance(matrix, at[0]), advance(values, bag * width)
-                scale = _ONE / np.float32(max(_bag_size(f, bag), 1)) if mean else _ONE
+                scale = share_of_each(f, bag) if mean else _ONE
                 for c in range(0, width, lanes):
                     prefetch(advance(matrix, coming[0] + c), width - c, like)
                     store(advance(out, c), width - c, load(advance(row, c), width - c, like) * scale)
-                at, coming = _next_place(at, run, stride, width), _next_place(coming, run, stride, width)
+                at, coming = next_place(at, run, stride, width), next_place(coming, run, stride, width)
 
     return run
 
 
 @jit
-def _bag_size(f: Any, bag: int) -> int:
+def share_of_each(f: Any, bag: int) -> np.float32:
+    """Of a bag's rows in their mean."""
     ids, offsets = pointer(f.ids, np.int64), pointer(f.offsets, np.int64)
     size = offsets[bag + 1] - offsets[bag]
     if f.padding != NO_PADDING:
         for position in range(offsets[bag], offsets[bag + 1]):
             size -= ids[position] == f.padding
-    return size
+    return _ONE / np.float32(max(size, 1))
 
 
 @kernel
-def weight_gradients(lanes: int, table_type: type) -> Callable[[Any], None]:
+def weight_gradients(lanes: int, whole: bool, table_type: type) -> Callable[[Any], None]:
     """Each record's `weights` says where its results go."""
 
     def run(job: Any) -> None:
         zero = zeros(lanes)
-        for index, part, parts in tasks(job):
+        for index, part, parts in _stripes(job):
             f = record(job[RECORDS], index, FEATURE)
             ids, offsets = pointer(f.ids, np.int64), pointer(f.offsets, np.int64)
             table, out, width = pointer(f.weight, table_type), pointer(f.weights, np.float32), f.width
-            first, end = share(f.bags if f.weights else 0, part, parts)
+            first, end = share(f.bags if f.weights and width_served(width, zero, whole) else 0, part, parts)
             for bag in range(first, end):
                 gradient = advance(pointer(f.values, np.float32), bag * width)
                 for position in range(offsets[bag], offsets[bag + 1]):
@@ -207,11 +239,12 @@ def rows_ahead(lanes: int) -> int:
 
 
 @jit
-def _place(bag: int, run: int, stride: int, width: int) -> tuple[int, int]:
+def place_of(bag: int, run: int, stride: int, width: int) -> tuple[int, int]:
     """Where a bag is in its output, from its feature's first column; and how many more its run has."""
     return bag // run * stride + bag % run * width, run - 1 - bag % run
 
 
 @jit
-def _next_place(at: tuple[int, int], run: int, stride: int, width: int) -> tuple[int, int]:
-    return (at[0] + width, at[1] - 1) if at[1] else (at[0] + stride - (run - 1) * width, run - 1)
+def next_place(at: tuple[int, int], run: int, stride: int, width: int) -> tuple[int, int]:
+    element, left = at
+    return (element + width, left - 1) if left else (element + stride - (run - 1) * width, run - 1)

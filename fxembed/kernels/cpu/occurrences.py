@@ -1,4 +1,4 @@
-"""A table's ids in order of row, each with the way to its gradient: what every update starts from."""
+"""A table's ids, each with the way to its gradient: what every update starts from."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,9 @@ import numpy as np
 
 from ..descriptors import FEATURE
 from ..interface import Settings
-from .runtime import jit
-from .simd import advance, first_of, opaque, pointer, record
+from .compiling import jit
+from .lookup import MEAN, next_place, place_of, share_of_each
+from .simd import advance, bit_length, opaque, pointer, record
 
 _MOST_DIGIT_BITS = 11
 
@@ -19,37 +20,50 @@ class Occurrences(NamedTuple):
     shift: int
     keys: Any
     sources: Any  # for each slot: the address of its bag's gradient
-    weights: Any  # for each slot, times `Settings.sign`
+    weights: Any  # for each slot: what that is multiplied by, `Settings.sign` included
 
 
 @jit
-def scratch_for(t: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The caller must hold it while it uses the occurrences."""
-    return np.empty(3 * t.count + (1 << _MOST_DIGIT_BITS), np.int64), np.empty(t.count, np.float32)
+def scratch_size(t: Any) -> int:
+    """In bytes, for the functions below."""
+    return 32 * t.count + (8 << _MOST_DIGIT_BITS)
 
 
 @jit
-def occurrences(t: Any, pieces: int, part: int, parts: int, scratch: Any) -> Occurrences:
-    """Those of a TARGET's rows that fall to this part. Within a row they keep the order of the batch."""
-    keys, weights, shift = first_of(scratch[0]), first_of(scratch[1]), _bits(t.count)
-    spare, sources, counts = advance(keys, t.count), advance(keys, 2 * t.count), advance(keys, 3 * t.count)
+def occurrences(t: Any, pieces: int, part: int, parts: int, scratch: int) -> Occurrences:
+    """Those of a TARGET's rows that fall to this part, in the order of the batch."""
+    keys, shift = pointer(scratch, np.int64), bit_length(t.count)
+    sources, weights = advance(keys, t.count), pointer(scratch + 16 * t.count, np.float32)
     count, slot, sign = 0, -1, np.float32(t.sign)
     for index in range(t.first_piece, t.first_piece + t.pieces):
         f = record(pieces, index, FEATURE)
         ids, offsets = pointer(f.ids, np.int64), pointer(f.offsets, np.int64)
         padding, weighted, given, width = f.padding, f.weights != 0, pointer(f.weights, np.float32), f.width
-        position, values = 0, f.values
+        values, run, stride, mean = f.values, 1, width, False
+        if f.matrix:  # the output's gradient, as it came
+            values, run, stride, mean = f.matrix, f.run, f.stride, f.pooling == MEAN
+        position, at = 0, place_of(0, run, stride, width)
         for bag in range(f.bags):
-            source, first, stop = values + 4 * bag * width, position, offsets[bag + 1]
+            source, first, stop = values + 4 * at[0], position, offsets[bag + 1]
+            scale = sign * share_of_each(f, bag) if mean else sign
             while position < stop:
                 row, slot = ids[position], slot + (weighted | (position == first))
                 keys[count], sources[slot] = row << shift | slot, source
-                weights[slot] = sign * given[position] if weighted else sign
+                weights[slot] = scale * given[position] if weighted else scale
                 # Sixteen neighbouring rows stay together, since they may share a cache line.
                 owner = ((row >> 4) * 0x9E3779B1 & 0xFFFFFFFF) * parts >> 32
                 count += (row != padding) & (owner == part)
                 position = opaque(position + 1)
-    keys = _sort(keys, spare, counts, count, shift, _bits(t.rows - 1))
+            at = next_place(at, run, stride, width)
+    return Occurrences(count, shift, keys, sources, weights)
+
+
+@jit
+def by_row(t: Any, found: Occurrences, scratch: int) -> Occurrences:
+    """The same, sorted. Within a row they keep their order."""
+    count, shift, keys, sources, weights = found
+    spare = pointer(scratch + 24 * t.count, np.int64)
+    keys = _sort(keys, spare, advance(spare, t.count), count, shift, bit_length(max(t.rows - 1, 0)))
     return Occurrences(count, shift, keys, sources, weights)
 
 
@@ -62,7 +76,7 @@ def settings_of(t: Any) -> Settings:
 @jit
 def _sort(keys: Any, spare: Any, counts: Any, count: int, shift: int, bits: int) -> Any:
     """A stable radix sort on `bits` bits from `shift` up. Returns the buffer that holds the result."""
-    most = max(4, min(_MOST_DIGIT_BITS, _bits(count)))
+    most = max(4, min(_MOST_DIGIT_BITS, bit_length(count)))
     passes = (bits + most - 1) // most
     digit = (bits + passes - 1) // max(passes, 1)
     mask = (1 << digit) - 1
@@ -80,11 +94,3 @@ def _sort(keys: Any, spare: Any, counts: Any, count: int, shift: int, bits: int)
             spare[place], counts[key >> low & mask] = key, place + 1
         keys, spare = spare, keys
     return keys
-
-
-@jit
-def _bits(number: int) -> int:
-    bits = 0
-    while number >> bits > 0:
-        bits += 1
-    return bits

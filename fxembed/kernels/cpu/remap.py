@@ -11,15 +11,16 @@ from torch import Tensor
 
 from .. import buffers
 from ..interface import MOST_COUNT
-from .runtime import EXTRA, RECORDS, jit, kernel, launch, share, tasks
+from .compiling import jit, kernel
+from .runtime import EXTRA, LINE, RECORDS, launch, share, tasks
 from .simd import advance, fetch_and_add, first_of, intrinsic, pointer, prefetch, record, zeros
 
 _BLOCK, _AHEAD, _LANES = 1024, 96, 64  # ids
 
 
 def _fields(names: str, *others: tuple[str, type]) -> np.dtype:
-    """A launch's one record. `count` and `width` tell `launch` how much work there is."""
-    return np.dtype([*((name, np.int64) for name in f"count width {names}".split()), *others])
+    """A launch's one record."""
+    return np.dtype([*((name, np.int64) for name in f"count {names}".split()), *others])
 
 
 _REMAP = _fields("ids times rows entries row_counts fallback unit padding seen missed")
@@ -31,17 +32,17 @@ def remap(
 ) -> tuple[int, int]:
     repeats = 0 if times is None else times.data_ptr()
     addresses = ids.data_ptr(), repeats, rows.data_ptr(), entries.data_ptr(), counts.data_ptr()
-    work = np.array([(ids.numel(), 0, *addresses, counts.numel() - 1, unit, padding, 0, 0)], _REMAP)
-    launch(_remap(times is not None), work, "count")
+    work = np.array([(ids.numel(), *addresses, counts.numel() - 1, unit, padding, 0, 0)], _REMAP)
+    launch(_remap(times is not None), work, ids.numel() * LINE)
     return work.item()[-2:]
 
 
 def scan(entries: Tensor, first: int, lowest: int, decay: float, owners: Tensor) -> tuple[Tensor, Tensor]:
     ids, counts = (buffers.empty(entries.shape, kind, entries.device) for kind in (torch.int64, torch.int32))
     results = owners.data_ptr(), ids.data_ptr(), counts.data_ptr()
-    work = np.array([(len(entries), 0, entries.data_ptr(), first, lowest, *results, decay)], _SCAN)
+    work = np.array([(len(entries), entries.data_ptr(), first, lowest, *results, decay)], _SCAN)
     found = np.zeros(1, np.int64)
-    launch(_scan(), work, "count", found.ctypes.data)
+    launch(_scan(), work, len(entries) * LINE, found.ctypes.data)
     return ids[: found[0]], counts[: found[0]]
 
 

@@ -1,4 +1,4 @@
-"""Compiling a kernel once, and running it on torch's own threads.
+"""Running a kernel on torch's own threads.
 
 A kernel is a C function that takes tasks from a shared counter until none are left. It is handed
 straight to the OpenMP runtime that torch has loaded. Numba's own threading layer is never started:
@@ -10,73 +10,63 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-import warnings
-import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
-from .. import descriptors, interface
+from .compiling import jit
 from .simd import advance, fetch_and_add
 
+LINE = 16  # floats; reading a row costs at least as much as one cache line more
 _WORK_PER_THREAD = 20_000  # floats; below this, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 2
 
-# A job is an int64 array: these fields, then where each record's tasks end.
-_NEXT_TASK, _DONE, FAULTS, ITEMS, RECORDS, EXTRA, _ENDS = range(7)
-
-_ONLY_FOR_KERNELS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-jit: Callable[..., Any] = numba.njit(error_model="numpy", forceinline=True, **_ONLY_FOR_KERNELS)
+# A job is an int64 array: these fields, then where each item's tasks end.
+_NEXT_TASK, _DONE, FAULTS, ITEMS, COUNT, RECORDS, EXTRA, _ENDS = range(8)
 
 
-def kernel(specialise: Callable[..., Callable[[Any], None]]) -> Callable[..., Any]:
-    """Turn a function from constants to a kernel's body into one that returns the body compiled."""
-
-    @functools.cache
-    def compiled(*constants: int | type) -> Any:
-        body = specialise(*constants)
-        # The name keys the disk cache. Variants that shared one would race on its index, and Numba
-        # by itself notices a change only in the body's own file.
-        parts = [getattr(part, "__name__", str(part)) for part in (specialise, *constants)]
-        body.__qualname__ = "_".join([*parts, _VERSION])
-        signature = numba.void(numba.types.CPointer(numba.int64))
-        try:
-            result: Any = numba.cfunc(signature, cache=True, error_model="numpy")(body)
-        except (RuntimeError, OSError):  # no folder for the cache, or no room in it
-            result = numba.cfunc(signature, error_model="numpy")(body)
-            _warn_of_no_cache()
-        result.call = _C_KERNEL(result.address)
-        return result
-
-    return compiled
+def threads_for(work: int) -> int:
+    """How many are worth waking to read so many floats."""
+    if work < 2 * _WORK_PER_THREAD or _forked:
+        return 1
+    return min(torch.get_num_threads(), work // _WORK_PER_THREAD)
 
 
-@functools.cache
-def _warn_of_no_cache() -> None:
-    warnings.warn(
-        "fxembed: the CPU kernels cannot be cached on disk, so every process compiles them again. Set "
-        "NUMBA_CACHE_DIR to a folder that can be written to.",
-        stacklevel=2,
-    )
+def launch(compiled: Any, records: np.ndarray, work: int, extra: int = 0, stripes: int = 1) -> int:
+    """Run a kernel whose every task is a part of all the records, in at least so many. Returns its faults."""
+    threads = threads_for(work)
+    tasks = stripes if threads == 1 else max(stripes, threads * _TASKS_PER_THREAD)
+    return _run(compiled, array("q", (0, 0, 0, 1, len(records), address(records), extra, tasks)), threads)
 
 
-def launch(compiled: Any, records: np.ndarray, rows: str, extra: int = 0) -> int:
-    """Run a kernel over `records`, whose field `rows` says how many rows each reads. Returns its faults."""
-    most = 1 if _forked else torch.get_num_threads()
-    threads, job = _plan(records[rows].tobytes(), records["width"].tobytes(), most)
-    job = job[:]
-    job[RECORDS], job[EXTRA], start = address(records), extra, job.buffer_info()[0]
+def launch_each(compiled: Any, records: np.ndarray, rows: str, work: int, extra: int) -> None:
+    """Run one whose every task is a record, or a part of a large one. `rows`: the field that tells."""
+    if (threads := threads_for(work)) == 1:
+        job = _one_task_each(len(records))[:]
+    else:
+        each, job = records[rows] * (records["width"] + LINE), _one_task_each(len(records))[:_ENDS]
+        parts = each * (threads * _TASKS_PER_THREAD - 1) // (each.sum() or 1) + 1
+        job.frombytes(np.add.accumulate(parts).tobytes())
+    job[RECORDS], job[EXTRA] = address(records), extra
+    _run(compiled, job, threads)
+
+
+@functools.lru_cache(64)
+def _one_task_each(count: int) -> array[int]:
+    return array("q", (0, 0, 0, count, count, 0, 0, *range(1, count + 1)))
+
+
+def _run(compiled: Any, job: array[int], threads: int) -> int:
+    start = job.buffer_info()[0]
     if threads == 1:
         compiled.call(start)
     elif _openmp_parallel:
         # A team of another size than torch's would make the runtime stop and restart threads.
-        _openmp_parallel(compiled.address, start, most, 0)
+        _openmp_parallel(compiled.address, start, torch.get_num_threads(), 0)
     else:
         with ThreadPoolExecutor(threads) as pool:
             pool.map(compiled.call, [start] * threads)
@@ -85,21 +75,9 @@ def launch(compiled: Any, records: np.ndarray, rows: str, extra: int = 0) -> int
     return job[FAULTS]
 
 
-@functools.lru_cache(64)
-def _plan(rows: bytes, widths: bytes, most_threads: int) -> tuple[int, array[int]]:
-    """How many threads are worth waking, and a job that splits the records with much work."""
-    work = np.frombuffer(rows, np.int64) * (np.frombuffer(widths, np.int64) + 16)  # at least a cache line
-    amount = int(work.sum())
-    threads = max(1, min(most_threads, amount // _WORK_PER_THREAD))
-    splits = threads * _TASKS_PER_THREAD - 1 if threads > 1 else 0
-    job = np.zeros(_ENDS + len(work), np.int64)
-    job[ITEMS], job[_ENDS:] = len(work), np.add.accumulate(work * splits // (amount or 1) + 1)
-    return threads, array("q", job.tobytes())
-
-
 @jit
 def tasks(job: Any) -> Iterator[tuple[int, int, int]]:
-    """This thread's tasks: a record's index, which part of it to do, and how many parts it has."""
+    """This thread's tasks: an item's index, which part of it to do, and how many parts it has."""
     ends, index = advance(job, _ENDS), 0
     task = fetch_and_add(job, 1)
     while task < ends[job[ITEMS] - 1]:
@@ -118,7 +96,7 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 def address(values: np.ndarray) -> int:
     """As `values.ctypes.data`, at a tenth of the cost: in NumPy's C API it is an array's first field."""
-    return ctypes.c_size_t.from_address(id(values) + object.__basicsize__).value
+    return _number_at(id(values) + object.__basicsize__).value
 
 
 def _after_fork() -> None:
@@ -127,9 +105,7 @@ def _after_fork() -> None:
     _forked = True
 
 
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(descriptors.__file__), Path(interface.__file__)]
-_VERSION = f"{zlib.crc32(b''.join(map(Path.read_bytes, _SOURCES))):x}"
-_C_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_number_at = ctypes.c_size_t.from_address
 _forked = False
 _openmp_parallel = None
 if os.name == "posix":

@@ -7,7 +7,7 @@ row's columns in registers. A few powers of two serve every width.
 
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
-from numba.extending import models, overload, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 # Each takes a typing context first, which its callers do not pass.
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
@@ -40,8 +40,25 @@ class Vector(types.Type):
 register_model(Vector)(lambda manager, vector: models.PrimitiveModel(manager, vector, vector.of(_FLOAT)))
 
 
-def lanes_for(width: int) -> int:
-    return min(max(1 << (width - 1).bit_length(), REGISTER), MOST_LANES)
+def variant_for(width: int) -> tuple[int, bool]:
+    """The lanes of the kernel that serves rows of this width, and whether such a row is just one vector."""
+    lanes = min(max(1 << (width - 1).bit_length(), REGISTER), MOST_LANES)
+    return lanes, width == lanes
+
+
+@intrinsic
+def width_served(_: Any, width: Any, like: Any, whole: Any) -> Any:
+    """The width, as a constant if it is `whole`; or 0, if `variant_for` gives it to another kernel."""
+    above = like.lanes // 2 if like.lanes > REGISTER else 0
+    most = like.lanes if like.lanes < MOST_LANES else 2**62
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        is_whole = builder.icmp_signed("==", args[0], _I64(like.lanes))
+        fits = builder.icmp_unsigned("<", builder.sub(args[0], _I64(above + 1)), _I64(most - above))
+        serves = builder.and_(fits, builder.icmp_unsigned("==", is_whole, args[2]))
+        return builder.select(serves, builder.select(args[2], _I64(like.lanes), args[0]), _I64(0))
+
+    return types.int64(types.int64, like, types.boolean), emit
 
 
 @intrinsic
@@ -74,6 +91,25 @@ def first_of(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def allocate(_: Any, size: Any) -> Any:
+    """The address of so many bytes, or 0. A NumPy array would take longer to compile than most kernels."""
+    return types.int64(types.int64), lambda _c, b, _, args: _call_c(b, "malloc", _I64, *args)
+
+
+@intrinsic
+def free(_: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda _c, b, _, args: _call_c(b, "free", ir.VoidType(), *args) and None
+
+
+@intrinsic
+def bit_length(_: Any, number: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.sub(_I64(64), builder.ctlz(args[0], ir.IntType(1)(0)))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
 def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
     return types.int64(counter, types.int64), lambda _c, b, _, args: b.atomic_rmw("add", *args, "monotonic")
 
@@ -81,8 +117,7 @@ def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
 @intrinsic
 def opaque(_: Any, number: Any) -> Any:
     """The number, hidden from LLVM, which then does not unroll a short loop that counts through it."""
-    signature = ir.FunctionType(_I64, [_I64])
-    return types.int64(types.int64), lambda _c, b, _, args: b.asm(signature, "", "=r,0", args, False)
+    return types.int64(types.int64), lambda _c, b, _, args: _opaque(b, *args)
 
 
 @intrinsic
@@ -114,10 +149,13 @@ def prefetch(_: Any, start: Any, count: Any, like: Any) -> Any:
                 for offset in range(0, like.lanes * size, 64):
                     fetch(builder.add(first, _I64(offset)))
             with partial:
-                end = builder.ptrtoint(builder.gep(args[0], [args[1]]), _I64)
-                lines = cgutils.for_range_slice(builder, builder.and_(first, _I64(-64)), end, _I64(64))
-                with lines as (line, _):
-                    fetch(line)
+                last = builder.sub(builder.mul(args[1], _I64(size)), _I64(1))
+                fetch(builder.add(first, last))
+                if like.lanes * size <= 64:
+                    fetch(first)
+                else:
+                    with _counting(builder, last, 64) as offset:
+                        fetch(builder.add(first, offset))
 
     return types.void(start, types.int64, like), emit
 
@@ -217,24 +255,25 @@ def total(_: Any, vector: Any) -> Any:
 def _arithmetic(functions: tuple[Callable[..., Any], ...], instruction: str) -> None:
     """Give vectors an operator, with another vector or a number on either side."""
 
-    @intrinsic
-    def apply(_: Any, left: Any, right: Any) -> Any:
+    def result(left: Any, right: Any) -> Any:
         vector = left if isinstance(left, Vector) else right
+        return vector if isinstance(vector, Vector) else None
 
-        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-            operands = (_broadcast(builder, x, vector.lanes) if x.type == _FLOAT else x for x in args)
-            return getattr(builder, instruction)(*operands, flags=("contract",))
-
-        return vector(*(side if side == vector else types.float32 for side in (left, right))), emit
-
-    def implementation(x: Any, y: Any) -> Any:
-        def operate(x: Any, y: Any) -> Any:
-            return apply(x, y)
-
-        return operate if isinstance(x, Vector) or isinstance(y, Vector) else None
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        operands = (
+            x
+            if isinstance(kind, Vector)
+            else _broadcast(
+                builder, context.cast(builder, x, kind, types.float32), signature.return_type.lanes
+            )
+            for x, kind in zip(args, signature.args)
+        )
+        return getattr(builder, instruction)(*operands, flags=("contract",))
 
     for function in functions:
-        overload(function)(implementation)
+        type_callable(function)(lambda _: result)
+        for sides in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(function, *sides)(emit)
 
 
 _arithmetic((operator.add, operator.iadd), "fadd")
@@ -249,15 +288,30 @@ def _is_whole(builder: Any, count: Any, vector: Vector) -> Any:
 
 @contextmanager
 def _by_register(builder: Any, raw: Any, start: Any, count: Any, buffer: Any) -> Iterator[tuple[Any, ...]]:
-    """A loop over `count` elements. Gives a register's type, its places in memory and buffer, and a mask."""
-    small, lanes = ir.VectorType(raw.element, REGISTER), ir.VectorType(_I32, REGISTER)(list(range(REGISTER)))
-    with cgutils.for_range_slice(builder, _I64(0), count, _I64(REGISTER)) as (column, _):
-        left = _broadcast(builder, builder.trunc(builder.sub(count, column), _I32), REGISTER)
+    """A loop over `count` elements. Gives a step's type, its places in memory and buffer, and a mask."""
+    step = raw.count if raw.count <= 2 * REGISTER else REGISTER
+    small, lanes = ir.VectorType(raw.element, step), ir.VectorType(_I32, step)(list(range(step)))
+    with _counting(builder, count, step) if step < raw.count else nullcontext(_I64(0)) as column:
+        left = _broadcast(builder, builder.trunc(builder.sub(count, column), _I32), step)
         places = (
             builder.gep(builder.bitcast(base, raw.element.as_pointer()), [column]) for base in (start, buffer)
         )
         memory, slot = (builder.bitcast(place, small.as_pointer()) for place in places)
         yield small, memory, slot, builder.icmp_signed("<", lanes, left)
+
+
+@contextmanager
+def _counting(builder: Any, end: Any, step: int) -> Iterator[Any]:
+    """A loop that LLVM does not unroll, which would take long and gain nothing."""
+    with cgutils.for_range_slice(builder, _I64(0), _opaque(builder, end), _opaque(builder, _I64(step))) as (
+        at,
+        _,
+    ):
+        yield at
+
+
+def _opaque(builder: Any, number: Any) -> Any:
+    return builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [number], False)
 
 
 def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
@@ -273,3 +327,8 @@ def _suffix(vector_type: Any) -> str:
 def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
+
+
+def _call_c(builder: Any, name: str, result: Any, argument: Any) -> Any:
+    signature = ir.FunctionType(result, [_I64])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [argument])

@@ -10,9 +10,10 @@ import numpy as np
 
 from ..descriptors import TARGET
 from ..interface import SWEEP_RULES
-from .occurrences import occurrences, scratch_for, settings_of
-from .runtime import EXTRA, RECORDS, jit, kernel, share, tasks
-from .simd import absolute, advance, load, maximum, pointer, record, sign, sqrt, store, zeros
+from .compiling import jit, kernel
+from .occurrences import by_row, occurrences, scratch_size, settings_of
+from .runtime import EXTRA, RECORDS, share, tasks
+from .simd import absolute, advance, allocate, free, load, maximum, pointer, record, sign, sqrt, store, zeros
 
 _SGD, _ADAGRAD, _ADAM, _MOMENTUM, _NESTEROV, _AMSGRAD, _RMSPROP, _CENTERED_RMSPROP = map(int, SWEEP_RULES)
 _LANES, _RUN = 16, 32
@@ -30,14 +31,19 @@ def sweep(rule: int, element: type) -> Callable[[Any], None]:
                 pointer(t.second_state, element),
                 pointer(t.third_state, element),
             )
-            _sweep_rows(rule, t, job[EXTRA], share(t.rows, part, parts), scratch_for(t), tensors)
+            scratch = allocate(scratch_size(t))
+            if not scratch:
+                return
+            found = by_row(t, occurrences(t, job[EXTRA], 0, 1, scratch), scratch)
+            _sweep_rows(rule, t, found, share(t.rows, part, parts), tensors)
+            free(scratch)
 
     return run
 
 
 @jit
-def _sweep_rows(rule: int, t: Any, pieces: int, rows: Any, scratch: Any, tensors: Any) -> None:
-    count, shift, keys, sources, weights = occurrences(t, pieces, 0, 1, scratch)
+def _sweep_rows(rule: int, t: Any, found: Any, rows: Any, tensors: Any) -> None:
+    count, shift, keys, sources, weights = found
     f: Any = np.float32
     slopes = f(t.sign * t.slope0), f(t.sign * t.slope1 + t.l2), f(t.sign * t.slope2), f(t.sign * t.slope3)
     numbers, width, zero = (settings_of(t), slopes, t.dense != 0), t.width, zeros(_LANES)

@@ -1,6 +1,8 @@
-"""The update kernel: sort a table's ids, sum each row's gradient in order, and move the row once.
+"""The update kernels: sum each row's gradient in the order of the batch, and move the row once.
 
-A big table is split among threads by row, so the result does not depend on their number.
+Where all of a table's sums fit the cache, a hash table finds each id's. More ids are sorted, which needs only
+one sum at a time. Both give the same bits. A big table is split among threads by row, so the result does not
+depend on their number either.
 """
 
 from collections.abc import Callable
@@ -10,11 +12,29 @@ import numpy as np
 
 from ..descriptors import TARGET
 from ..interface import ROW_RULES
+from .compiling import jit, kernel
 from .lookup import rows_ahead
-from .occurrences import occurrences, scratch_for, settings_of
-from .runtime import EXTRA, RECORDS, jit, kernel, tasks
-from .simd import advance, first_of, lanes_of, load, pointer, prefetch, record, sqrt, store, total, zeros
+from .occurrences import by_row, occurrences, scratch_size, settings_of
+from .runtime import EXTRA, RECORDS, tasks
+from .simd import (
+    MOST_LANES,
+    advance,
+    allocate,
+    bit_length,
+    free,
+    lanes_of,
+    load,
+    pointer,
+    prefetch,
+    record,
+    sqrt,
+    store,
+    total,
+    width_served,
+    zeros,
+)
 
+_MOST_SUMS = 1 << 18  # floats
 _SGD, _ADAGRAD, _ROW_WISE_ADAGRAD, _ADAM, _ROW_WISE_ADAM = map(int, ROW_RULES)
 # Of bfloat16 and float16: the gap between neighbouring values at 1, and the smallest normal value.
 _PRECISION: dict[type, tuple[float, float]] = {
@@ -23,50 +43,98 @@ _PRECISION: dict[type, tuple[float, float]] = {
 }
 
 
+def can_hash(count: int, lanes: int) -> bool:
+    """Whether `update` may be `hashed` for tables that have at most so many ids. A row must fit a vector."""
+    return lanes < MOST_LANES and count * (lanes + 16) <= _MOST_SUMS
+
+
 @kernel
-def update(lanes: int, rule: int, table_type: type, state_type: type) -> Callable[[Any], None]:
-    precision = _PRECISION.get(table_type, (0.0, 0.0))
+def update(
+    lanes: int, whole: bool, hashed: bool, rule: int, table_type: type, state_type: type
+) -> Callable[[Any], None]:
+    precision, update_rows = _PRECISION.get(table_type), _by_hash if hashed else _by_sort
 
     def run(job: Any) -> None:
+        zero = zeros(lanes)
         for index, part, parts in tasks(job):
             t = record(job[RECORDS], index, TARGET)
-            scratch = scratch_for(t), np.empty(t.width + lanes, np.float32)
+            if not width_served(t.width, zero, whole):
+                continue
+            more = t.count * (4 * lanes + 64) if hashed else 4 * t.width
+            scratch = allocate(scratch_size(t) + more + 4 * lanes + 128)
+            if not scratch:
+                return
             tensors = (
                 pointer(t.weight, table_type),
                 pointer(t.first_state, state_type),
                 pointer(t.second_state, state_type),
             )
-            _update_part(rule, t, job[EXTRA], part, parts, scratch, tensors, precision, zeros(lanes))
+            found, width = (
+                occurrences(t, job[EXTRA], part, parts, scratch),
+                np.int64(lanes) if whole else t.width,
+            )
+            update_rows(rule, t, found, scratch, tensors, precision, width, zero)
+            free(scratch)
 
     return run
 
 
 @jit
-def _update_part(
-    rule: int,
-    t: Any,
-    pieces: int,
-    part: int,
-    parts: int,
-    scratch: Any,
-    tensors: Any,
-    precision: Any,
-    zero: Any,
+def _by_hash(
+    rule: int, t: Any, found: Any, scratch: int, tensors: Any, precision: Any, width: int, zero: Any
 ) -> None:
-    found, sums = occurrences(t, pieces, part, parts, scratch[0]), first_of(scratch[1])
-    if t.width == lanes_of(zero):  # the common case, with no loop over columns
-        _update_rows(rule, t, found, sums, tensors, precision, lanes_of(zero), zero)
-    else:
-        _update_rows(rule, t, found, sums, tensors, precision, t.width, zero)
+    """No branch depends on whether an id is new, since that would often be mispredicted."""
+    (count, shift, keys, sources, weights), (table, first, second), s = found, tensors, settings_of(t)
+    lanes, seed, low, bits = lanes_of(zero), t.seed, (1 << shift) - 1, bit_length(max(count - 1, 0)) + 2
+    width, start = min(width, lanes), _after(scratch, t)
+    # Row 0 of `sums` stays zero. An entry is `row << shift | place among the sums`, or 0 if it is free.
+    sums, entries, distinct = (
+        pointer(start, np.float32),
+        pointer(start + 4 * (count + 1) * lanes, np.int64),
+        0,
+    )
+    first_width, second_width = _state_widths(rule, width)
+    store(sums, lanes, zero)
+    for at in range(1 << bits):
+        entries[at] = 0
+    for position in range(count):
+        key, coming = keys[position], keys[min(position + rows_ahead(lanes), count - 1)]
+        prefetch(pointer(sources[coming & low], np.float32), width, zero)
+        if lanes <= 32:  # these arrive while the sums are made; wider rows would push those out of the cache
+            prefetch(advance(table, (key >> shift) * width), width, zero)
+            _prefetch_state(first, key >> shift, first_width, 0, zero)
+            _prefetch_state(second, key >> shift, second_width, 0, zero)
+        at = (key >> shift) * 0x1E3779B97F4A7C15 >> 63 - bits & (1 << bits) - 1
+        while min(entries[at], (entries[at] ^ key) >> shift):
+            at = at + 1 & (1 << bits) - 1
+        before = entries[at] & low
+        is_new = before - 1 >> 63  # a mask
+        keys[distinct] = key >> shift  # over a key that is done with
+        distinct -= is_new
+        place = before | distinct & is_new
+        entries[at] = key & ~low | place
+        gradient = weights[key & low] * load(pointer(sources[key & low], np.float32), width, zero)
+        store(
+            advance(sums, place * lanes), lanes, load(advance(sums, before * lanes), lanes, zero) + gradient
+        )
+    for at in range(distinct):
+        row, coming = keys[at], keys[min(at + rows_ahead(lanes), distinct - 1)]
+        prefetch(advance(table, coming * width), width, zero)
+        _prefetch_state(first, coming, first_width, 0, zero)
+        _prefetch_state(second, coming, second_width, 0, zero)
+        summed = load(advance(sums, (at + 1) * lanes), lanes, zero), sums
+        state = advance(first, row * first_width), advance(second, row * second_width)
+        counter = seed and (seed << 32) + row * width
+        _move_row(rule, s, summed, advance(table, row * width), state, width, counter, precision, zero)
 
 
 @jit
-def _update_rows(
-    rule: int, t: Any, found: Any, sums: Any, tensors: Any, precision: Any, width: int, zero: Any
+def _by_sort(
+    rule: int, t: Any, found: Any, scratch: int, tensors: Any, precision: Any, width: int, zero: Any
 ) -> None:
-    (count, shift, keys, sources, weights), (table, first, second), s = found, tensors, settings_of(t)
-    first_width = 0 if rule == _SGD else 1 if rule == _ROW_WISE_ADAGRAD else width
-    second_width = width if rule == _ADAM else 1 if rule == _ROW_WISE_ADAM else 0
+    (count, shift, keys, sources, weights), (table, first, second) = by_row(t, found, scratch), tensors
+    s, sums = settings_of(t), pointer(_after(scratch, t), np.float32)
+    first_width, second_width = _state_widths(rule, width)
     seed, low, lanes, start = t.seed, (1 << shift) - 1, lanes_of(zero), 0
     while start < count:
         row, stop, summed = keys[start] >> shift, start, zero
@@ -86,9 +154,23 @@ def _update_rows(
             if width > lanes:
                 store(advance(sums, c), lanes, summed)
         state = advance(first, row * first_width), advance(second, row * second_width)
-        rounding = (seed and (seed << 32) + row * width, precision[0], precision[1])
-        _move_row(rule, s, (summed, sums), advance(table, row * width), state, width, rounding, zero)
+        counter = seed and (seed << 32) + row * width
+        _move_row(
+            rule, s, (summed, sums), advance(table, row * width), state, width, counter, precision, zero
+        )
         start = stop
+
+
+@jit
+def _after(scratch: int, t: Any) -> int:
+    """The first cache line that the occurrences leave free."""
+    return scratch + scratch_size(t) + 63 & -64
+
+
+@jit
+def _state_widths(rule: int, width: int) -> tuple[int, int]:
+    first = 0 if rule == _SGD else 1 if rule == _ROW_WISE_ADAGRAD else width
+    return first, width if rule == _ADAM else 1 if rule == _ROW_WISE_ADAM else 0
 
 
 @jit
@@ -109,9 +191,9 @@ def _gradient(s: Any, summed: Any, row: Any, width: int, column: int) -> Any:
 
 @jit
 def _move_row(
-    rule: int, s: Any, summed: Any, row: Any, state: Any, width: int, rounding: Any, zero: Any
+    rule: int, s: Any, summed: Any, row: Any, state: Any, width: int, counter: int, precision: Any, zero: Any
 ) -> None:
-    (first, second), sums, lr, lanes = state, summed[1], s.lr, lanes_of(zero)
+    (first, second), (_, sums), lr, lanes = state, summed, s.lr, lanes_of(zero)
     if rule in (_ROW_WISE_ADAGRAD, _ROW_WISE_ADAM):
         squares = zero
         for c in range(0, width, lanes):
@@ -141,14 +223,21 @@ def _move_row(
                 store(advance(second, c), left, v)
                 step = step / (sqrt(v) + s.eps)
         w = s.shrink * w - lr * step
-        if rounding[1] and rounding[0]:
-            store(advance(sums, c), lanes, w)  # over the part of the gradient that is done with
-            for column in range(c, min(c + lanes, width)):
-                sums[column] = _round_stochastically(
-                    sums[column], rounding[0] + column, rounding[1], rounding[2]
-                )
-            w = load(advance(sums, c), lanes, zero)
-        store(advance(row, c), left, w)
+        store(advance(row, c), left, _rounded(w, advance(sums, c), left, counter and counter + c, precision))
+
+
+@jit
+def _rounded(w: Any, spare: Any, count: int, counter: int, precision: Any) -> Any:
+    """Stochastically, unless `counter` is 0. `spare` is a part of the gradient that is done with."""
+    if precision is None:  # so float32 compiles none of the rest
+        return w
+    if not counter:
+        return w
+    (eps, tiny), lanes = precision, lanes_of(w)
+    store(spare, lanes, w)
+    for column in range(min(count, lanes)):
+        spare[column] = _round_stochastically(spare[column], counter + column, eps, tiny)
+    return load(spare, lanes, w)
 
 
 @jit

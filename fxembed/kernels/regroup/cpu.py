@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from .. import buffers
-from ..cpu.runtime import EXTRA, ITEMS, address, jit, kernel, launch, share, tasks
+from ..cpu.compiling import jit, kernel
+from ..cpu.runtime import EXTRA, ITEMS, address, launch, share, tasks
 from ..cpu.simd import ELEMENT, advance, lanes_of, load, pointer, prefetch, store, zeros
 from .plan import RegroupJob, Run, addressable
 
@@ -23,7 +24,6 @@ _SERIAL = 1 << 17  # elements; below this, `launch` costs more than a second thr
 _POOLED = 1 << 18  # elements; smaller targets come faster from the C allocator
 _ONE_TASK = [int(field in (ITEMS, EXTRA + 1)) for field in range(EXTRA + 2)]  # a job, as `launch` makes them
 _FIELDS = len(_ONE_TASK)
-_SIZE = np.dtype([("rows", np.int64), ("width", np.int64)])
 
 
 def why_unsupported(job: RegroupJob) -> str | None:
@@ -36,7 +36,6 @@ def prepare(job: RegroupJob) -> Run:
     plan, rows, dtype, device = job.plan, job.rows, job.dtype, job.device
     compiled = regroup(ELEMENT[job.source_dtype], ELEMENT[dtype])
     call, serial = compiled.call, job.elements < _SERIAL or torch.get_num_threads() == 1
-    size = np.array([(rows, job.elements // max(rows, 1))], _SIZE)
     row = sum(plan.widths[: len(plan.sources)]) * job.source_dtype.itemsize
     block = _BLOCK if row <= 1 << 16 else 2 if row <= 1 << 17 else 1  # two of them should fit a core's cache
     # After the job: these numbers, then the address and row stride of each source and target.
@@ -61,7 +60,7 @@ def prepare(job: RegroupJob) -> Run:
         if serial:
             call(arguments.buffer_info()[0])
         else:
-            launch(compiled, size, "rows", arguments.buffer_info()[0])
+            launch(compiled, plan.segments, job.elements, arguments.buffer_info()[0])
         return targets
 
     vars(run)["plan"] = plan  # whose segments must outlive it

@@ -35,7 +35,7 @@ def lookup(bags: Bags, tables: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
-def gather(bags: Bags, gradients: Sequence[Tensor | None]) -> BagGradients:
+def gather(bags: Bags, gradients: Sequence[Tensor | None], owned: bool = False) -> BagGradients:
     layout, result = bags.layout, BagGradients.empty(bags)
     matrices = descriptors.as_matrices(layout, gradients)
     features = descriptors.features(bags, matrices=matrices, values=result.values)

@@ -20,7 +20,7 @@ IDS, OFFSETS, WEIGHTS = (tl.constexpr(len(FEATURE.value) + i * len(SOURCE.value)
 def pack(layout: Layout, inputs: Inputs) -> Bags:
     bags = Bags.empty(layout, inputs)
     features = descriptors.features(bags)
-    sources, _copies = descriptors.sources(inputs)
+    sources, _copies = descriptors.sources(layout, inputs)
     records = np.concatenate([words(features), *words(sources)], 1)
     items = np.maximum(features["count"], features["bags"] + 1)
     faults = monitor(bags.ids.device)
