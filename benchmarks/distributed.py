@@ -63,7 +63,8 @@ def contenders(size: Dlrm = HEAVY) -> tuple[dict[str, Step], list[Batch], nn.Mod
     theirs = TrainPipelineSparseDist(*under_torchrec(build(), size), torch.device("cpu"))
     their_batches = itertools.cycle(data)
 
-    plan = fxembed.plan(model := build(), example=(data[0],), optimizer=size.optimizer)
+    dist.broadcast_object_list(example := data[:1])  # so that the ranks make the same plan
+    plan = fxembed.plan(model := build(), example=tuple(example), optimizer=size.optimizer)
     model = ddp(fxembed.transform(model, plan=plan, strict=True))
     optimizer = size.optimizer(model.parameters(), lr=0.01)
     pipelined = fxembed.pipeline(model, itertools.cycle(data), inputs=lambda batch: (batch,))

@@ -1,18 +1,19 @@
 """The two kinds of all-to-all.
 
-One carries metadata: a few integers for each rank, on gloo. It always has one size and names the sender's
+One carries metadata: a few integers for each rank, on the CPU. It always has one size and names the sender's
 phase, so ranks that have fallen out of step raise instead of misreading each other. The other carries tensors
 whose sizes the metadata has settled. Both run in the background, and are started only by the training thread,
-so their order is that of the program.
+so their order is that of the program. Among the ranks of one host, small messages go by `sockets`.
 """
 
 from __future__ import annotations
 
 import enum
+from array import array
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -43,26 +44,38 @@ class MetadataAllToAll:
         self._post()
 
     def _post(self) -> None:
-        capacity, longest = self._group.capacity, max(map(len, self._payloads))
-        sent = np.zeros((self._group.size, _HEAD + capacity), np.int64)
-        head = _PHASES.index(self._phase), longest, self._group.histories.writes
-        sent[:, :_HEAD] = [(*head, len(payload)) for payload in self._payloads]
-        for line, payload in zip(sent, self._payloads if longest <= capacity else ()):
-            line[_HEAD : _HEAD + len(payload)] = payload
-        self._received = np.empty_like(sent)
-        into, out = torch.from_numpy(self._received), torch.from_numpy(sent)
-        self._work = dist.all_to_all_single(into, out, group=self._group.control, async_op=True)
-        self._group.metadata_sent += 1
-        self._group.collectives += 1
+        group, longest = self._group, max(map(len, self._payloads))
+        head, self._capacity = (_PHASES.index(self._phase), longest, group.histories.writes), group.capacity
+        self._lines = [array("q", (*head, len(payload), *payload)) for payload in self._payloads]
+        self._tag, self._work = -1 - group.metadata_sent, None
+        if group.sockets is not None:  # where a message may have any size
+            self._capacity, self._awaited = 2**63, group.others[:]
+            with among_ranks():
+                for rank in group.others:
+                    group.sockets.send(rank, self._tag, self._lines[rank].tobytes())
+        else:
+            size = 8 * (_HEAD + self._capacity)
+            sent = bytearray().join([line.tobytes()[:size].ljust(size, b"\0") for line in self._lines])
+            self._received, self._awaited = bytearray(len(sent)), []
+            into, out = (torch.frombuffer(data, dtype=torch.int64) for data in (self._received, sent))
+            self._work = dist.all_to_all_single(into, out, group=group.control, async_op=True)
+        group.metadata_sent += 1
+        group.collectives += 1
 
     def join(self) -> None:
         """Wait for what is under way. Unlike `result`, this starts nothing."""
-        wait(self._work)
+        if self._work is not None:
+            wait(self._work)
+            numbers, size = array("q", self._received), _HEAD + self._capacity
+            self._lines = [numbers[start : start + size] for start in range(0, len(numbers), size)]
+        while self._awaited:
+            self._lines[self._awaited[-1]] = array("q", self._group.receive(self._awaited[-1], self._tag))
+            self._awaited.pop()
 
     def result(self) -> list[list[int]]:
         """What each rank had for this one."""
         self.join()
-        phases, longest, writes, lengths = self._received[:, :_HEAD].T.tolist()
+        phases, longest, writes, lengths = zip(*[line[:_HEAD] for line in self._lines])
         if len(set(phases)) > 1:
             doing = [f"rank {phases.index(t)} is {_PHASES[t].value}" for t in dict.fromkeys(phases)]
             raise RuntimeError(
@@ -73,11 +86,11 @@ class MetadataAllToAll:
             self._group.histories.settle()
             if len(set(writes)) > 1:
                 self._group.histories.require_equal_writes()
-        if max(longest) > self._received.shape[1] - _HEAD:
+        if max(longest) > self._capacity:
             self._group.capacity = max(self._group.capacity, 1 << max(longest).bit_length())
             self._post()
             return self.result()
-        return [line[_HEAD : _HEAD + length].tolist() for line, length in zip(self._received, lengths)]
+        return [line[_HEAD : _HEAD + length].tolist() for line, length in zip(self._lines, lengths)]
 
 
 class AllToAll:
@@ -93,34 +106,59 @@ class AllToAll:
         self._group, self._tag, self._sizes = group, tag % 2**31, sizes
         self._received = buffers.empty((sum(sizes),), dtype, device)
         self._works: list[Any] = []
+        self._awaited: list[tuple[int, int, int]] = []  # by socket: from which rank, and where it goes
         if device.type in _BY_PAIRS:
-            group.under_way.add(self)
-            self._shares = self._received.split(sizes)
-            self._with_each_other(dist.irecv, self._shares)
+            for rank, start, end in self._shares(sizes):
+                if self._is_small(end - start):
+                    self._awaited.append((rank, start, end))
+                else:
+                    self._start(dist.irecv, self._received[start:end], rank)
 
     def send(self, sent: Tensor, sizes: list[int]) -> AllToAll:
         """`sent` has `sizes[rank]` elements for each rank in turn."""
         group, self._sent = self._group, sent  # it must outlive the work
         if sent.device.type in _BY_PAIRS:
-            self._with_each_other(dist.isend, shares := sent.split(sizes))
-            self._shares[group.rank].copy_(shares[group.rank])
+            for rank, start, end in self._shares(sizes):
+                if group.sockets is not None and self._is_small(end - start):
+                    with among_ranks():
+                        group.sockets.send(rank, self._tag, _bytes_of(sent, start, end))
+                else:
+                    self._start(dist.isend, sent[start:end], rank)
+            if own := sizes[group.rank]:
+                to, start = sum(self._sizes[: group.rank]), sum(sizes[: group.rank])
+                self._received[to : to + own] = sent[start : start + own]
         else:
             self._works.append(
                 dist.all_to_all_single(self._received, sent, self._sizes, sizes, group.data, async_op=True)
             )
-        group.bytes_sent += (len(sent) - sizes[group.rank]) * sent.itemsize
+        group.bytes_sent += (sum(sizes) - sizes[group.rank]) * sent.itemsize
         group.collectives += 1
         return self
 
     def result(self) -> Tensor:
+        while self._awaited:
+            rank, start, end = self._awaited.pop()
+            _bytes_of(self._received, start, end)[:] = self._group.receive(rank, self._tag)
         while self._works:
             wait(self._works.pop(0))  # a second wait for the same work would never end
         self._group.under_way.discard(self)
         return self._received
 
-    def _with_each_other(self, start: Callable[..., Any], shares: Sequence[Tensor]) -> None:
+    def _shares(self, sizes: list[int]) -> list[tuple[int, int, int]]:
+        """Those of the other ranks that are not empty: whose it is, and where it starts and ends."""
+        ends = list(accumulate(sizes))
+        return [(rank, ends[rank] - sizes[rank], ends[rank]) for rank in self._group.others if sizes[rank]]
+
+    def _is_small(self, count: int) -> bool:
+        sockets = self._group.sockets
+        return sockets is not None and count * self._received.itemsize <= sockets.largest
+
+    def _start(self, start: Callable[..., Any], share: Tensor, rank: int) -> None:
         group = self._group
+        group.under_way.add(self)
         with among_ranks():
-            for step in range(1, group.size):  # so that not all begin with the same rank
-                if shares[rank := (group.rank + step) % group.size].numel():
-                    self._works.append(start(shares[rank], group.members[rank], group.data, self._tag))
+            self._works.append(start(share, group.members[rank], group.data, self._tag))
+
+
+def _bytes_of(message: Tensor, start: int, end: int) -> memoryview:
+    return message.view(torch.uint8).numpy().data[start * message.itemsize : end * message.itemsize]

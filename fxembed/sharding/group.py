@@ -14,18 +14,21 @@ from torch import Tensor
 from .. import torch_internals
 from .history import ShardHistories, ShardHistory
 from .peers import FOREVER, Peers
+from .sockets import Sockets, connect
 
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, ShardGroup] = weakref.WeakKeyDictionary()
 
 
 class ShardGroup:
+    sockets: Sockets | None  # if all the ranks are on this host
+
     @staticmethod
     def of(process_group: dist.ProcessGroup) -> ShardGroup:
         """A collective call the first time."""
         if process_group not in _known:
             _known[process_group] = ShardGroup(process_group)
             # Also at exit: a gloo thread that outlives the interpreter would abort the process.
-            weakref.finalize(process_group, _known[process_group]._groups.clear)
+            weakref.finalize(process_group, _known[process_group]._close)
         return _known[process_group]
 
     def __init__(self, process_group: dist.ProcessGroup) -> None:
@@ -51,6 +54,10 @@ class ShardGroup:
         ]
         self._timeout, options["timeout"] = options["timeout"], FOREVER
         self._groups.append(dist.new_group(self.members, backend="gloo", **options))  # for reads by one rank
+        self.others = [
+            (self.rank + step) % self.size for step in range(1, self.size)
+        ]  # each begins with its own
+        self.sockets = connect(self.rank, self.gather, self._timeout.total_seconds()) if self.others else None
         self.histories = ShardHistories(self)
         self.capacity = 64  # of the metadata, in integers; all ranks raise it together
         self.metadata_sent = 0  # such all-to-alls so far, which is the same on every rank
@@ -60,6 +67,12 @@ class ShardGroup:
         self.collectives = 0
         self.weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by number
         self.tables_numbered = 0
+
+    def _close(self) -> None:
+        self._groups.clear()
+        if self.sockets is not None:
+            self.sockets.close()
+            self.sockets = None
 
     @property
     def control(self) -> Any:
@@ -98,6 +111,13 @@ class ShardGroup:
         for rank, report in enumerate(reports):
             if report:
                 raise report[0](f"On rank {rank}: {report[1]}")
+
+    def receive(self, rank: int, tag: int) -> bytearray:
+        """What that rank has sent by `sockets`."""
+        self._group(0)  # which raises if they have been closed
+        assert self.sockets is not None
+        with among_ranks():
+            return self.sockets.receive(rank, tag)
 
     def broadcast(self, tensor: Tensor, rank: int) -> None:
         wait(dist.broadcast(tensor, self.members[rank], self.data, async_op=True))

@@ -7,11 +7,14 @@ outputs are then an ordinary batched lookup in those matrices and in the replica
 
 import functools
 import itertools
+import operator
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +25,7 @@ from ..ops.lookup import Packed
 from ..ops.spec import Lookup, LookupPlan
 from ..tables.table import store_of
 from ..tables.weight import is_wrapped
+from ..utils.traverse import picker
 from .store import ShardedStore
 
 
@@ -55,14 +59,15 @@ class _Fetch:
     pooled: bool
     trained: bool
     features: list[int] = field(default_factory=list)
-    divisor: Tensor | None = None  # of a mean, which is taken once, of the whole bag
+    # Where whole bags are sent: for each rank that gets them, the request but for its counts of ids.
+    requests: list[tuple[int, ShardRequest]] = field(default_factory=list)
 
 
-class InputDist:
-    """One batch of a call that has sharded tables, split by rank and ready to send."""
+class _Routes:
+    """What a call's `InputDist`s have in common, for as long as its plan holds."""
 
     def __init__(self, packed: Packed, lookups: Sequence[Lookup]) -> None:
-        plan, bags, tables, inputs, repeats = packed
+        _, bags, tables, inputs, repeats = packed
         fetches: dict[object, _Fetch] = {}
         for index, (lookup, weights) in enumerate(zip(lookups, inputs.weights)):
             if is_wrapped(weight := tables[lookup.table]):
@@ -70,25 +75,52 @@ class InputDist:
                 pooled = (lookup.pooling != Pooling.NONE or lookup.summed) and not learned
                 key = repeats[index] if pooled else (lookup.table, bags.layout.features[index].padding)
                 if key not in fetches:
-                    store: Any = store_of(weight)
+                    store: Any = weakref.proxy(store_of(weight))  # a graph must not keep a table alive
                     fetches[key] = _Fetch(store, pooled, weight.requires_grad and torch.is_grad_enabled())
                 fetches[key].features.append(index)
-        self._fetches, self._repeats = list(fetches.values()), repeats
+        self.fetches = list(fetches.values())
+        self.own = [at for at, table in enumerate(tables) if not is_wrapped(table)]
+        self.sharded = picker([at for at, table in enumerate(tables) if is_wrapped(table)])
+        self.by_row = [at for at, fetch in enumerate(self.fetches) if not fetch.pooled]
+        self.offset_counts = [f.bags + 1 for f in bags.layout.features]
+        # If only sums come back: the lookup that puts them in place; and its ids, if it reads nothing else.
+        self.plan: LookupPlan | None = None
+        self.bags: Bags | None = None
+
+
+class InputDist:
+    """One batch of a call that has sharded tables, split by rank and ready to send."""
+
+    def __init__(self, packed: Packed, lookups: Sequence[Lookup]) -> None:
+        _, bags, tables, _, self._repeats = packed
+        key = (
+            "routes",
+            torch.is_grad_enabled(),
+            *[table.store.number for table in tables if is_wrapped(table)],
+        )  # type: ignore[attr-defined]
+        if (routes := bags.layout.cache.get(key)) is None:
+            routes = bags.layout.cache[key] = _Routes(packed, lookups)
+        self._fetches, self._own = routes.fetches, routes.own
         self._asked: list[tuple[int, ShardRequest, list[Tensor], int]] = []  # rank, request, data, fetch
-        self._own = [at for at, table in enumerate(tables) if not is_wrapped(table)]
-        self.weights: list[Any] = [table for table in tables if is_wrapped(table)]
+        self._divisors: list[Any] = [None] * len(self._fetches)  # of means, each taken once, of the whole bag
+        self.weights: Sequence[Any] = routes.sharded(tables)
         self.group, self.dtype = self.weights[0].store.group, bags.layout.dtype
 
-        # What `finish` looks up: it starts as the call itself.
-        self._features = list(bags.layout.features)
-        self._inputs = Inputs(list(inputs.ids), list(inputs.offsets), list(inputs.weights))
-        for at, fetch in enumerate(self._fetches):
-            if fetch.pooled:
-                self._ask_for_sums(at, bags)
-        self._ask_for_rows([at for at, fetch in enumerate(self._fetches) if not fetch.pooled], bags)
-        self._bind(plan)
+        if len(routes.by_row) < len(self._fetches):
+            counts = np.diff(bags.id_starts).tolist()
+            all_ids, all_offsets = (
+                bags.ids.split_with_sizes(counts),
+                bags.offsets.split_with_sizes(routes.offset_counts),
+            )
+            for at, fetch in enumerate(self._fetches):
+                if fetch.pooled:
+                    self._ask_for_sums(at, bags, all_ids[fetch.features[0]], all_offsets[fetch.features[0]])
+        self._plan, self._bags = routes.plan, routes.bags
+        self._weights: Sequence[Tensor | None] = ()
+        if self._bags is None:
+            self._prepare_finish(routes, packed)
 
-        self._asked.sort(key=lambda asked: asked[0])
+        self._asked.sort(key=operator.itemgetter(0))
         self.parts: list[list[ShardRequest]] = [[] for _ in range(self.group.size)]
         for rank, part, _, _ in self._asked:
             self.parts[rank].append(part)
@@ -100,8 +132,32 @@ class InputDist:
         for (_, part, _, at), block in zip(self._asked, blocks):
             if part.width:
                 answers[at].append(block)
-        matrices = [*(tables[at] for at in self._own), *map(_combine, self._fetches, answers)]
-        return pool_rows(self._plan, self._bags, matrices, self._inputs.weights)
+        matrices = [*(tables[at] for at in self._own), *map(_combine, self._fetches, answers, self._divisors)]
+        assert self._plan is not None and self._bags is not None
+        return pool_rows(self._plan, self._bags, matrices, self._weights)
+
+    def _prepare_finish(self, routes: _Routes, packed: Packed) -> None:
+        """What it looks up starts as the call itself."""
+        call, bags, _, inputs, _ = packed
+        self._features = list(bags.layout.features)
+        self._inputs = Inputs(list(inputs.ids), list(inputs.offsets), list(inputs.weights))
+        for at, fetch in enumerate(self._fetches):
+            for index in fetch.features if fetch.pooled else ():
+                count = self._features[index].bags
+                self._read(
+                    index,
+                    at,
+                    _counting(count, bags.layout.device),
+                    pooling=Pooling.NONE,
+                    padding=NO_PADDING,
+                    rows=count,
+                )
+                self._inputs.offsets[index] = self._inputs.weights[index] = None  # type: ignore[index]
+        self._ask_for_rows(routes.by_row, bags)
+        self._plan = routes.plan or self._plan_finish(call)
+        self._bags, self._weights = call.backend.pack(self._plan.layout, self._inputs), self._inputs.weights
+        if not routes.by_row:
+            routes.plan, routes.bags = self._plan, None if self._own else self._bags
 
     def _ask(
         self,
@@ -115,9 +171,6 @@ class InputDist:
         store = self._fetches[at].store
         rows, columns = store.placement.block(rank)
         padding = store.padding_row(like.padding)
-        data = [tensor for tensor in (offsets, ids) if tensor is not None]
-        if weights is not None:
-            data.append(weights if offsets is None else weights.view(torch.int32))
         count, ends = ids.shape[0], 0 if offsets is None else offsets.shape[0]
         part = ShardRequest(
             *like[:2],
@@ -131,15 +184,24 @@ class InputDist:
             rank == self.group.rank if store.placement.kind == "replicated" else bool(rows),
             like.trained and store.maps_ids,
         )
-        self._asked.append((rank, part, data, at))
+        self._asked.append((rank, part, _data(offsets, ids, weights), at))
 
-    def _ask_for_sums(self, at: int, bags: Bags) -> None:
+    def _ask_for_sums(self, at: int, bags: Bags, ids: Tensor, offsets: Tensor) -> None:
         fetch = self._fetches[at]
-        index, placement = fetch.features[0], fetch.store.placement
-        feature, (ids, offsets, weights) = bags.layout.features[index], bags.of(index)
-        like = _like(fetch, min(feature.pooling, Pooling.SUM), feature.padding)
+        feature = bags.layout.features[index := fetch.features[0]]
+        weights = bags.of(index)[2] if bags.weighted[index] else None
         if feature.pooling == Pooling.MEAN:
-            fetch.divisor = divisors(bags, index)  # type: ignore[assignment]
+            self._divisors[at] = divisors(bags, index)
+        if fetch.requests:
+            data, count = _data(offsets, ids, weights), ids.numel()
+            for rank, part in fetch.requests:
+                counted = part._replace(ids=count, weights=0 if weights is None else count)
+                self._asked.append((rank, counted, data, at))
+            return
+        like, placement = (
+            _like(fetch, min(feature.pooling, Pooling.SUM), feature.padding),
+            fetch.store.placement,
+        )
         if fetch.store.splits_ids:
             cuts, count = _constant(placement.cuts, ids.device), len(placement.ranks)
             holder = torch.bucketize(ids, cuts[1:], right=True)
@@ -154,10 +216,7 @@ class InputDist:
         else:
             for rank in fetch.store.destinations:
                 self._ask(at, rank, like, offsets, ids, weights)
-        for index in fetch.features:
-            plain = {"pooling": Pooling.NONE, "padding": NO_PADDING, "rows": feature.bags}
-            self._read(index, at, _counting(feature.bags, ids.device), **plain)
-            self._inputs.offsets[index] = self._inputs.weights[index] = None  # type: ignore[index]
+            fetch.requests = [asked[:2] for asked in self._asked[-len(fetch.store.destinations) :]]
 
     def _ask_for_rows(self, chosen: list[int], bags: Bags) -> None:
         """One sort serves all tables, whose ids are first moved apart."""
@@ -205,14 +264,14 @@ class InputDist:
         like = self._inputs.ids[index]
         self._inputs.ids[index] = ids if self._fetches[at].pooled else ids.view(like.shape)  # type: ignore[index]
 
-    def _bind(self, call: LookupPlan) -> None:
+    def _plan_finish(self, call: LookupPlan) -> LookupPlan:
         own = {table: at for at, table in enumerate(self._own)}
         features = tuple(
             f._replace(table=own[f.table] if f.table >= 0 else len(own) - 1 - f.table) for f in self._features
         )
         sources = [*own, *(call.layout.features[fetch.features[0]].table for fetch in self._fetches)]
         names = tuple(call.layout.names[at] for at in sources)
-        self._plan = replace(
+        return replace(
             call,
             layout=replace(call.layout, names=names, features=features, has_one_form=False, cache={}),
             weighted=[at for at, weights in enumerate(self._inputs.weights) if weights is not None],
@@ -220,14 +279,21 @@ class InputDist:
             shapes=[call.shapes[at] for at in own],
             fetched=[fetch.pooled for fetch in self._fetches],
         )
-        self._bags = call.backend.pack(self._plan.layout, self._inputs)
+
+
+def _data(offsets: Tensor | None, ids: Tensor, weights: Tensor | None) -> list[Tensor]:
+    if offsets is None:
+        return [ids] if weights is None else [ids, weights]
+    return [offsets, ids] if weights is None else [offsets, ids, weights.view(torch.int32)]
 
 
 def _like(fetch: _Fetch, pooling: int, padding: int) -> ShardRequest:
     return ShardRequest(fetch.store.number, pooling, padding, 0, 0, 0, 0, fetch.trained, 0)
 
 
-def _combine(fetch: _Fetch, blocks: list[Tensor]) -> Tensor:
+def _combine(fetch: _Fetch, blocks: list[Tensor], divisor: Tensor | None) -> Tensor:
+    if len(blocks) == 1 and divisor is None:
+        return blocks[0]
     if len(blocks) == 1:
         matrix = blocks[0]
     elif fetch.store.placement.kind == "column_wise":
@@ -236,7 +302,7 @@ def _combine(fetch: _Fetch, blocks: list[Tensor]) -> Tensor:
         matrix = functools.reduce(torch.add, (block.float() for block in blocks))
     else:
         matrix = torch.cat(blocks)
-    return (matrix if fetch.divisor is None else matrix.float() / fetch.divisor).to(blocks[0].dtype)
+    return (matrix if divisor is None else matrix.float() / divisor).to(blocks[0].dtype)
 
 
 def _repeated(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """The holding side of an exchange: looking up what the ranks ask for, and taking in the gradients."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -44,7 +45,7 @@ class LocalLookups:
         self, own_rank: int, tables: Any, given: Sequence[Sequence[ShardRequest]], message: Tensor
     ) -> None:
         sizes = [size for parts in given for part in parts for size in (part.offsets, part.ids, part.weights)]
-        data = iter(message.split(sizes or 1))
+        data = iter(message.split_with_sizes(sizes) if sizes else ())
         self._rank, self._asked = own_rank, list[_Received]()
         for rank, parts in enumerate(given):
             for place, (part, offsets, ids, weights) in enumerate(zip(parts, data, data, data)):
@@ -78,18 +79,16 @@ class LocalLookups:
         return torch.cat([torch.empty(0, dtype=dtype, device=device), *answers])
 
     def _look_up(self, group: list[_Received], calls: list[_Call]) -> Tensor:
-        answered = sum(asked.part.size * asked.part.answered for asked in group)
-        features, inputs, ends = [], [], [answered, 0]  # what goes unanswered is put last
-        for at, asked in enumerate(group):
-            part, weight, scales = asked.part, asked.weight, asked.weights
-            scales = None if scales is None else scales.int().view(torch.float32).to(weight.local.dtype)
-            inputs.append((asked.ids, asked.offsets, scales))
-            shape, place = (len(weight.local), part.width), (0, ends[part.answered], part.bags or 1)
-            features.append(Feature(at, *shape, Pooling(part.pooling), part.padding, part.bags, *place))
-            ends[part.answered] += part.size
-        names, backend = tuple(asked.weight.table.name for asked in group), _backend(weight)
-        layout = Layout(
-            names, tuple(features), ((ends[0],),), ((1, ends[0]),), weight.local.device, weight.local.dtype
+        inputs, forms = [], []
+        for asked in group:
+            part, local, scales = asked.part, asked.weight.local, asked.weights
+            scales = None if scales is None else scales.int().view(torch.float32).to(local.dtype)
+            inputs.append((asked.ids, offsets := asked.offsets, scales))
+            form = asked.ids.dtype, None if offsets is None else offsets.dtype, scales is None
+            forms.append((asked.weight.table.name, local.shape[0], part._replace(ids=0, weights=0), form))
+        (layout, answered), backend = (
+            _lay_out(tuple(forms), local.device, local.dtype),
+            _backend(asked.weight),
         )
         bags = backend.pack(layout, Inputs(*zip(*inputs)))
         calls.append(_Call(bags, [(asked.rank, asked.place, asked.part) for asked in group]))
@@ -111,6 +110,19 @@ class LocalLookups:
         for _, table, piece in sorted(found, key=lambda each: each[0]):  # so that replicas add up alike
             pieces[table].append(piece)
         return pieces
+
+
+@functools.lru_cache(64)
+def _lay_out(forms: Sequence[Any], device: torch.device, dtype: torch.dtype) -> tuple[Layout, int]:
+    """From each table's name and rows, its request, and the dtypes of that. Also: the size of the answers."""
+    answered = sum(part.size * part.answered for _, _, part, _ in forms)
+    features, ends = [], [answered, 0]  # what goes unanswered is put last
+    for at, (_, rows, part, _) in enumerate(forms):
+        place = 0, ends[part.answered], part.bags or 1
+        features.append(Feature(at, rows, part.width, Pooling(part.pooling), part.padding, part.bags, *place))
+        ends[part.answered] += part.size
+    names, is_lasting = tuple(form[0] for form in forms), all(form[2].offsets for form in forms)
+    return Layout(names, tuple(features), ((ends[0],),), ((1, ends[0]),), device, dtype, is_lasting), answered
 
 
 def _take_gradients(bags: Bags, parts: list[ShardRequest], values: Tensor) -> BagGradients:

@@ -25,7 +25,13 @@ FOREVER = datetime.timedelta(days=3650)  # the timeout that its process group ne
 POLL_SECONDS = 0.1
 _STUCK_SECONDS = 3.0
 _REQUESTS, _REPLIES = 0, 1
-_COLLECTIVES = "torch.distributed.", "torch.nn.parallel.", "torch.autograd.graph", "fxembed.sharding.group"
+_COLLECTIVES = (
+    "torch.distributed.",
+    "torch.nn.parallel.",
+    "torch.autograd.graph",
+    "fxembed.sharding.group",
+    "fxembed.sharding.sockets",
+)
 
 
 class Peers:
