@@ -148,8 +148,8 @@ class BagGradients:
 
     def of(self, feature: int) -> Tensor:
         """A view of one feature's values, `[bags, width]`."""
-        f, start = self.bags.layout.features[feature], int(self.bags.layout.value_starts[feature])
-        return self.values[start : start + f.bags * f.width].view(f.bags, f.width)
+        f, start = self.bags.layout.features[feature], self.bags.layout.value_starts.item(feature)
+        return self.values.as_strided((f.bags, f.width), (f.width, 1), self.values.storage_offset() + start)
 
 
 # One feature of one backward pass. A table's gradient is the sum of its pieces.

@@ -161,6 +161,8 @@ def _of_fetched_rows(
 ) -> list[Tensor | None]:
     """Their gradients are sent to other ranks, so they are real tensors."""
     layout, statuses = plan.layout, plan.statuses[-len(tables) :]
+    if all(plan.fetched) and all(needed) and set(map(len, all_pieces)) == {1}:
+        return [gradients.of(index) for [(gradients, index)] in all_pieces]
     gradients = [
         LazyGradient(status, plan.backend, table.shape, layout.dtype, layout.device, False, pieces * need)
         for status, table, pieces, need in zip(statuses, tables, all_pieces, needed)

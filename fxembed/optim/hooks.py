@@ -74,7 +74,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     else:
         _before_update(optimizer)
     with torch_internals.without_torch_function():
-        return _fuse_step(optimizer, parameters, args, kwargs) or (args, kwargs)
+        return _fuse_step(optimizer, parameters, args, kwargs, True) or (args, kwargs)
 
 
 def _before_update(optimizer: Optimizer) -> None:
@@ -84,14 +84,20 @@ def _before_update(optimizer: Optimizer) -> None:
 
 
 def _fuse_step(
-    optimizer: Optimizer, parameters: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    optimizer: Optimizer,
+    parameters: list[Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    has_stores: bool = False,
 ) -> Any:
     kind: type = type(optimizer)
     if not any(map(table_of, parameters)):
         return None
     rule = rule_of(kind)
-    if optimizer not in _fitted or (torch_internals.is_distributed() and not rule.updates_rows):
-        fit_state(optimizer)
+    if optimizer not in _fitted or (
+        not (has_stores or rule.updates_rows) and torch_internals.is_distributed()
+    ):
+        fit_state(optimizer)  # with stores, their own hook does so in every step
         _fitted.add(optimizer)
         for table in filter(None, map(table_of, parameters)):
             table.status.is_stepped = True

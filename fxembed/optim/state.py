@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..tables.weight import is_wrapped, shard_like
+from ..tables.weight import is_wrapped, local_of, shard_like
 from .rules import first_value
 
 
@@ -13,11 +13,13 @@ def fit_state(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         for p in group["params"]:
             for key, value in optimizer.state.get(p, {}).items():
-                if isinstance(value, Tensor) and value.is_meta and not p.is_meta:  # as Adagrad's
+                if not isinstance(value, Tensor):
+                    continue
+                if local_of(value).is_meta and not p.is_meta:  # as Adagrad's
                     start = first_value(group, key) if value.dim() else 0
                     like = p.detach() if value.dim() else torch.empty((), dtype=value.dtype, device=p.device)
                     optimizer.state[p][key] = torch.full_like(like, start)
-                elif isinstance(value, Tensor):
+                elif is_wrapped(p) and not is_wrapped(value):
                     optimizer.state[p][key] = shard_like(p, value)
 
 

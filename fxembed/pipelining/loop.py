@@ -133,8 +133,11 @@ class Pipeline(Generic[Batch]):
 
     def _pays(self) -> bool:
         """Whether to work ahead."""
-        cores_to_spare = 2 * torch.get_num_threads() <= (os.cpu_count() or 1)
-        return self._is_inline() or (cores_to_spare and self._prefetcher.work >= _WORTH_A_THREAD)
+        if self._is_inline():
+            return True
+        return self._prefetcher.work >= _WORTH_A_THREAD and 2 * torch.get_num_threads() <= (
+            os.cpu_count() or 1
+        )
 
     def _fetch_after(
         self, current: _Upcoming, source: Iterator[Batch], worker: ThreadPoolExecutor

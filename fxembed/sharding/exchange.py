@@ -274,11 +274,12 @@ class ExchangeRound:
         assert self.gradient_dtype is not None
         sizes = [_GRADIENTS.size(part) for part, _ in pairs]
         message = buffers.empty((sum(sizes),), self.gradient_dtype, self._device)
-        for place, (_, gradient) in zip(message.split(sizes or 1), pairs):
+        count = torch.scalar_tensor(self.group.size, dtype=torch.float32, device="cpu")  # made once for all
+        for place, (_, gradient) in zip(message.split_with_sizes(sizes) if sizes else (), pairs):
             if gradient is None or gradient.numel() < place.numel():
-                place.zero_()
+                place = place.zero_()[: 0 if gradient is None else gradient.numel()]
             if gradient is not None:
-                torch.div(gradient.float().flatten(), self.group.size, out=place[: gradient.numel()])
+                torch.div(gradient.float().flatten(), count, out=place)
         return message
 
     def _expect(self, payload: _Payload, dtype: torch.dtype | None) -> AllToAll:

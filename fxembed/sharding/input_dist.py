@@ -25,7 +25,6 @@ from ..ops.lookup import Packed
 from ..ops.spec import Lookup, LookupPlan
 from ..tables.table import store_of
 from ..tables.weight import is_wrapped
-from ..utils.traverse import picker
 from .store import ShardedStore
 
 
@@ -80,7 +79,6 @@ class _Routes:
                 fetches[key].features.append(index)
         self.fetches = list(fetches.values())
         self.own = [at for at, table in enumerate(tables) if not is_wrapped(table)]
-        self.sharded = picker([at for at, table in enumerate(tables) if is_wrapped(table)])
         self.by_row = [at for at, fetch in enumerate(self.fetches) if not fetch.pooled]
         self.offset_counts = [f.bags + 1 for f in bags.layout.features]
         # If only sums come back: the lookup that puts them in place; and its ids, if it reads nothing else.
@@ -93,17 +91,13 @@ class InputDist:
 
     def __init__(self, packed: Packed, lookups: Sequence[Lookup]) -> None:
         _, bags, tables, _, self._repeats = packed
-        key = (
-            "routes",
-            torch.is_grad_enabled(),
-            *[table.store.number for table in tables if is_wrapped(table)],
-        )  # type: ignore[attr-defined]
+        self.weights: list[Any] = list(filter(is_wrapped, tables))
+        key = "routes", torch.is_grad_enabled(), *[weight.store.number for weight in self.weights]
         if (routes := bags.layout.cache.get(key)) is None:
             routes = bags.layout.cache[key] = _Routes(packed, lookups)
         self._fetches, self._own = routes.fetches, routes.own
         self._asked: list[tuple[int, ShardRequest, list[Tensor], int]] = []  # rank, request, data, fetch
         self._divisors: list[Any] = [None] * len(self._fetches)  # of means, each taken once, of the whole bag
-        self.weights: Sequence[Any] = routes.sharded(tables)
         self.group, self.dtype = self.weights[0].store.group, bags.layout.dtype
 
         if len(routes.by_row) < len(self._fetches):

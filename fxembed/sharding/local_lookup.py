@@ -151,4 +151,7 @@ def _keep_rows(asked: _Received, local_rows: range) -> None:
 
 
 def _backend(weight: TableWeight) -> Backend:
-    return kernels.choose(weight.table.kernel, weight.local.device, weight.local.dtype).backend
+    return _choose(weight.table.kernel, weight.local.device, weight.local.dtype).backend
+
+
+_choose = functools.cache(kernels.choose)

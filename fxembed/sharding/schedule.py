@@ -21,6 +21,7 @@ from torch import Tensor
 from .. import torch_internals
 from ..ops.delivery import require_plain_backward
 from ..torch_internals import profiled
+from ..torch_internals.hooks import hook_result
 from ..utils.traverse import tensors_in
 from .exchange import ExchangeRound, RankStatus
 from .group import ShardGroup
@@ -126,7 +127,7 @@ class ForwardPass:
         """A rank must exchange gradients even if its loss uses none of its lookups."""
         for _, output in tensors_in(outputs) if self.trained else ():
             if output.grad_fn is not None:
-                output.register_hook(self._joins_backward)
+                hook_result(output, self._joins_backward)
 
     def _joins_backward(self, gradient: Tensor) -> None:
         if torch_internals.backward_fills_every_grad():

@@ -34,8 +34,8 @@ def install() -> None:
 def run(func: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(func, "__name__", "")
     first: Any = args[0] if args else None
-    if func == _SET_GRADIENT and args[1] is not None and args[1] is not args[0].grad:
-        return set_gradient(*args)
+    if func == _SET_GRADIENT:
+        return func(*args) if args[1] is None or args[1] is args[0].grad else set_gradient(*args)
     if is_wrapped(first):
         if name in NEED_MEMORY:
             whole = read_whole(first, f"`{name.strip('_')}`").requires_grad_(

@@ -274,7 +274,8 @@ def gradients_of(weights: Iterable[Tensor]) -> Iterator[Any]:
 
 
 def set_gradients(weights: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
-    deque(map(_GRAD.__set__, weights, gradients), 0)
+    with torch_internals.without_torch_function():
+        deque(map(_GRAD.__set__, weights, gradients), 0)
 
 
 def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:

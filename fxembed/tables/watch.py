@@ -96,7 +96,11 @@ def after_forward(weights: Iterable[Any], is_training: bool) -> bool:
     """Start on those that are to be watched now. Returns whether there are any."""
     chosen = []
     for weight in weights:
-        if weight is not None and weight.requires_grad and (table := table_of(weight)):
+        if (
+            type(weight) in (nn.Parameter, WatchedWeight)
+            and weight.requires_grad
+            and (table := table_of(weight))
+        ):
             status = table.status
             if status.watch_always_for or (is_training and status.watch_for):
                 status.is_after_forward |= is_training

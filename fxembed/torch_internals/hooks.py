@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from . import holders
 
-_probes = [0]
+_our_own = [0]
 
 
 class Hooks(enum.IntEnum):
@@ -28,8 +28,14 @@ def hooks_on(tensor: Tensor) -> Hooks:
 
 
 def hooks_registered() -> int:
-    """How many of any kind there have been in this process, but for the probes below."""
-    return RemovableHandle.next_id - _probes[0]
+    """How many of any kind there have been in this process, but for those that this file registers."""
+    return RemovableHandle.next_id - _our_own[0]
+
+
+def hook_result(result: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """As `register_hook`, for a tensor that is no table, so that tables need not be searched for it."""
+    result.register_hook(hook)
+    _our_own[0] += 1
 
 
 def hooks_on_accumulator(tensor: Tensor) -> Hooks:
@@ -64,7 +70,7 @@ def _hooks_of_node(node: Any) -> dict[str, dict[int, Callable[..., Any]]]:
     """By the method that registered them. Only a handle leads to the dict that holds them."""
     found = {}
     for register in ("register_prehook", "register_hook"):
-        _probes[0] += 1
+        _our_own[0] += 1
         with getattr(node, register)(lambda *_: None) as handle:
             found[register] = handle.hooks_dict_ref()
     return {register: hooks for register, hooks in found.items() if hooks}
