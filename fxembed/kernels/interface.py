@@ -28,7 +28,6 @@ from . import buffers
 TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ID_DTYPES = (torch.int32, torch.int64)
 NO_PADDING = -1
-MOST_COUNT = 2**31 - 1  # where the count of a pruned table's id stops
 
 
 class Pooling(enum.IntEnum):

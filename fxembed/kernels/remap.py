@@ -1,48 +1,67 @@
-"""From ids to a pruned table's rows, counting them on the way.
-
-An id's entry is `~row` if it has a row, whose count is then in `row_counts`; or else its count. Counts stop
-at `MOST_COUNT`. The padding id has the row before the last and is not counted; ids with no row get the last.
-"""
+"""From ids to pruned tables' rows, counting them on the way. The PyTorch here is the specification."""
 
 import functools
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import MOST_COUNT
+from .id_map import FREE_BELOW, MISSED, MOST_COUNT, SEEN, UNIT, Change, IdMap, Refill
 
 
-def remap(
-    ids: Tensor,
-    times: Tensor | None,
-    rows: Tensor,
-    unit: int,
-    padding: int,
-    entries: Tensor,
-    row_counts: Tensor,
-    plain: bool,
-) -> tuple[int, int]:
-    """Fill in the ids' `rows`. Returns how many ids there are but for padding, and how many have no row.
+def remap(maps: Sequence[IdMap], plain: bool) -> list[Change | None]:
+    """Put rows in place of all the ids. Counted ids that have none first get the free rows.
 
-    Each id, which must be in range, stands for `times` of it, and each of those adds `unit` to its count.
-    The three are contiguous int64, and `rows` may be `ids`. `plain`: in PyTorch, even on the CPU.
+    The smaller ids come first, and take the higher rows. The maps share a device. `plain`: in PyTorch.
     """
-    if not plain and ids.is_cpu:
-        return _loops().remap(ids, times, rows, unit, padding, entries, row_counts)
-    found = entries[ids].long()
-    times = (ids != padding) * (1 if times is None else times)
-    if unit:
-        each, places = ids.unique(return_inverse=True)
-        added, old = torch.zeros_like(each).index_add_(0, places, times * unit), entries[each]
-        has_row = old < 0
-        own_rows = ~old[has_row]
-        row_counts[own_rows] = (row_counts[own_rows] + added[has_row]).clamp(max=MOST_COUNT).int()
-        entries[each] = torch.where(has_row, old, (old + added).clamp(max=MOST_COUNT).int())
-    seen, missed = torch.stack([times.sum(), (times * (found >= 0)).sum()]).tolist()
-    rows.copy_(torch.where(found < 0, ~found, len(row_counts) - 1))
-    return seen, missed
+    if not plain and maps[0].entries.is_cpu:
+        return _loops().remap(maps)
+    return list(map(_remap, maps))
+
+
+def _remap(m: IdMap) -> Change | None:
+    counted, change = [ids for ids in m.batch if ids.counted], None
+    if counted:
+        values = torch.cat([ids.values for ids in counted])
+        times = torch.cat(
+            [torch.ones_like(ids.values) if ids.times is None else ids.times for ids in counted]
+        )
+        times *= values != m.padding
+        each, places = values.unique(return_inverse=True)
+        added, old = torch.zeros_like(each).index_add_(0, places, times * UNIT), m.entries[each]
+        own_rows = ~old[has_row := old < 0]
+        m.row_counts[own_rows] = (m.row_counts[own_rows] + added[has_row]).clamp(max=MOST_COUNT).int()
+        m.entries[each] = torch.where(has_row, old, (old + added).clamp(max=MOST_COUNT).int())
+        change = _admit(m, each[~has_row]) if m.may_admit else None
+        m.progress[SEEN] += times.sum()
+        m.progress[MISSED] += (times * (m.entries[values] >= 0)).sum()
+    for ids in m.batch:
+        found = m.entries[ids.values]
+        ids.values.copy_(torch.where(found < 0, ~found, len(m.row_counts) - 1))
+    return change
+
+
+def _admit(m: IdMap, ids: Tensor) -> Change | None:
+    if not len(ids):
+        return None
+    rows = (m.row_counts[: m.progress[FREE_BELOW]] == 0).nonzero()[:, 0].flip(0)[: len(ids)]
+    m.progress[FREE_BELOW] = rows[-1] if len(rows) == len(ids) else 0
+    ids, provisional = ids[: len(rows)], rows[m.entries[rows] == ~rows]
+    m.entries[provisional] = 0
+    m.row_counts[rows] = m.entries[ids]
+    m.entries[ids] = ~rows.int()
+    return Change(rows, ids)
+
+
+def refill(refills: Sequence[Refill], plain: bool) -> None:
+    if refills and not plain and all(each.target.is_cpu and each.target.is_contiguous() for each in refills):
+        return _loops().refill(refills)
+    for target, first, (rows, ids), source in refills:
+        here = (rows >= first) & (rows < first + len(target))
+        target.data.index_copy_(0, rows[here] - first, source[ids[here] % len(source)])
+    return None
 
 
 def scan(

@@ -1,6 +1,5 @@
 """From ids to rows, for the stores that map them; and a batched call that needs that but no other rank."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,24 +8,24 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
+from ..kernels.id_map import Ids
 from ..kernels.interface import Bags
-from ..tables.store import Ids, Store
+from ..tables.store import Store
 from ..tables.table import store_of
 from .autograd import pool_rows
 from .lookup import Packed
 from .spec import LookupPlan
 
 
-def resolve(batch: Sequence[tuple[Any, Ids]]) -> list[Tensor]:
-    """The rows of each weight's ids, sharded or not. A store sees all of its lookups at once."""
-    by_store: dict[Store, list[int]] = defaultdict(list)
-    for at, (weight, _) in enumerate(batch):
-        by_store[weight.store].append(at)
-    rows: dict[int, Tensor] = {}
+def resolve(batch: Sequence[tuple[Any, Ids]]) -> None:
+    """Put rows in place of each weight's ids, sharded or not. Stores see all their lookups at once."""
+    by_kind: dict[Any, dict[Store, tuple[Any, list[Ids]]]] = {}
+    for weight, ids in batch:
+        store = weight.store
+        by_kind.setdefault(store.resolve, {}).setdefault(store, (weight, []))[1].append(ids)
     with torch_internals.profiled("fxembed::map_ids"):
-        for store, places in by_store.items():
-            rows.update(zip(places, store.resolve(batch[places[0]][0], [batch[at][1] for at in places])))
-    return [rows[at] for at in range(len(batch))]
+        for function, by_store in by_kind.items():
+            function(list(by_store.values()))
 
 
 def map_ids(packed: Packed) -> Packed:
@@ -36,15 +35,15 @@ def map_ids(packed: Packed) -> Packed:
         bags.layout.cache["mapped"] = _by_rows(plan, tables)
     plan, indices = bags.layout.cache["mapped"]
     mapped = Bags(plan.layout, bags.ids, bags.id_starts, bags.offsets, bags.weights, bags.weighted)
-    starts, batch = bags.id_starts.tolist(), []
-    for index in indices:
-        weight: Any = tables[plan.layout.features[index].table]
-        counted = weight.requires_grad and torch.is_grad_enabled() and weight.store.is_learning()
-        ids = bags.ids[starts[index] : starts[index + 1]]
-        batch.append((weight, Ids(ids, counted and packed.repeats[index] == index)))
-    for index, (weight, given), rows in zip(indices, batch, resolve(batch)):
-        if rows is not given.values:
-            given.values.copy_(rows)
+    starts, batch, trains = bags.id_starts.tolist(), [], torch.is_grad_enabled()
+    with torch_internals.without_torch_function():
+        for index in indices:
+            weight: Any = tables[plan.layout.features[index].table]
+            counted = trains and weight.requires_grad and weight.store.is_learning()
+            ids = mapped.ids[starts[index] : starts[index + 1]]
+            batch.append((weight, Ids(ids, counted and packed.repeats[index] == index)))
+        resolve(batch)
+    for index, (weight, _) in zip(indices, batch):
         weight.store.pin(mapped, index)
     return Packed(plan, mapped, *packed[2:])
 

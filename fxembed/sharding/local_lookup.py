@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
+from ..kernels.id_map import Ids
 from ..kernels.interface import Backend, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling
 from ..ops.resolve import resolve
 from ..optim.hooks import install_hooks
 from ..tables.gradient import add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient
-from ..tables.store import Ids
 from ..tables.weight import TableWeight
 from .input_dist import ShardRequest
 
@@ -57,13 +57,14 @@ class LocalLookups:
         """Put rows in place of the ids that are mapped. A rank's are counted only if still `wanted`."""
         mapped, batch = [asked for asked in self._asked if asked.weight.store.maps_ids], []
         for asked in mapped:
-            times = None
-            if asked.offsets is None:
-                times, asked.weights = asked.weights, None
+            times, asked.ids = None, asked.ids.long()
+            if asked.offsets is None and asked.weights is not None:
+                times, asked.weights = asked.weights.long(), None
             counted = wanted[asked.rank] and bool(asked.part.counted)
             batch.append((asked.weight, Ids(asked.ids, counted, times)))
-        for asked, rows in zip(mapped, resolve(batch)):
-            asked.ids, store = rows, asked.weight.store
+        resolve(batch)
+        for asked in mapped:
+            store = asked.weight.store
             if asked.part.width and len(store.block.rows) < store.placement.shape[0]:
                 _keep_rows(asked, store.block.rows)
 

@@ -7,25 +7,18 @@ sharded table's store wraps that of the rank's own shard.
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..kernels.id_map import Ids
 from ..kernels.interface import Bags, Rule, Target
 from .placement import Placement
 from .recipes import Recipe
 
 serving = ContextVar("serving", default=False)  # whether this thread answers other ranks
-
-
-class Ids(NamedTuple):
-    """Those of one lookup. They are in range, and are ours to overwrite."""
-
-    values: Tensor
-    counted: bool  # whether the store may learn from them
-    times: Tensor | None = None  # how often each occurs, if not once
 
 
 class StoreState(nn.Module):
@@ -60,9 +53,12 @@ class Store:
         """Whether a lookup that needs a gradient is to be `counted` now."""
         return False
 
-    def resolve(self, weight: Any, batch: Sequence[Ids]) -> list[Tensor]:
-        """Each id's row among all that are stored. Ids may be given rows on the way."""
-        return [ids.values for ids in batch]
+    @staticmethod
+    def resolve(batches: Sequence[tuple[Any, Sequence[Ids]]]) -> None:
+        """Put each id's row, among all that are stored, in its place. Ids may be given rows on the way.
+
+        It takes all of a call's weights that have this kind of store, each with its lookups.
+        """
 
     def padding_row(self, padding: int) -> int:
         return padding

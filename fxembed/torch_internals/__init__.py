@@ -190,6 +190,10 @@ def own_weight(module: Any) -> Any:
     return module._parameters.get("weight")
 
 
+def own_buffers(module: Any) -> dict[str, Any]:
+    return module._buffers
+
+
 def has_hooks(module: Any) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fxembed
-from fxembed.kernels.cpu import BACKEND, runtime
+from fxembed.kernels.cpu import BACKEND, runtime, update
 from fxembed.kernels.interface import Pooling, Rule, Settings, Target
 
 from .cases import Case, Spec
@@ -55,6 +55,15 @@ def test_the_same_bits_on_any_number_of_threads(threads, monkeypatch, openmp):
         assert torch.get_num_threads() == count
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
     check(BACKEND, case, scale=1000)
+
+
+def test_hashing_and_sorting_give_the_same_bits(monkeypatch):
+    specs = [Spec(0, Pooling.SUM, size=3, hot=True, weighted=True), Spec(0, Pooling.MEAN, padding=4), Spec(1)]
+    case = Case([(300, 24), (40, 3)], specs, torch.device("cpu"), batch=200, joined=True)
+    assert update.can_hash(2000, 32)
+    hashed = step(case)
+    monkeypatch.setattr(update, "can_hash", lambda *_: False)
+    assert torch.equal(step(case), hashed)
 
 
 def test_one_table_is_shared_among_as_many_threads_as_torch_has(threads, monkeypatch):

@@ -17,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 import fxembed
 from fxembed import Prune
+from fxembed.kernels.id_map import Ids
+from fxembed.kernels.remap import remap
 from fxembed.optim import LazyAdam, RowWiseAdagrad
 from fxembed.stores.pruned.pruner import Pruner
-from fxembed.tables.store import Ids
 
 from ..helpers import Model, assert_close, lookups, tables
 from ..pruned import Rule
@@ -27,6 +28,12 @@ from ..ranks import on_ranks
 from ..sharded import KINDS, Ranker, draw, loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:fxembed. pruning saves no memory")
+
+
+def mapping(pruner, batch, plain):
+    """Each lookup's rows, and the change."""
+    (change,) = remap([pruner.for_kernels(batch)], plain)
+    return [ids.values for ids in batch], change
 
 
 @settings(max_examples=150)
@@ -50,7 +57,7 @@ def test_the_rule(rows, decay, padding, existing, plain, events):
             change = pruner.reassign(plain)
         else:
             rule.see(ids)
-            (mapped,), change = pruner.map([Ids(torch.tensor(ids, dtype=torch.int64), True)], plain)
+            (mapped,), change = mapping(pruner, [Ids(torch.tensor(ids, dtype=torch.int64), True)], plain)
             assert mapped.tolist() == pruner.row_of_each_id()[ids].tolist()
         now = pruner.row_of_each_id()
         held = {id_: row for id_, row in enumerate(now.tolist()) if row != rows - 1}
@@ -74,8 +81,8 @@ def test_the_compiled_loops_equal_plain_pytorch_at_size(threads, monkeypatch, re
         times = torch.randint(1, 4, ids.shape) if number % 2 else None
         if number == 5:
             times[:100] = 2**24  # enough to reach the highest count
-        (rows,), _ = compiled.map([Ids(ids.clone(), True, times)], plain=False)
-        assert torch.equal(rows, plain.map([Ids(ids.clone(), True, times)], plain=True)[0][0])
+        (rows,), _ = mapping(compiled, [Ids(ids.clone(), True, times)], plain=False)
+        assert torch.equal(rows, mapping(plain, [Ids(ids.clone(), True, times)], plain=True)[0][0])
         assert all(map(torch.equal, compiled.reassign(plain=False), plain.reassign(plain=True)))
         torch.testing.assert_close(compiled.state_dict(), plain.state_dict(), rtol=0, atol=0)
         if number < 5:
@@ -87,7 +94,7 @@ def test_the_compiled_loops_equal_plain_pytorch_at_size(threads, monkeypatch, re
 @pytest.mark.parametrize("plain", [False, True])
 def test_an_uncounted_id_loses_its_free_row_at_once(plain):
     batch = [Ids(torch.tensor([0, 1, 9]), False), Ids(torch.tensor([9]), True)]
-    rows, _ = Pruner(Prune(3), 10, None, True).map(batch, plain)
+    rows, _ = mapping(Pruner(Prune(3), 10, None, True), batch, plain)
     assert [each.tolist() for each in rows] == [[0, 2, 1], [1]]
 
 

@@ -12,9 +12,12 @@ from typing import Any
 import numba
 from numba.core import codegen, compiler
 
-from .. import descriptors, interface
+from .. import descriptors, id_map, interface
 
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(descriptors.__file__), Path(interface.__file__)]
+_SOURCES = [
+    *sorted(Path(__file__).parent.glob("*.py")),
+    *(Path(str(m.__file__)) for m in (descriptors, id_map, interface)),
+]
 _VERSION = f"{zlib.crc32(b''.join(map(Path.read_bytes, _SOURCES))):x}"
 _NEWEST_TRIED = 0, 68  # of Numba, whose private methods the class below overrides
 _C_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

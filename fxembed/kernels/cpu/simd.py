@@ -84,13 +84,6 @@ def advance(_: Any, start: Any, count: Any) -> Any:
 
 
 @intrinsic
-def first_of(_: Any, array: Any) -> Any:
-    """A pointer into an array. Numba frees an array at its last use, so take one that the caller holds."""
-    result = types.CPointer(array.dtype)
-    return result(array), lambda c, b, _, args: c.make_array(array)(c, b, args[0]).data
-
-
-@intrinsic
 def allocate(_: Any, size: Any) -> Any:
     """The address of so many bytes, or 0. A NumPy array would take longer to compile than most kernels."""
     return types.int64(types.int64), lambda _c, b, _, args: _call_c(b, "malloc", _I64, *args)
@@ -99,6 +92,15 @@ def allocate(_: Any, size: Any) -> Any:
 @intrinsic
 def free(_: Any, address: Any) -> Any:
     return types.void(types.int64), lambda _c, b, _, args: _call_c(b, "free", ir.VoidType(), *args) and None
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        to, start = (builder.inttoptr(at, cgutils.voidptr_t) for at in args[:2])
+        cgutils.raw_memcpy(builder, to, start, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic

@@ -1,37 +1,41 @@
 """Which id has which row, and how that changes. docs/pruning.md states the rule.
 
-It takes 4 bytes an id and 4 a row, laid out as `kernels/remap.py` says. Every rank has all of it and is sent
+It takes 4 bytes an id and 4 a row, laid out as `kernels/id_map.py` says. Every rank has all of it and is sent
 every rank's ids, so it does not depend on the plan.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ... import torch_internals
-from ...kernels.interface import MOST_COUNT, NO_PADDING
-from ...kernels.remap import decayed, distinct, kth_largest, remap, scan
-from ...tables.store import Ids, StoreState
+from ...kernels.id_map import (
+    FREE_BELOW,
+    MISSED,
+    MOST_COUNT,
+    REASSIGNED,
+    SEEN,
+    SEEN_BEFORE,
+    STEPS,
+    UNIT,
+    VERSION,
+    Change,
+    IdMap,
+    Ids,
+)
+from ...kernels.interface import NO_PADDING
+from ...kernels.remap import decayed, distinct, kth_largest, scan
+from ...tables.store import StoreState
 from .options import Prune
 
 FORMAT = 1
 MOST_IDS = 2**32
-UNIT = 256  # what one occurrence adds to a count, so that decay loses little to rounding
 _CHUNK = 1 << 21  # ids
-# The places in `Pruner.progress`. A row is free if it lies below FREE_BELOW and has a count of 0.
-_FORMAT, STEPS, _FREE_BELOW, _REASSIGNED, _SEEN, _MISSED, _SEEN_BEFORE, _MISSED_BEFORE = range(8)
-
-
-class Change(NamedTuple):
-    """Rows that have gone to other ids."""
-
-    rows: Tensor
-    ids: Tensor
 
 
 class Pruner(StoreState):
@@ -58,7 +62,7 @@ class Pruner(StoreState):
         if options.counts is not None:
             self._swap(decay=1, plain=True)
             if self.row_counts[: self.usable].all():
-                self.progress[_FREE_BELOW] = 0
+                self.progress[FREE_BELOW] = 0
         elif provisional:
             self.lend_rows()
 
@@ -71,7 +75,7 @@ class Pruner(StoreState):
     @property
     def tallies(self) -> np.ndarray:
         """`progress`, as a view that is quick to read and write."""
-        if self._view[0] is not (progress := self.progress):
+        if self._view[0] is not (progress := torch_internals.own_buffers(self)["progress"]):
             self._view = progress, progress.numpy()
         return self._view[1]
 
@@ -86,51 +90,24 @@ class Pruner(StoreState):
     vars()[torch_internals.CONVERSION] = _convert
 
     def check_format(self, progress: Tensor) -> None:
-        if progress[_FORMAT] > FORMAT:
+        if progress[VERSION] > FORMAT:
             raise ValueError("This pruning state was saved by a later fxembed. Upgrade fxembed to load it.")
 
-    def map(self, batch: Sequence[Ids], plain: bool) -> tuple[list[Tensor], Change | None]:
-        """Each id's row. Counted ids that have none first get the free rows, the smaller ids first."""
-        progress, state = self.tallies, (self.padding, self.entries, self.row_counts, plain)
-        batch = [Ids(_dense(ids), counted, _dense(times)) for ids, counted, times in batch]
-        free, change = progress[_FREE_BELOW], None
-        results = [torch.empty_like(ids.values) if free else ids.values for ids in batch]
-        totals = [
-            remap(ids, times, rows, UNIT * counted, *state)
-            for (ids, counted, times), rows in zip(batch, results)
-        ]
-        if free and any(ids.counted and missed for ids, (_, missed) in zip(batch, totals)):
-            places = {
-                index: (rows == len(self.row_counts) - 1).nonzero()[:, 0]
-                for index, (ids, rows) in enumerate(zip(batch, results))
-                if ids.counted
-            }
-            lacking = {index: batch[index].values.index_select(0, at) for index, at in places.items()}
-            change = self._admit(distinct(torch.cat(list(lacking.values()))))
-            for index, (values, counted, times) in enumerate(batch):
-                if counted:
-                    at, again = places[index], lacking[index]
-                    _, missed = remap(again, None if times is None else times[at], again, 0, *state)
-                    results[index].index_copy_(0, at, again)
-                    totals[index] = totals[index][0], missed
-                else:  # these may also have lost a row that was theirs only until it was needed
-                    remap(values, times, results[index], 0, *state)
-        for ids, (seen, missed) in zip(batch, totals):
-            if ids.counted:
-                progress[_SEEN] += seen
-                progress[_MISSED] += missed
-        return results, change
+    def for_kernels(self, batch: Sequence[Ids]) -> IdMap:
+        state: Any = torch_internals.own_buffers(self)
+        may_admit = bool(self.tallies[FREE_BELOW])
+        return IdMap(state["entries"], state["row_counts"], state["progress"], self.padding, may_admit, batch)
 
     def reassign(self, plain: bool) -> Change:
         """End an interval."""
         progress = self.tallies
         # While rows are free, every id that has a count has a row, so there is no need to look at the ids.
         nothing = Change(*self.entries.new_empty(2, 0).long())
-        change = nothing if progress[_FREE_BELOW] else self._swap(self.decay, plain)
+        change = nothing if progress[FREE_BELOW] else self._swap(self.decay, plain)
         self.row_counts.copy_(decayed(self.row_counts, self.decay).maximum(self.row_counts.clamp(max=1)))
-        progress[_REASSIGNED] += len(change.rows)
-        progress[_SEEN_BEFORE:] = progress[_SEEN:_SEEN_BEFORE]
-        progress[_SEEN:_SEEN_BEFORE] = progress[STEPS] = 0
+        progress[REASSIGNED] += len(change.rows)
+        progress[SEEN_BEFORE:] = progress[SEEN:SEEN_BEFORE]
+        progress[SEEN:SEEN_BEFORE] = progress[STEPS] = 0
         return change
 
     def row_of_each_id(self) -> Tensor:
@@ -148,22 +125,8 @@ class Pruner(StoreState):
     def figures(self) -> dict[str, Any]:
         """The hit rate is that of this interval and the one before."""
         progress = self.progress.tolist()
-        seen, missed = (progress[at] + progress[at + 2] for at in (_SEEN, _MISSED))
-        return {"hit_rate": 1 - missed / seen if seen else None, "reassigned": progress[_REASSIGNED]}
-
-    def _admit(self, ids: Tensor) -> Change:
-        progress, found, wanted = self.tallies, [], len(ids)
-        while wanted and (end := int(progress[_FREE_BELOW])):
-            start = max(end - max(wanted, 4096), 0)
-            found.append(free := ((self.row_counts[start:end] == 0).nonzero()[:, 0] + start).flip(0)[:wanted])
-            wanted -= len(free)
-            progress[_FREE_BELOW] = start if wanted else int(free[-1])
-        rows = torch.cat(found)
-        ids, provisional = ids[: len(rows)], rows[self.entries[rows] == ~rows]
-        self.entries[provisional] = 0
-        self.row_counts[rows] = self.entries[ids]
-        self.entries[ids] = ~rows.int()
-        return Change(rows, ids)
+        seen, missed = (progress[at] + progress[at + 2] for at in (SEEN, MISSED))
+        return {"hit_rate": 1 - missed / seen if seen else None, "reassigned": progress[REASSIGNED]}
 
     def _swap(self, decay: float, plain: bool) -> Change:
         """Give the weakest rows to the strongest ids that have none. The counts of those left out decay."""
@@ -194,7 +157,3 @@ def _rank(counts: Tensor, ids: Tensor, has_row: bool) -> Tensor:
 
 def _count(rank: Any) -> Any:
     return (rank >> 33) + 2**30
-
-
-def _dense(values: Any) -> Any:
-    return None if values is None else values.long().contiguous()

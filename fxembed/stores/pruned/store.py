@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import torch_internals
+from ...kernels.id_map import STEPS, Change, Ids, Refill
 from ...kernels.interface import NO_PADDING, Bags
-from ...optim.state import reset_rows
+from ...kernels.remap import refill, remap
+from ...optim.state import first_values
 from ...tables.init import Init, seeded
 from ...tables.placement import Block, Placement
-from ...tables.store import Ids, Store
+from ...tables.store import Store
 from ...tables.table import dry_run
 from ...tables.weight import TableWeight, is_wrapped, wrap_like
 from .plain import as_plain_module
-from .pruner import STEPS, Change, Pruner
+from .pruner import Pruner
 
 _STARTS = 61  # the vectors that fresh rows start from, by id
 
@@ -33,10 +36,11 @@ class PrunedStore(Store):
         super().__init__(name, placement, rank)
         self.pruner, self._init, self.shape = pruner, init, (len(pruner.entries), placement.shape[1])
         self._starts: Tensor | None = None
+        self._sources: dict[Any, Tensor] = {}  # for `Refill`s
         self._awaits_backward = False  # of a counted forward pass
         self._is_stepping = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._unreset: list[Tensor] = []  # rows that were given out before any optimizer was known
+        self._unreset: list[Change] = []  # rows that were given out before any optimizer was known
         self._pinned: weakref.WeakKeyDictionary[Bags, list[int]] = weakref.WeakKeyDictionary()  # features
 
     def is_learning(self) -> bool:
@@ -48,12 +52,16 @@ class PrunedStore(Store):
             )
         return self.pruner.training and not dry_run.get() and torch_internals.backward_number() < 0
 
-    def resolve(self, weight: TableWeight, batch: Sequence[Ids]) -> list[Tensor]:
-        rows, change = self.pruner.map(batch, weight.table.kernel == "reference")
-        self._awaits_backward |= any(ids.counted for ids in batch)
-        if change is not None:
-            self._start_afresh(weight, change)
-        return rows
+    @staticmethod
+    def resolve(batches: Sequence[tuple[TableWeight, Sequence[Ids]]]) -> None:
+        stores: list[Any] = [getattr(weight.store, "shard", weight.store) for weight, _ in batches]
+        maps, refills = [store.pruner.for_kernels(batch) for store, (_, batch) in zip(stores, batches)], []
+        plain = batches[0][0].table.kernel == "reference"
+        for store, (weight, batch), change in zip(stores, batches, remap(maps, plain)):
+            store._awaits_backward |= any(ids.counted for ids in batch)
+            if change is not None:
+                refills += store._refills(weight, change)
+        refill(refills, plain)
 
     def padding_row(self, padding: int) -> int:
         if padding not in (NO_PADDING, self.pruner.padding):
@@ -73,7 +81,9 @@ class PrunedStore(Store):
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
             while self._unreset:
-                reset_rows(optimizer, weight, self._unreset.pop())
+                refill(
+                    self._resets(weight, optimizer, self._unreset.pop()), weight.table.kernel == "reference"
+                )
 
     def after_step(self, weight: TableWeight) -> None:
         counts, self._is_stepping = self._is_stepping and weight.grad is not None, False
@@ -82,9 +92,10 @@ class PrunedStore(Store):
         # A forward pass that is still open gets a further interval to close, and then loses those gradients.
         if counts and progress[STEPS] >= self.pruner.interval * (1 + self._awaits_backward):
             with torch_internals.profiled("fxembed::prune"):
-                change = self.pruner.reassign(weight.table.kernel == "reference")
-                moved = torch.zeros(len(weight.local) + 1, dtype=torch.bool, device=weight.device)
-                moved[self._start_afresh(weight, change)] = True
+                change = self.pruner.reassign(plain := weight.table.kernel == "reference")
+                refill(self._refills(weight, change), plain)
+                moved = torch.zeros(self.placement.shape[0], dtype=torch.bool, device=weight.device)
+                moved = F.pad(self.block.of(moved.index_fill_(0, change.rows, True)), (0, 1))
                 for bags, features in list(self._pinned.items()):
                     for index in features:
                         ids = bags.of(index)[0]
@@ -102,7 +113,7 @@ class PrunedStore(Store):
         pruner, (rows, columns) = self.pruner.to(device), self.block
         if weight.is_meta:
             local = torch.zeros(len(rows), len(columns), dtype=weight.dtype, device=device)
-            start = self._fresh(torch.zeros(1, dtype=torch.int64, device=device))[0]
+            start = self._fresh(local)[0]
         else:
             local, total = self.part_of(weight.detach()).clone(), torch.zeros(weight.shape[1], device=device)
             for vectors, entries in zip(weight.detach().split(1 << 16), pruner.entries.split(1 << 16)):
@@ -148,8 +159,8 @@ class PrunedStore(Store):
                 state[key] = wrap_like(weight, self.first_rows(given.to(weight.device), weight.device))
             state.update(self.pruner.state_dict(prefix=f"{prefix}pruner."))
 
-    def _fresh(self, ids: Tensor) -> Tensor:
-        """The vectors that these ids start from, in this rank's columns."""
+    def _fresh(self, like: Tensor) -> Tensor:
+        """The vectors that rows start from, in this rank's columns."""
         if self._starts is None:
             rows, width = self.placement.shape
             starts = torch.empty(_STARTS, width, dtype=torch.float32, device="cpu")
@@ -159,23 +170,26 @@ class PrunedStore(Store):
                 with seeded(self.name, 0):
                     self._init(self.name, starts)
             self._starts = starts[:, self.block.columns.start : self.block.columns.stop].contiguous()
-        return self._starts.to(ids.device).index_select(0, ids % _STARTS)
+        if (key := (like.device, like.dtype)) not in self._sources:
+            self._sources[key] = self._starts.to(*key)
+        return self._sources[key]
 
-    def _start_afresh(self, weight: TableWeight, change: Change) -> Tensor:
-        """Returns those of the rows that this rank holds, counted from its first."""
-        own, (rows, ids) = self.block.rows, change
-        if len(own) < self.placement.shape[0]:
-            here = (rows >= own.start) & (rows < own.stop)
-            rows, ids = rows[here] - own.start, ids[here]
-        piece = 1 << (12 if rows.is_cpu else 16)  # on the CPU, small enough to stay in the cache
-        for some_rows, some_ids in zip(rows.split(piece), ids.split(piece)):
-            # Through `.data`, since no lookup that awaits its backward has read these rows.
-            weight.local.data.index_copy_(0, some_rows, self._fresh(some_ids).to(weight.dtype))
+    def _refills(self, weight: TableWeight, change: Change) -> list[Refill]:
+        """They leave version counters alone, since no lookup that awaits its backward has read these rows."""
+        refills = [Refill(weight.local, self.block.rows.start, change, self._fresh(weight.local))]
         for optimizer in self._optimizers:
-            reset_rows(optimizer, weight, rows)
+            refills += self._resets(weight, optimizer, change)
         if not self._optimizers:
-            self._unreset.append(rows)
-        return rows
+            self._unreset.append(change)
+        return refills
+
+    def _resets(self, weight: TableWeight, optimizer: Optimizer, change: Change) -> list[Refill]:
+        refills = []
+        for state, value in first_values(optimizer, weight):
+            if (key := (value, state.shape[1:], state.dtype, state.device)) not in self._sources:
+                self._sources[key] = state.new_full((1, *state.shape[1:]), value)
+            refills.append(Refill(state, self.block.rows.start, change, self._sources[key]))
+        return refills
 
 
 def _before_load(module: Any, *args: Any) -> None:
