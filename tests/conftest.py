@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import math
 import os
 from importlib.metadata import packages_distributions
 
@@ -50,6 +51,13 @@ def engine(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _always_fused(request, monkeypatch):
+    """Most tests' models are so small that they would soon run as written."""
+    if not request.node.get_closest_marker("as_shipped"):
+        monkeypatch.setattr("fxembed.compiler.payoff.INTERVAL", math.inf)
 
 
 def pytest_runtest_setup(item):

@@ -137,6 +137,7 @@ def reason_for(what: str, interruption: graphs.Interruption) -> Reason:
 
 def _file(history: History, log: CompileLog, context: Context) -> None:
     history.close()
+    history.has_bare_lookups = context.has_bare_lookups
     log.histories.append(history)
     for name, (weight, stack_trace) in context.lookups.items():
         history.lookups[name] = stack_trace

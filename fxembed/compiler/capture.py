@@ -9,7 +9,7 @@ import logging
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,14 +18,14 @@ import torch
 from torch import fx, nn
 
 from .. import torch_internals
-from ..ops import eager
+from ..ops import as_written, eager
 from ..ops.input_stage import Prefetcher
 from ..optim.hooks import install_hooks
 from ..sharding.group import ShardGroup
 from ..sharding.lookup import sharded_forward, traced_forward
 from ..sharding.schedule import forward_pass, reads_alone
 from ..tables import watch
-from ..tables.modules import TableModule, own_weights, why_not_module
+from ..tables.modules import TableModule, own_weights, table_modules, why_not_module
 from ..tables.table import group_of, register, table_of, tables_of
 from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight, tracing
@@ -37,6 +37,7 @@ from ..utils.source import caller
 from . import torchrec
 from .backend import NotFusedError, Options, compile_graph, reason_for
 from .history import CompileLog
+from .payoff import Payoff, is_an_ordinary_call
 from .weights import Weights
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,6 +54,7 @@ class _Running(threading.local):
     def __init__(self) -> None:  # given defaults on the class, Dynamo in torch 2.11 would read those
         self.active = False  # whether a captured method is running
         self.uncaptured: list[TableModule] = []  # the tables that it has looked up eagerly
+        self.as_written: Container[int] = ()  # the `id`s of those that torch is to look up
 
 
 _running = _Running()
@@ -100,6 +102,7 @@ def release(model: Model) -> Model:
     for table in tables_of(model):
         status = table.status
         status.call = status.eager_at = status.log = status.read_whole = None
+        status.trains_as_written = False
         status.left_alone.clear()
         table.calls.clear()
     return model
@@ -126,6 +129,7 @@ class CapturedMethod(InstanceMethod):
         "_captured",
         "_exchanges_with",
         "_in_its_place",
+        "_payoffs",
         "_weights",
         "group",
         "log",
@@ -149,6 +153,7 @@ class CapturedMethod(InstanceMethod):
         self._has_collections = self._has_warned = self._hides_a_reader = False
         self._exchanges_with: ShardGroup | None = None
         self._weights, self._collisions = Weights(), dict[str, nn.Module]()
+        self._payoffs = Payoff(False), Payoff(True)
         self._in_its_place: Callable[..., Any] | None = None  # what is captured, if not the class's function
         self.__doc__ = getattr(previous or getattr(type(model), name, None), "__doc__", None)
 
@@ -200,6 +205,35 @@ class CapturedMethod(InstanceMethod):
             return self.func(self.owner, *args, **kwargs)
         if compiling:
             return self._run_outside_dynamo(args, kwargs)
+        return self._run_as_pays(args, kwargs)
+
+    def _run_as_pays(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        payoff, model = self._payoffs[torch.is_grad_enabled()], self.owner
+        if not is_an_ordinary_call():
+            return self._run_fused(args, kwargs)
+        if payoff.is_due(model, self.log):
+            run = functools.partial(self._run_on, payoff.tables, args, kwargs)
+            return payoff.review(model, self.log, self._may_run_as_written(), run)
+        return self._run_on(payoff.tables, args, kwargs)
+
+    def _may_run_as_written(self) -> bool:
+        if self.options != Options() or self.group or self._exchanges_with or self.prefetcher:
+            return False
+        forwards = (vars(table).get("forward") for _, table in table_modules(self.owner))
+        return all(_is_our_forward(each) or (each is self and not self.previous) for each in forwards)
+
+    def _run_on(self, small: Container[int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`small`: the tables that torch is to look up, if the method is to run as written."""
+        if not small or self.prefetcher:
+            return self._run_fused(args, kwargs)
+        model, _running.active, _running.as_written = self.owner, True, small
+        try:
+            is_lookup = id(model) in small and self.name == "forward"
+            return (_table_forward if is_lookup else self.func)(model, *args, **kwargs)
+        finally:
+            _running.active, _running.as_written, _running.uncaptured = False, (), []
+
+    def _run_fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._run_eagerly(args, kwargs) if self._trains_eagerly() else self._run(False, args, kwargs)
 
     def _trains_eagerly(self) -> bool:
@@ -321,12 +355,16 @@ def _call_original(name: str, previous: Any, model: nn.Module, /, *args: Any, **
 
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
-    captured = torch.compiler.is_dynamo_compiling() and _running.active
+    if not (compiling := torch.compiler.is_dynamo_compiling()) and id(table) in _running.as_written:
+        if not torch_internals.saved_tensors_are_hooked():
+            return as_written.look_up(table, *args, **kwargs)
+        return _eager_forward(table, args, kwargs)
+    captured = compiling and _running.active
     if _running.active and not captured:
         _note_eager(table)
     if is_wrapped(own_weight(table)):
         return (traced_forward if captured else sharded_forward)(table, *args, **kwargs)
-    if torch.compiler.is_dynamo_compiling():
+    if compiling:
         return type(table).forward(table, *args, **kwargs)
     return _eager_forward(table, args, kwargs)
 
@@ -337,8 +375,10 @@ def _eager_forward(table: Any, args: Any, kwargs: Any) -> Any:
     if weight is None or not torch_internals.runs_for_real():
         return forward(table, *args, **kwargs)
     status = register(weight, type(table).__name__).status  # a copy of the model has yet to be registered
+    if status.trains_as_written and is_an_ordinary_call():
+        return as_written.look_up(table, *args, **kwargs)
     try:
-        if forward in (nn.Embedding.forward, nn.EmbeddingBag.forward):
+        if forward in as_written.TORCHS_OWN:
             watch.stop([weight])
             if (rows := eager.table_forward(table, weight, *args, **kwargs)) is not None:
                 return rows

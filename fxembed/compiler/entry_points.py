@@ -90,6 +90,12 @@ class FoundMethod(CapturedMethod):
             return self.func(self.owner, *args, **kwargs)
         if self.eager_calls is None:
             return self._probe(args, kwargs)
+        return self._run_as_pays(args, kwargs) if self.eager_calls else self._run_fused(args, kwargs)
+
+    def _may_run_as_written(self) -> bool:
+        return super()._may_run_as_written() and all(method._may_run_as_written() for method in self._named)
+
+    def _run_fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (
             not self._is_captured
             or self._trains_eagerly()

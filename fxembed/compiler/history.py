@@ -72,6 +72,7 @@ class History:
         self.lookups: dict[str, str | None] = {}  # the stack trace of each table's first, by its name
         self.arguments: Sequence[str] = ()  # their names, if the graph is the whole method
         self.calls: set[int] = set()  # the `id` of each of its batched calls
+        self.has_bare_lookups = False  # that no table module makes
         self._inputs: dict[str, dict[str, Any]] = {}
         self._seen: dict[fx.Node, tuple[Any, Any, Any, NodeRecord]] = {}
         self._since = time.perf_counter()
@@ -129,5 +130,6 @@ class CompileLog:
     ran: list[History] | None = None  # in the last call, if calls can be told apart
     eager_lookups: int = 0  # likewise
     exchanged: tuple[int, int] | None = None  # the last call's collectives and bytes, with its backward's
+    as_written: dict[bool, Reason] = field(default_factory=dict)  # why, by whether gradients are on
     is_found: bool = False  # whether nobody named the method
     is_simulated: bool = False  # the passes see stores that hold nothing, so each graph runs as captured

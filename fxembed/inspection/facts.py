@@ -1,6 +1,7 @@
 """Reading a model's table statuses and compile logs into a `Report`."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -56,6 +57,8 @@ def report_on(
     }
     lookups = {name: trace for history in reversed(histories) for name, trace in history.lookups.items()}
     subjects = _subjects(model, lookups)
+    notes = {note: trace for log in logs for note, trace in log.notes.items()}
+    as_written = _note_small_work(subjects, logs, notes)
 
     calls: dict[object, int] = {}
     tables = {path: _describe(subject, calls) for path, subject in subjects.items()}
@@ -64,7 +67,6 @@ def report_on(
     plan = plan or next((subject.table.plan for subject in subjects.values() if subject.table.plan), None)
     planned = plan and plan.to_dict()
     ranks = _ranks(plan, planned, subjects)
-    notes = {note: trace for log in logs for note, trace in log.notes.items()}
     regroups = [regroup for log in logs for regroup in log.regroups.values()]
     data = {
         "model": type(model).__name__,
@@ -76,7 +78,9 @@ def report_on(
         "stepped": any(
             s.table.status.is_stepped or s.table.status.update_fused is not None for s in subjects.values()
         ),
-        "step": count_step(model, [flows[h] for h in ran], logs, plan, ranks) if histories else None,  # type: ignore[misc]
+        "step": count_step(model, [flows[h] for h in ran], logs, plan, ranks)  # type: ignore[misc]
+        if histories and not as_written
+        else None,
         "findings": findings.find(model, subjects, notes),
         "regroups": [{**vars(regroup), "widths": list(regroup.widths)} for regroup in regroups],
         "notes": list(map(str, notes)),
@@ -85,6 +89,20 @@ def report_on(
         "ranks": ranks,
     }
     return Report(data, list(graphs.values()), plan)
+
+
+def _note_small_work(subjects: dict[str, Subject], logs: list[CompileLog], notes: dict[Reason, Any]) -> bool:
+    """Whether the tables' lookups are all torch's own by now. Where only some calls' are, a note says so."""
+    statuses = [subject.table.status for subject in subjects.values()]
+    trains = any(status.is_stepped for status in statuses)
+    reason = next((log.as_written[trains] for log in logs if trains in log.as_written), None)
+    for subject in subjects.values() if reason else ():
+        if subject.reason in (None, UNCAPTURED):
+            subject.reason = reason
+    for log in logs:
+        for other in set(log.as_written.values()) - {reason}:
+            notes[replace(other, text=f"{log.method} runs as written: {other.text}")] = None
+    return reason is not None
 
 
 def _subjects(model: nn.Module, lookups: dict[str, str | None]) -> dict[str, Subject]:
@@ -131,7 +149,7 @@ def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
         "kernel": status.kernel if has_kernel else None,
         "kernel_reason": status.kernel_reason if has_kernel else None,
         "trained": weight.requires_grad,
-        "update_fused": status.update_fused,
+        "update_fused": status.update_fused and not status.trains_as_written,
         "update_reason": update_reason.text if update_reason and status.update_fused is False else None,
         "sharding": status.sharding,
         "overlapped": status.overlap_reason is None,

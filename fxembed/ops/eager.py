@@ -18,6 +18,7 @@ from ..tables.table import register, table_of
 from ..utils.source import caller
 from .lookup import TableBatchedLookup, why_not_inputs
 from .spec import Lookup, Output
+from .tally import counting
 
 POOLINGS = {None: Pooling.NONE, "sum": Pooling.SUM, "mean": Pooling.MEAN}
 INDEXED = Lookup(0, Pooling.NONE, implicit=True)
@@ -62,8 +63,8 @@ def look_up(
         table.status.eager_at = table.status.eager_at or caller()
         call = table.calls[key] = TableBatchedLookup([table.name], [lookup], [Output((0,))], table.kernel)
         call.is_eager = True
-    if counting := probe.get():
-        counting.eager += 1
+    if probing := probe.get():
+        probing.eager += 1
     return call.forward([weight], [ids], [offsets], [weights])[0]
 
 
@@ -140,6 +141,8 @@ def _read_by_function(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _register_bare(weight: Tensor) -> None:
+    if (tally := counting.get()) is not None:
+        tally.has_bare_lookups = True
     if (probing := probe.get()) and id(weight) in probing.names and not why_not_weight(weight):
         register(weight, probing.names[id(weight)]).kernel = probing.kernel
 

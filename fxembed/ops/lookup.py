@@ -19,6 +19,7 @@ from ..utils.reasons import Reason
 from .autograd import pool_rows
 from .delivery import recipients_of
 from .spec import Lookup, LookupPlan, Output, lay_out
+from .tally import counting
 
 _PASS_PLAIN = "Pass plain tensors: flat ids, with offsets for bags"
 _CALL_AS_DOCUMENTED = "Call the table as nn.EmbeddingBag's documentation says"
@@ -56,6 +57,10 @@ class TableBatchedLookup(GraphCall):
         with torch_internals.profiled("fxembed::lookup"):
             inputs = Inputs(ids, offsets, weights)
             plan = self.plan_for(tables, inputs)
+            if (tally := counting.get()) is not None:
+                tally.calls += 1
+                for feature, its_ids in zip(plan.layout.features, ids):
+                    tally.add(its_ids.numel(), feature.rows, feature.width)
             return pool_rows(plan, plan.backend.pack(plan.layout, inputs), tables, weights)
 
     def plan_for(self, tables: Sequence[Tensor], inputs: Inputs) -> LookupPlan:

@@ -70,7 +70,9 @@ def note_unfused(parameters: Iterable[Unfused]) -> None:
     for p, why in parameters:
         if (table := table_of(p)) is None:
             continue
-        status = table.status
+        if (status := table.status).trains_as_written:
+            status.update_fused = False
+            continue
         if status.update_fused is not False:
             status.stepped_at = caller()
         status.update_fused, status.dense_steps = False, status.dense_steps + 1

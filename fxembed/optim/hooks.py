@@ -18,8 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from .. import torch_internals
 from ..tables import watch
-from ..tables.gradient import set_gradients
-from ..tables.table import dry_run, table_of
+from ..tables.gradient import RowGradient, set_gradients
+from ..tables.table import Table, dry_run, table_of
 from ..tables.weight import TableWeight, is_wrapped
 from ..utils.reasons import Reason
 from .delegation import inner_optimizers, own_steps
@@ -91,7 +91,7 @@ def _fuse_step(
     has_stores: bool = False,
 ) -> Any:
     kind: type = type(optimizer)
-    if not any(map(table_of, parameters)):
+    if all(_is_torchs_alone(p, table) for p in parameters if (table := table_of(p))):
         return None
     rule = rule_of(kind)
     if optimizer not in _fitted or (
@@ -110,6 +110,10 @@ def _fuse_step(
         return _fuse_for_subclasses(base)
     closure = _closure(optimizer, _materialize_gradients if rule.kernel is None else _update_tables, given)
     return _with_closure(optimizer, args, kwargs, closure)
+
+
+def _is_torchs_alone(weight: Tensor, table: Table) -> bool:
+    return table.status.trains_as_written and table.status.is_stepped and type(weight.grad) is not RowGradient
 
 
 def _with_closure(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], closure: Any) -> Any:

@@ -5,6 +5,7 @@ parameter gets plain Adagrad or Adam with the same settings. State is kept in at
 """
 
 import functools
+import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -40,6 +41,8 @@ Tensors = list[Tensor]
 _Stepping = tuple[int, Tensor, Any, dict[str, Any], Any]
 
 STATE_FORMAT = 1
+optimizers_made = [0]  # and groups added to them
+_alive: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _ACROSS = Reason(
     "a row-wise rule needs sums from all of a table's column-wise parts",
     "Shard the table row_wise, with fxembed.plan(model, sharding=...)",
@@ -96,6 +99,15 @@ class _RowOptimizer(Optimizer):
         if "betas" in self.defaults and [0 <= beta < 1 for beta in options["betas"]] != [True, True]:
             raise ValueError(f"{name} needs two betas in [0, 1), but got {options['betas']}.")
         super().add_param_group(param_group)
+        self._make_known()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._make_known()
+
+    def _make_known(self) -> None:
+        _alive.add(self)
+        optimizers_made[0] += 1
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As in torch, but the state stays in float32 where the table has 16 bits."""
@@ -265,6 +277,13 @@ class _RowOptimizer(Optimizer):
             rows = (listed[start : start + len(chunk)] | chunk.ne(0).any(1)).nonzero()[:, 0]
             apply_rule(self._rule.kernel, target, start + rows, chunk[rows].to(_state_dtype(weight)))
         return lazy is not None and lazy.materialized is None
+
+
+def has_row_optimizer(weights: Tensors) -> bool:
+    """Then their gradients must tell which rows were looked up."""
+    return not set(map(id, weights)).isdisjoint(
+        id(p) for each in list(_alive) for p in rules.parameters_of(each)
+    )
 
 
 def _present_pieces(lazy: LazyGradient, rule: Rule, s: Settings) -> list[Piece] | None:

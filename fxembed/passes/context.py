@@ -36,6 +36,7 @@ class Context:
     # By a table's name: its weight, and the stack trace of its first lookup.
     lookups: dict[str, tuple[Tensor | None, str | None]] = field(default_factory=dict)
     regroups: dict[Any, RegroupOutcome] = field(default_factory=dict)  # for the report
+    has_bare_lookups: bool = False  # that no table module makes
     inductor: bool = False  # whether it will compile the dense stage
     is_implicit: Callable[[fx.Node], bool] = lambda lookup: False  # see `Lookup.implicit`
     # Graphs, since the passes also run on the bodies of checkpoints within them.

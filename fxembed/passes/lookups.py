@@ -12,7 +12,7 @@ from .. import kernels
 from ..kernels.interface import Pooling
 from ..ops.lookup import WEIGHTED_MEAN, why_not_inputs
 from ..ops.spec import Lookup
-from ..tables.modules import COMPUTED, why_not_options, why_not_weight
+from ..tables.modules import COMPUTED, TableModule, why_not_options, why_not_weight
 from ..torch_internals import is_fake
 from ..utils.reasons import Reason
 from .context import Context
@@ -81,6 +81,7 @@ def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:
         Lookup(-1, pooling, *options, implicit),
     )
     context.lookups.setdefault(found.name, (weight, node.stack_trace))
+    context.has_bare_lookups |= not _is_by_a_module(node, context)
     scaling = given.get("max_norm"), given.get("scale_grad_by_freq", False)
     found.reason = why_not_options(*scaling, mode) or _why_not(found, context)
     return found
@@ -115,3 +116,9 @@ def _module_path(node: fx.Node) -> str:
     """The best name that a graph has for a table which no model lists."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
     return stack[-1][0].removeprefix("L['self'].") if stack else node.name
+
+
+def _is_by_a_module(node: fx.Node, context: Context) -> bool:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    kind = stack[-1][1] if stack else type(context.model)
+    return isinstance(kind, type) and issubclass(kind, TableModule)

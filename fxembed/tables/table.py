@@ -39,6 +39,7 @@ class TableStatus:
     eager_at: str | None = None
     stepped_at: str | None = None
     log: Any = None  # of its last graph under the "fxembed" backend
+    trains_as_written: bool = False  # since it is too small to gain
     is_stepped: bool = False  # whether an optimizer that has it has taken a step
     update_fused: bool | None = None  # None until its first step with a gradient
     update_reason: Reason | None = None
