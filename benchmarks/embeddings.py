@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 
 import torch
+from bare_loop import bare_step
 from timing import THREADS, Step, print_header, print_row, race, ratio
 from torch import Tensor
 from workloads import BATCHES, WORKLOADS, Bags, Workload, steps
@@ -47,6 +48,16 @@ def kernels() -> None:
             print_row(name, threads, *step, ratio(*step), *forward, ratio(*forward))
     for threads, gains in ratios.items():
         print_row("geometric mean", threads, "", "", f"{statistics.geometric_mean(gains):.2f}x", "", "", "")
+
+
+def floor() -> None:
+    torch.set_num_threads(1)
+    columns = ("bare loop", "FBGEMM", "fxembed", "over the bare loop", "ratio to FBGEMM")
+    print_header("The same step on one thread, ten steps a turn, ms", "workload", *columns)
+    for name, w in WORKLOADS.items():
+        contenders = bare_step(w), fbgemm_steps(w)[0], steps(w)[0]
+        bare, peer, own = race(dict(zip(columns, contenders)), burst=10).values()
+        print_row(name, bare, peer, own, ratio(own, bare), ratio(peer, own))
 
 
 def bytes_to_move(w: Workload) -> float:

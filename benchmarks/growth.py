@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 from memory import resident
@@ -31,13 +34,18 @@ def seconds_to_first_step(tables: int) -> float:
     return time.perf_counter() - start
 
 
+def with_a_cold_cache(tables: int) -> float:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=folder):
+        return in_a_new_process(seconds_to_first_step, tables)
+
+
 def first_step() -> None:
-    print_header("From `transform` to the end of the first step, with a warm disk cache", "tables", "seconds")
+    print_header("From `transform` to the end of the first step", "tables", "kernel cache", "seconds")
     in_a_new_process(seconds_to_first_step, 1)
+    print_row(26, "cold", Timing.of([with_a_cold_cache(26) for _ in range(3)]))
     for tables in (26, 100, 1000):
-        print_row(
-            f"{tables:,}", Timing.of([in_a_new_process(seconds_to_first_step, tables) for _ in range(3)])
-        )
+        seconds = [in_a_new_process(seconds_to_first_step, tables) for _ in range(3)]
+        print_row(f"{tables:,}", "warm", Timing.of(seconds))
 
 
 def peak_megabytes(w: Workload) -> float:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import io
+import statistics
 import tempfile
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -37,6 +39,7 @@ class Dlrm(NamedTuple):
         return fxembed.optim.RowWiseAdagrad if self.row_wise else torch.optim.Adagrad
 
 
+SETTLING = 17  # calls, after which a model has chosen whether to run as written
 HEAVY = Dlrm(26, 100_000, 64, 1024, range(10, 11), [128, 64], [256, 64, 1], row_wise=True)
 LIGHT = Dlrm(8, 100_000, 16, 512, range(6), [64, 16], [64, 32, 1], row_wise=False)
 
@@ -139,3 +142,48 @@ def zoo() -> None:
         calls = sum(event.name == "fxembed::lookup" for event in profile.events())
         tables = len(fxembed.explain(fused).to_dict()["tables"])
         print_row(name, tables, calls, peer, own, ratio(peer, own))
+
+
+def small() -> None:
+    """With default options, so that a model may run as written."""
+    torch.set_num_threads(1)
+    settings = {
+        "training, 32": 32,
+        "training, 200": 200,
+        "inference, 1": 1,
+        "inference, 200": 200,
+    }
+    print_header(
+        "Third-party models with tiny tables: speed over the untransformed model's", "model", *settings
+    )
+    rows = []
+    for name, build in MODELS.items():
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            (plain, draw), (fused, _) = build(), build()
+            models = {"plain": plain, "fused": fxembed.transform(fused)}
+            rows.append([_gain(models, draw, size, "training" in text) for text, size in settings.items()])
+        print_row(name, *(f"{gain:.2f}x" if gain else "" for gain in rows[-1]))
+    for title, of in {"least": min, "median": statistics.median, "most": max}.items():
+        print_row(title, *(f"{of(filter(None, column)):.2f}x" for column in zip(*rows)))
+
+
+def _gain(
+    models: dict[str, nn.Module], draw: Callable[[int], tuple], size: int, trains: bool
+) -> float | None:
+    batches = [draw(size) for _ in range(3)]
+    steps = {key: _step_or_call(model.train(trains), batches) for key, model in models.items()}
+    with torch.set_grad_enabled(trains):
+        try:
+            steps["plain"](0)
+        except (IndexError, RuntimeError):  # some models squeeze a batch of 1 away
+            return None
+        for number in range(SETTLING):
+            steps["fused"](number)
+        peer, own = race(steps, 10, 16 if size < 200 or not trains else 4).values()
+    return peer.median / own.median
+
+
+def _step_or_call(model: nn.Module, batches: list[tuple]) -> Step:
+    if model.training:
+        return _step(model, torch.optim.Adagrad(model.parameters()), batches)
+    return lambda number: model(*batches[number % len(batches)])

@@ -14,8 +14,11 @@ from pathlib import Path
 # A module's function, or a script with its arguments.
 BENCHMARKS = {
     "kernels": "embeddings:kernels",
+    "floor": "embeddings:floor",
     "bandwidth": "embeddings:bandwidth",
     "fixed-cost": "embeddings:fixed_cost",
+    "host-time": "host_time.py",
+    "small": "models:small",
     "deepfm": "deepfm:adagrad",
     "adam": "deepfm:adam",
     "own-loops": "own_loops:libraries",

@@ -1,16 +1,20 @@
 """What is particular to the CPU back end: threads, forks and the disk cache."""
 
+import copy
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import fxembed
-from fxembed.kernels.cpu import BACKEND, runtime, update
+from fxembed.kernels.cpu import BACKEND, pages, runtime, update
 from fxembed.kernels.interface import Pooling, Rule, Settings, Target
 
 from .cases import Case, Spec
@@ -120,3 +124,34 @@ def test_compiled_kernels_are_cached_on_disk(tmp_path):
         subprocess.check_output([sys.executable, "-c", code], env=environment, timeout=200) for _ in range(2)
     ]
     assert list(map(int, hits)) == [0, 1]
+
+
+def huge_bytes(tensor):
+    """Of the mappings that it lies in."""
+    total, first, last = 0, tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    pattern = r"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^AnonHugePages: +(\d+)"
+    for start, end, size in re.findall(pattern, Path("/proc/self/smaps").read_text()):
+        total += 1024 * int(size) * (int(start, 16) < last and first < int(end, 16))
+    return total
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="huge pages are Linux's")
+def test_a_trained_table_moves_to_huge_pages_and_keeps_its_address_and_values():
+    plain, control = torch.nn.Embedding(200_000, 64, sparse=True), torch.ones(1 << 24)
+    pages._collapse(pages._spans([control]))
+    if not huge_bytes(control):
+        pytest.skip("this system gives none")
+    del control
+    fused = fxembed.transform(copy.deepcopy(plain), strict=True)
+    before, batches = fused.weight.data_ptr(), torch.randint(200_000, (50, 512))
+    for model in (plain, fused):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for ids in batches:
+            optimizer.zero_grad()
+            model(ids).square().sum().backward()
+            optimizer.step()
+    for thread in threading.enumerate():
+        if thread.name.startswith("fxembed huge"):
+            thread.join()
+    assert huge_bytes(fused.weight) > fused.weight.nbytes / 2 and fused.weight.data_ptr() == before
+    torch.testing.assert_close(fused.weight, plain.weight)

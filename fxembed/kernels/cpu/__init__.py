@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 
 from .. import descriptors
-from ..interface import BagGradients, Bags, Inputs, Layout, Rule, Target
+from ..interface import BagGradients, Bags, Inputs, Layout, Rule, Target, Targets
 from ..validation import validate
 from . import lookup, sweep, update
+from .pages import prefer_huge_pages
 from .runtime import LINE, address, launch, launch_each
 from .simd import ELEMENT, variant_for
 
 _STRIPE, _CACHED = 256, 1 << 20  # bags; and the floats in outputs that need no stripes
+_SETTLED = 3  # replays of a step
 
 
 class Cpu:
@@ -65,6 +68,10 @@ class Cpu:
         for lanes, whole in variants:
             compiled = update.update(lanes, whole, update.can_hash(max(counts), lanes), *constants)
             launch_each(compiled, records, "count", work, address(pieces))
+        if isinstance(targets, Targets):
+            targets.cache["replays"] = replays = targets.cache.get("replays", 0) + 1
+            if replays == _SETTLED:
+                prefer_huge_pages(chain(targets.weights, *targets.states))
 
     def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
         records, pieces = descriptors.targets(targets)
