@@ -23,7 +23,7 @@ from ..torch_internals import own_weight
 from ..utils.reasons import Reason
 from .history import CompileLog
 
-INTERVAL = 16  # calls
+INTERVAL, WHILE_AS_WRITTEN = 16, 4  # calls; and how many times as many, to keep its own cost small
 _ADVICE = "Nothing: they are batched again if the batches grow, and always with strict=True"
 # By whether gradients are on.
 REASONS = {
@@ -32,7 +32,7 @@ REASONS = {
 }
 # Likewise, in microseconds, fitted on the CPU: what a batched call costs; and what it saves for a lookup,
 # an id, a value that is read and a value of the table. docs/benchmarks.md has the method.
-_COSTS = {True: (450, 60, 0.02, 0.0005, 0.002), False: (90, 2, 0.001, 0.0002, 0)}
+_COSTS = {True: (650, 40, 0.04, 0.0007, 0.0036), False: (130, 7, 0.0005, 0.00005, 0)}
 
 
 def saving(trains: bool, tally: Tally, calls: int) -> float:
@@ -64,7 +64,6 @@ class Payoff:
             result = run()
         finally:
             counting.reset(token)
-        self._left = INTERVAL
         if self.tables:
             self._merged = max(tally.lookups - self._batched.lookups, 0)
         else:
@@ -73,6 +72,7 @@ class Payoff:
         merged = 0 if self.tables else self._merged * _COSTS[self._trains][1]
         is_small = saving(self._trains, tally, self._batched.calls) + merged < 0
         self._switch(model, log, may_stay and is_small and not tally.has_bare_lookups)
+        self._left = INTERVAL * (WHILE_AS_WRITTEN if self.tables else 1)
         return result
 
     def _switch(self, model: nn.Module, log: CompileLog, wanted: bool) -> None:

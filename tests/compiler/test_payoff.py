@@ -41,7 +41,8 @@ def small(function=lambda m, *args: m.table(*args), table=None, **options):
 
 
 @pytest.mark.parametrize("make", [adam, lambda m: torch.optim.Adagrad(m.parameters(), 0.1, eps=1e-3)])
-def test_training_goes_on_alike_in_both_directions(make):
+def test_training_goes_on_alike_in_both_directions(make, monkeypatch):
+    monkeypatch.setattr(payoff, "WHILE_AS_WRITTEN", 1)
     models, seen = twins(Recommender()), []
 
     def step(model, optimizer, number):
@@ -206,3 +207,15 @@ def test_restore_and_copies_start_afresh():
     assert lookups(model, ids) == (0, 2)
     assert lookups(fxembed.transform(model, strict=True), ids) == (1, 0)
     assert tables(model)["user"]["fused"]
+
+
+@pytest.mark.filterwarnings("ignore:fxembed. part of")
+def test_lookups_that_graph_breaks_leave_in_frames_of_their_own_run_as_written():
+    def in_a_loop(m, ids):
+        for _ in range(2):
+            if (rows := m.table(ids)).sum() > 1e9:
+                break
+        return rows
+
+    with torch.no_grad():
+        assert lookups(settled(small(in_a_loop), ids := torch.tensor([3])), ids) == (0, 2)
