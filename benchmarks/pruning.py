@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from timing import print_header, print_row
+from timing import print_header, print_row, settle
 from torch import Tensor, nn
 
 import fxembed
@@ -120,6 +120,7 @@ def overhead(shape: tuple[int, int], threads: int, settling: int = 3, intervals:
     turns = []
     while not table.pruner.row_counts[:-1].all():
         turns.append(turn())
+        settle()
     report("rows are free", turns[1:])  # the first turn compiles
     for _ in range(-len(turns) * BURST % INTERVAL + (settling - 1) * INTERVAL):
         pruned(draw(shape))

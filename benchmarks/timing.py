@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -30,6 +31,13 @@ class Timing(NamedTuple):
         return "{:g} ({:g}-{:g})".format(*(float(f"{ms:.3g}") for ms in self))  # 1230, not 1.23e+03
 
 
+def settle() -> None:
+    """Wait for the thread that moves tables to huge pages, which would take a core from any contender."""
+    for thread in threading.enumerate():
+        if thread.name == "fxembed huge pages":
+            thread.join()
+
+
 def race(contenders: Mapping[str, Step], rounds: int = 10, burst: int = 3) -> dict[str, Timing]:
     """Time each contender's steps, which are given a running number. It takes `burst` steps a round."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -40,6 +48,7 @@ def race(contenders: Mapping[str, Step], rounds: int = 10, burst: int = 3) -> di
                 step(number)
                 if round_ >= 0:
                     times[name].append((time.perf_counter() - start) * 1e3)
+        settle()
     return {name: Timing.of(values) for name, values in times.items()}
 
 

@@ -18,7 +18,6 @@ from .runtime import LINE, address, launch, launch_each
 from .simd import ELEMENT, variant_for
 
 _STRIPE, _CACHED = 256, 1 << 20  # bags; and the floats in outputs that need no stripes
-_SETTLED = 3  # replays of a step
 
 
 class Cpu:
@@ -68,10 +67,9 @@ class Cpu:
         for lanes, whole in variants:
             compiled = update.update(lanes, whole, update.can_hash(max(counts), lanes), *constants)
             launch_each(compiled, records, "count", work, address(pieces))
-        if isinstance(targets, Targets):
-            targets.cache["replays"] = replays = targets.cache.get("replays", 0) + 1
-            if replays == _SETTLED:
-                prefer_huge_pages(chain(targets.weights, *targets.states))
+        if isinstance(targets, Targets) and "huge pages" not in targets.cache:  # a step that is repeated
+            targets.cache["huge pages"] = True
+            prefer_huge_pages(chain(targets.weights, *targets.states))
 
     def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
         records, pieces = descriptors.targets(targets)
