@@ -42,8 +42,9 @@ def transform(
         model = fxembed.transform(model)
 
     The model keeps its class, parameters and `state_dict` keys, and computes what it did before.
-    Graphs are captured on the first calls. Transforming again replaces the options. Once a process group
-    is initialised, every rank must call it, before the model is wrapped in `DistributedDataParallel`.
+    Graphs are captured on the first calls. With the default options, lookups too small to gain run as
+    written. Transforming again replaces the options. Once a process group is initialised, every rank must
+    call it, before the model is wrapped in `DistributedDataParallel`.
 
     methods: the entry points to capture, in place of `forward` and those that are found to do lookups.
     kernel: "auto", "cpu", "triton", "fbgemm" or "reference". One asked for by name runs or raises.
