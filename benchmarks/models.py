@@ -134,7 +134,7 @@ def zoo() -> None:
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
             (plain, draw), (fused, _) = build(), build()
             batches = [draw(2048) for _ in range(3)]
-            models = {"plain": plain, "fused": fxembed.transform(fused)}
+            models = {"plain": plain, "fused": fxembed.transform(fused, kernel="cpu")}
             steps = {key: _step(m, torch.optim.Adagrad(m.parameters()), batches) for key, m in models.items()}
             peer, own = race(steps).values()
             with torch.profiler.profile() as profile:
