@@ -38,6 +38,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], Callable[[int]
         functools.partial(fxembed.optim.RowWiseAdagrad, stochastic_rounding=True),
         lambda width: 4,
     ),
+    "Adam": (torch.optim.Adam, lambda width: 8 * width),
     "LazyAdam": (fxembed.optim.LazyAdam, lambda width: 8 * width),
 }
 
@@ -114,6 +115,7 @@ BANDWIDTH[:0] = [
     for name, rows in (("row-wise Adagrad", 8_000_000), ("Adagrad", 4_000_000))
 ]
 SPEED_UP += [replace(w, batch=4 * w.batch) for w in SPEED_UP if w.bag > 1]
+ADAM = [replace(w, optimizer="Adam") for w in SPEED_UP[:3:2]]
 KERNELS = ["pack", "lookup", "gather", "entries", "partials", "apply", "sort and copies"]
 REGROUPS = list(itertools.product((1, 512, 8192), (10, 100, 1000), (4, 16, 128)))  # batch, features, width
 
@@ -122,7 +124,9 @@ class Model(nn.Module):
     def __init__(self, w: Workload) -> None:
         super().__init__()
         self.tables = nn.ModuleList(
-            nn.EmbeddingBag(w.rows, width, mode="sum", sparse=True, device="cuda", dtype=w.dtype)
+            nn.EmbeddingBag(
+                w.rows, width, mode="sum", sparse=w.optimizer != "Adam", device="cuda", dtype=w.dtype
+            )
             for width in itertools.islice(itertools.cycle(w.widths), w.tables)
         )
 
@@ -198,6 +202,31 @@ def speed_up(training: Training) -> list[str]:
     return [f"{plain * 1e3:.1f}", f"{fused * 1e3:.2f}", f"{plain / fused:.1f}x"]
 
 
+def beside_fused_adam(training: Training) -> list[str]:
+    training.optimizer = torch.optim.Adam(training.model.parameters(), lr=0.01, fused=True)
+    return speed_up(training)
+
+
+def captured(training: Training) -> list[str]:
+    """A step as it is issued, and as a CUDA graph that is given each batch in its own tensors."""
+    fxembed.transform(training.model, kernel="triton", strict=True)
+    eager, batches = seconds(training.step), training.batches
+    all_ids = [torch.stack([ids for ids, _ in batch]) for batch in batches]
+    given, turns = all_ids[0].clone(), itertools.cycle(all_ids)
+    training.turns = itertools.cycle([[(ids, None) for ids in given]])
+    with torch.cuda.stream(torch.cuda.Stream()):
+        seconds(training.step, calls=1)
+    training.optimizer.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        training.step()
+
+    def replay() -> None:
+        given.copy_(next(turns))
+        graph.replay()
+
+    return [f"{elapsed * 1e3:.2f}" for elapsed in (eager, seconds(replay))]
+
+
 def kernel_times(training: Training) -> list[str]:
     """Where the GPU's time goes in a step. All but the last of `KERNELS` are kernels of ours."""
     fxembed.transform(training.model, kernel="triton", strict=True)
@@ -264,6 +293,8 @@ def report() -> Iterator[str]:
     yield f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}."
     yield f"Copy bandwidth: {ceiling / 1e9:.0f} GB/s."
     yield from table(["torch, ms", "fxembed, ms", "Speed-up"], SPEED_UP, speed_up)
+    yield from table(["fused=True, ms", "fxembed, ms", "Speed-up"], ADAM, beside_fused_adam)
+    yield from table(["Eager, ms", "Captured, ms"], SPEED_UP[:6:3], captured)
     measure = functools.partial(bandwidth, ceiling=ceiling)
     yield from table(["Forward, ms", "Of copy", "Step, ms", "Of copy"], BANDWIDTH, measure)
     yield from regroups()

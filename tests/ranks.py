@@ -19,11 +19,15 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.warm"])
 
 
-def on_ranks(count, function, *args, timeout=240, killed=()):
+def _on_gloo(*args, **kwargs):
+    dist.init_process_group("gloo", *args, **kwargs)
+
+
+def on_ranks(count, function, *args, timeout=240, killed=(), start=_on_gloo, context=_CONTEXT):
     """Call `function(rank, *args)` in `count` processes. `killed`: the ranks that are meant to die."""
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            _CONTEXT.Process(target=_run, args=(rank, count, folder, timeout, function, args))
+            context.Process(target=_run, args=(rank, count, folder, timeout, start, function, args))
             for rank in range(count)
         ]
         for process in processes:
@@ -39,7 +43,7 @@ def on_ranks(count, function, *args, timeout=240, killed=()):
         assert [code != 0 for code in codes] == [rank in killed for rank in range(count)], codes
 
 
-def _run(rank, count, folder, timeout, function, args):
+def _run(rank, count, folder, timeout, start, function, args):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     faulthandler.enable()
     torch.set_num_threads(1)
@@ -47,7 +51,7 @@ def _run(rank, count, folder, timeout, function, args):
     warnings.filterwarnings("error", "fxembed")
     try:
         wait = datetime.timedelta(seconds=timeout * 0.8)
-        dist.init_process_group("gloo", f"file://{folder}/store", wait, world_size=count, rank=rank)
+        start(f"file://{folder}/store", wait, world_size=count, rank=rank)
         function(rank, *args)
     except BaseException:
         Path(folder, f"error{rank}").write_text(f"On rank {rank}:\n{traceback.format_exc()}")

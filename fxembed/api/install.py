@@ -28,6 +28,7 @@ from ..tables.table import Table, set_table, store_of, unregister
 from ..tables.weight import TableWeight, gather, is_wrapped, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
 from ..torch_internals.parallel import is_fsdps, names_to_ignore
+from ..utils.devices import runtime_of
 from ..utils.methods import InstanceMethod
 from .agreement import agree
 from .contents import fit_optimizers, refill, require_no_step_in_backward
@@ -166,8 +167,9 @@ def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
 def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:
     if (real := next((p for p in model.parameters() if not p.is_meta), None)) is not None:
         return real.device
-    if group is not None and "nccl" in group.backend and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
+    for kind in group.device_kinds if group else ():
+        if (runtime := runtime_of(torch.device(kind))) and runtime.is_available():
+            return torch.device(kind, runtime.current_device())
     return torch.device("cpu")
 
 
@@ -175,6 +177,8 @@ def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = 
     """What `module.to()` and the like do to a wrapped weight. torch's own way fails once it has been run."""
     if not is_wrapped(weight := module.weight):  # in a copy of the model
         return getattr(type(module), torch_internals.CONVERSION)(module, function, recurse)
+    for child in module.children() if recurse else ():  # such as a store's buffers
+        getattr(child, torch_internals.CONVERSION)(function)
     with torch.no_grad():
         if (local := function(weight.local)) is not weight.local:
             gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))

@@ -19,6 +19,7 @@ from ..tables.gradient import is_spent, materialize_gradients
 from ..tables.init import Init
 from ..tables.table import group_of, unregister
 from ..tables.weight import wrapped_weights
+from ..torch_internals.graphs import inductor_settings
 from .beside import forget_model, require_fsdp_off_meta, watch_model
 from .install import gather_tables, group_for, place_tables
 
@@ -29,6 +30,7 @@ def transform(
     methods: Sequence[str] | None = None,
     kernel: str = "auto",
     compile: bool = False,
+    mode: str | None = None,
     plan: Plan | None = None,
     process_group: torch.distributed.ProcessGroup | None = None,
     prune: Mapping[str, Prune] | None = None,
@@ -49,6 +51,7 @@ def transform(
     methods: the entry points to capture, in place of `forward` and those that are found to do lookups.
     kernel: "auto", "cpu", "triton", "fbgemm" or "reference". One asked for by name runs or raises.
     compile: hand the dense layers to Inductor, as `torch.compile` would.
+    mode: `torch.compile`'s for those layers, such as "reduce-overhead".
     plan: how to shard the tables, in place of `fxembed.plan(model)`.
     process_group: the ranks to shard over, in place of all.
     prune: a `Prune` for each table, by path, that is to have fewer rows than ids.
@@ -63,7 +66,10 @@ def transform(
     for name in named:
         if not callable(method := getattr(model, name, None)) or isinstance(method, nn.Module):
             raise ValueError(f"{type(model).__name__} has no method {name!r} to capture.")
-    options = Options(kernel, None if passes is None else tuple(passes), strict, {} if compile else None)
+    if mode is not None and not compile:
+        raise ValueError(f"mode={mode!r} is for the dense layers' compiler, so it needs compile=True.")
+    inductor = inductor_settings(mode, {}) if mode else {} if compile else None
+    options = Options(kernel, None if passes is None else tuple(passes), strict, inductor)
     options.check()
 
     weights = wrapped_weights(model)

@@ -67,7 +67,8 @@ class Writer(dcp.DefaultSavePlanner):
 
     def write(self, folder: Path) -> Written:
         """To a file of its own."""
-        writer = dcp.FileSystemWriter(folder, sync_files=False)
+        # Copying ahead, it would wait only for the current device, which need not be the tensors'.
+        writer = dcp.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
         plan = writer.prepare_global_plan([self.create_local_plan()] * self._count)[self._rank]
         try:
             return plan, writer.write_data(plan, self).wait()

@@ -69,7 +69,7 @@ class NamedOptimizer:
         room = self._own.room_for(record.get("places", {}), outlines)
         for stored, (name, key) in record["tensors"].items():
             p, wanted = self._parameters[name], outlines[stored]
-            device = p.device if wanted.dim() else torch.device("cpu")
+            device = p.device if wanted.dim() or not (p.dim() or key == "step") else torch.device("cpu")
             cut = wanted.shape in (stored_shape(p), stored_shape(p)[:1])
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
             local = local_of(self._optimizer.state.get(p, {}).get(key))

@@ -1,11 +1,16 @@
 import functools
+import ipaddress
 import os
 import platform
 import shutil
+import socket
+import sysconfig
 from argparse import Namespace
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -31,7 +36,7 @@ def run(options: Namespace) -> Result:
         name: functools.partial(_kernel, name, devices) for name in kernels.NAMES
     }
     checks |= {"gloo": functools.partial(_built_with, "gloo"), "nccl": functools.partial(_built_with, "nccl")}
-    checks |= {"inductor": _compiler, "drawing": _drawing}
+    checks |= {"hosts": _between_hosts, "cc": _c_compiler, "inductor": _compiler, "drawing": _drawing}
     backends = {}
     for name, check in checks.items():
         try:
@@ -88,6 +93,38 @@ def _built_with(backend: str) -> str:
     if backend == "nccl" and not torch.cuda.is_available():
         raise RuntimeError("torch finds no CUDA device")
     return "built into this torch"
+
+
+def _between_hosts() -> str:
+    """As gloo chooses its address. It connects to nothing."""
+    need = "sharding needs gloo between hosts, also beside NCCL"
+    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+        interfaces = psutil.net_if_addrs()
+        if unknown := [name for name in names.split(",") if name not in interfaces]:
+            raise RuntimeError(f"{need}, but GLOO_SOCKET_IFNAME names no interface with {unknown[0]!r}")
+        found = (each for name in names.split(",") for each in interfaces[name])
+        addresses = [each.address for each in found if each.family in (socket.AF_INET, socket.AF_INET6)]
+    else:
+        try:
+            addresses = [str(entry[4][0]) for entry in socket.getaddrinfo(socket.gethostname(), None)]
+        except OSError:
+            addresses = []
+    if not addresses or ipaddress.ip_address(addresses[0]).is_loopback:
+        raise RuntimeError(
+            f"{need}, but gloo would listen on loopback. For several hosts, set GLOO_SOCKET_IFNAME to an "
+            "interface that they can reach"
+        )
+    return f"gloo listens on {addresses[0]}, which the other hosts must be able to reach"
+
+
+def _c_compiler() -> str:
+    need = "Triton builds its launcher on first use"
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not (path := next(filter(None, map(shutil.which, names)), None)):
+        raise RuntimeError(f"{need}, but there is no {' or '.join(names)}. Install one, or set CC")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise RuntimeError(f"{need}, but Python.h is missing. Install Python's development headers")
+    return f"Triton has a C compiler, {path}"
 
 
 def _compiler() -> str:

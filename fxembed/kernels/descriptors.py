@@ -5,6 +5,7 @@ the tensors that they describe must outlive the launch. What stays the same from
 worked out once, and kept in the `cache` of a `Layout` or of `Targets`.
 """
 
+import operator
 import struct
 from array import array
 from collections.abc import Sequence
@@ -36,10 +37,12 @@ FEATURE = _record(
 SOURCE = _record(["address", "count", "itemsize", "columns", "row_stride", "stride"])
 
 # A `Target`. Its pieces are a range of the FEATURE array that comes with it, and hold `count` ids.
+# `on_device` has a bit for each field, by its position, that holds a float64's address in place of its value.
 _TARGET_FLOATS = (*Settings._fields, "slope0", "slope1", "slope2", "slope3")
 _STATES = "first_state", "second_state", "third_state"
 TARGET = _record(
-    ["weight", "rows", "width", *_STATES, "dense", "first_piece", "pieces", "count", "seed"], _TARGET_FLOATS
+    ["weight", "rows", "width", *_STATES, "dense", "first_piece", "pieces", "count", "seed", "on_device"],
+    _TARGET_FLOATS,
 )
 
 _AT = {name: at for at, name in enumerate(FEATURE.names or ())}
@@ -49,6 +52,7 @@ _pack_target = struct.Struct(
 ).pack
 _pack_source = struct.Struct("q" * (SOURCE.itemsize // 8)).pack
 _ABSENT = _pack_source(0, 0, 0, 1, 0, 0)
+_lr = operator.itemgetter(0)
 _ONE_ROW = 2**62  # columns
 _IDS, _OFFSETS, _WEIGHTS, _VALUES, _TABLES = range(
     1, 6
@@ -179,7 +183,8 @@ def as_matrices(layout: Layout, gradients: Sequence[Tensor | None]) -> list[Tens
 
 def targets(given: Sequence[Target]) -> tuple[np.ndarray, np.ndarray]:
     """TARGET records, and the FEATURE records of all their pieces."""
-    cache = given.cache if isinstance(given, Targets) else {}
+    is_repeated = isinstance(given, Targets) and Tensor not in map(type, map(_lr, given.settings))
+    cache = given.cache if isinstance(given, Targets) and is_repeated else {}
     if isinstance(given, Targets) and (known := cache.get("targets")):  # only counts and settings change
         (records, fields, chosen, ends), all_sources = known, given.sources
         each = given.settings
@@ -221,9 +226,19 @@ def _describe_targets(given: Sequence[Target]) -> tuple[np.ndarray, list[BagGrad
             chosen.append(start + index)
         states = (*map(Tensor.data_ptr, state), 0, 0, 0)[:3]
         gradient = 0 if dense is None else dense.data_ptr(), len(chosen) - len(its_pieces), len(its_pieces), 0
+        numbers = _by_address(settings) if type(settings.lr) is Tensor else (0, *settings)
         packed.append(
-            _pack_target(weight.data_ptr(), *weight.shape, *states, *gradient, seed, *settings, *slopes)
+            _pack_target(weight.data_ptr(), *weight.shape, *states, *gradient, seed, *numbers, *slopes)
         )
     are_all = len(seen) == 1 and chosen == list(range(total))
     records = np.ndarray(len(packed), TARGET, bytearray().join(packed))
     return records, list(seen), None if are_all else np.array(chosen, np.int64)
+
+
+def _by_address(settings: Settings) -> tuple[Any, ...]:
+    """`on_device`, then the settings, where an address has its bits taken for a float's."""
+    numbers: list[Any] = list(settings)
+    places = [at for at, number in enumerate(numbers) if type(number) is Tensor]
+    for at in places:
+        (numbers[at],) = struct.unpack("d", struct.pack("q", numbers[at].data_ptr()))
+    return sum(1 << _SETTINGS + at for at in places), *numbers

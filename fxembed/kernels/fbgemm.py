@@ -20,7 +20,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..torch_internals import argument_names, storage_at
 from . import UnsupportedError
-from .interface import TABLE_DTYPES, BagGradients, Bags, Inputs, Layout, Piece, Pooling, Rule, Target, starts
+from .interface import (
+    TABLE_DTYPES,
+    BagGradients,
+    Bags,
+    Inputs,
+    Layout,
+    Piece,
+    Pooling,
+    Rule,
+    Settings,
+    Target,
+    starts,
+)
 from .reference import Reference, apply_rule, columns
 
 
@@ -157,6 +169,7 @@ class Fbgemm(Reference):
         for index, target in enumerate(targets):
             if not target.pieces or not (job := _joined(target.weight, target.pieces)).ids.numel():
                 continue
+            target = target._replace(settings=Settings(*map(float, target.settings)))
             if _updates_in_place(rule, target):
                 s = target.settings
                 steps[rule, s.sign * s.lr, s.eps][index] = job._replace(state=target.state)

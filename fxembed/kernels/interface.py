@@ -186,7 +186,10 @@ SWEEP_RULES = tuple(rule for rule in Rule if not rule.name.startswith("ROW_WISE"
 
 
 class Settings(NamedTuple):
-    """The numbers in a `Rule`. Adam's bias corrections are folded into `lr` and `eps`."""
+    """The numbers in a `Rule`. Adam's bias corrections are folded into `lr` and `eps`.
+
+    Off the CPU, `lr` may be a float64 tensor of one value on the table's device. Then so may the others.
+    """
 
     lr: float
     eps: float = 0.0

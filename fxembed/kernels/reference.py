@@ -4,9 +4,22 @@ from collections.abc import Sequence
 from types import EllipsisType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .interface import ADD, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling, Rule, Target
+from .interface import (
+    ADD,
+    NO_PADDING,
+    BagGradients,
+    Bags,
+    Feature,
+    Inputs,
+    Layout,
+    Piece,
+    Pooling,
+    Rule,
+    Target,
+)
 from .validation import validate
 
 
@@ -94,11 +107,17 @@ def _add_rows(count: int, places: Tensor, values: Tensor) -> Tensor:
 
 
 def apply_rule(
-    rule: Rule, target: Target, rows: Tensor | EllipsisType, gradient: Tensor, square: Tensor | None = None
+    rule: Rule,
+    target: Target,
+    rows: Tensor | EllipsisType,
+    gradient: Tensor,
+    square: Tensor | None = None,
+    moves: Tensor | None = None,
 ) -> None:
     """Move distinct `rows` of the target, or all of it, by their summed `gradient`.
 
     `square`: each row's `mean(g**2)`, where the target has only some of the table's columns.
+    `moves`: which of the rows are to move, if not all.
     """
     s, weight = target.settings, target.weight.detach()
     w = weight[rows].to(torch.promote_types(weight.dtype, torch.float32))
@@ -128,8 +147,10 @@ def apply_rule(
     if rule in (Rule.RMSPROP, Rule.CENTERED_RMSPROP) and s.momentum:
         step = state[1] = s.momentum * state[1] + step
     w = s.shrink * w - s.lr * step
-    weight[rows] = _round_stochastically(w, weight.dtype, target.seed) if target.seed else w.to(weight.dtype)
-    for tensor, new in zip(target.state, state):
+    w = _round_stochastically(w, weight.dtype, target.seed) if target.seed else w
+    for tensor, new in zip((weight, *target.state), (w, *state)):
+        if moves is not None:
+            new = torch.where(moves[:, None] if new.dim() > 1 else moves, new, tensor[rows])
         tensor[rows] = new.to(tensor.dtype)
 
 
@@ -160,8 +181,10 @@ def divisors(bags: Bags, index: int) -> Tensor | float:
     f = bags.layout.features[index]
     if f.pooling != Pooling.MEAN:
         return 1.0
-    kept = bags.of(index)[0] != f.padding
-    return torch.bincount(bag_of_each_id(bags, index)[kept], minlength=f.bags).clamp(min=1)[:, None]
+    ids, ends, _ = bags.of(index)
+    if f.padding != NO_PADDING:
+        ends = F.pad((ids != f.padding).cumsum(0), (1, 0))[ends]
+    return ends.diff().clamp_(min=1)[:, None]
 
 
 def _round_stochastically(x: Tensor, dtype: torch.dtype, seed: int) -> Tensor:

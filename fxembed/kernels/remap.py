@@ -1,6 +1,7 @@
 """From ids to pruned tables' rows, counting them on the way. The PyTorch here is the specification."""
 
 import functools
+import importlib
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import UnsupportedError, choose
 from .id_map import FREE_BELOW, MISSED, MOST_COUNT, SEEN, UNIT, Change, IdMap, Refill
 
 
@@ -16,8 +18,8 @@ def remap(maps: Sequence[IdMap], plain: bool) -> list[Change | None]:
 
     The smaller ids come first, and take the higher rows. The maps share a device. `plain`: in PyTorch.
     """
-    if not plain and maps[0].entries.is_cpu:
-        return _loops().remap(maps)
+    if not plain and (batched := _batched(maps[0].entries.device)):
+        return batched.remap(maps)
     return list(map(_remap, maps))
 
 
@@ -56,8 +58,10 @@ def _admit(m: IdMap, ids: Tensor) -> Change | None:
 
 
 def refill(refills: Sequence[Refill], plain: bool) -> None:
-    if refills and not plain and all(each.target.is_cpu and each.target.is_contiguous() for each in refills):
-        return _loops().refill(refills)
+    """The targets share a device."""
+    can_batch = refills and not plain and all(each.target.is_contiguous() for each in refills)
+    if can_batch and (batched := _batched(refills[0].target.device)):
+        return batched.refill(refills)
     for target, first, (rows, ids), source in refills:
         here = (rows >= first) & (rows < first + len(target))
         target.data.index_copy_(0, rows[here] - first, source[ids[here] % len(source)])
@@ -71,8 +75,8 @@ def scan(
 
     They come in any order. On the way, the counts in `entries` decay, and `owners` gets each row's id.
     """
-    if not plain and entries.is_cpu:
-        return _loops().scan(entries, first, lowest, decay, owners)
+    if not plain and entries.is_cpu and (batched := _batched(entries.device)):
+        return batched.scan(entries, first, lowest, decay, owners)
     holders, strong = (entries < 0).nonzero()[:, 0], (entries > lowest).nonzero()[:, 0]
     owners[~entries[holders]], counts = holders + first, entries[strong]
     entries.copy_(torch.where(entries < 0, entries, decayed(entries, decay)))
@@ -98,7 +102,11 @@ def distinct(values: Tensor) -> Tensor:
 
 
 @functools.cache
-def _loops() -> ModuleType:
-    from .cpu import remap  # Numba is slow to import
-
-    return remap
+def _batched(device: torch.device) -> ModuleType | None:
+    """The same functions from the device's own back end, which is slow to import."""
+    try:
+        return importlib.import_module(
+            f".{choose('auto', device, torch.float32).backend.name}.remap", __package__
+        )
+    except UnsupportedError:
+        return None

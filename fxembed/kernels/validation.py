@@ -1,12 +1,17 @@
 """The errors for bad ids, offsets and tables. Kernels only notice that something is wrong, then come here."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from itertools import pairwise
 
 from torch import Tensor
 
 from ..torch_internals import address_to_read
 from .interface import Bags
+
+# Names work beside the program's own, such as that on a later batch. On a device that runs ahead of the host,
+# its bad ids are raised only within it, and stop no update.
+lane: ContextVar[str | None] = ContextVar("lane", default=None)
 
 
 def validate(bags: Bags) -> None:

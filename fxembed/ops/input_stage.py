@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from .. import kernels
 from ..tables.table import TableStatus
 from ..torch_internals import profiled
 from ..torch_internals.graphs import GraphCall
@@ -89,6 +90,8 @@ class Prefetcher:
         if prefetched is not None and prefetched.fits(stage, inputs):
             self._misses = 0
             _report(stage, None)
+            for kernel in {status.kernel for status, _ in stage.reasons if stage.routes} - {None}:
+                kernels.load(kernel).check()  # an earlier bad id must not be raised amid the exchange
             return prefetched.outputs
         self.work = stage.operations * max(
             (t.numel() for t in inputs if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)),

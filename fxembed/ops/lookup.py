@@ -173,6 +173,4 @@ class CheckIds(GraphCall):
 
     def forward(self, tables: Sequence[Tensor], *given: Any) -> Any:
         plan = self.call.plan_for(tables, inputs := Inputs(*given))
-        bags = plan.backend.pack(plan.layout, inputs)
-        plan.backend.check()  # a bad id must reach no other rank, and change no count
-        return Packed(plan, bags, tables, inputs, self.repeats)
+        return Packed(plan, plan.backend.pack(plan.layout, inputs), tables, inputs, self.repeats)

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import kernels, torch_internals
+from .. import torch_internals
+from ..kernels.validation import lane
 from ..tables.weight import is_wrapped
 from ..utils.traverse import KeyPath, follow, tensors_in
 
@@ -26,20 +27,23 @@ class Observed:
     """A value as it was at one time. A version counter would miss a write through NumPy or `.data`."""
 
     def __init__(self, value: Any, from_batch: bool) -> None:
-        self.value, self._copy, self._version = value, None, None
+        self.value, self._copy, self._version, self._is_blind = value, None, None, False
         if isinstance(value, Tensor) and not (is_wrapped(value) or value.requires_grad):
             is_plain = value.is_cpu and type(value) is Tensor and value.layout == torch.strided
             if is_plain and (from_batch or value.numel() <= _SMALL):
                 self._copy = value.clone(memory_format=torch.contiguous_format)
             elif not value.is_inference():
                 self._version = torch_internals.version(value)
+            elif from_batch:  # nothing would show a write to it
+                self._is_blind = True
 
     def equals(self, other: Any) -> bool:
         value = self.value
         if not isinstance(value, Tensor):
             return type(other) is type(value) and other == value
         if self._copy is None:
-            return other is value and self._version in (None, torch_internals.version(value))
+            unwritten = self._version is None or self._version == torch_internals.version(value)
+            return other is value and unwritten and not self._is_blind
         alike = other is value or (
             other.is_cpu and other.stride() == value.stride() and self._has_values(other)
         )
@@ -77,8 +81,10 @@ class PrefetchPlan:
         self.stage = stage
         self._sources = [places.get(id(value)) or Observed(value, False) for value in inputs]
         self._grad = torch.is_grad_enabled()
-        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        self._autocast = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
+        kinds = {value.device.type for value in inputs if isinstance(value, Tensor)} - {"meta"} | {"cpu"}
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)
+        ]
 
     def has_the_constants(self, inputs: Sequence[Any]) -> bool:
         return all(
@@ -89,8 +95,7 @@ class PrefetchPlan:
 
     def prefetch(self, batch: Sequence[Any]) -> Prefetched | None:
         """None if it fails. Should the batch be at fault, its own forward pass will raise."""
-        for kernel in {status.kernel for status, _ in self.stage.reasons} - {None}:
-            kernels.load(kernel).check()  # a GPU's word of an earlier bad id must not be swallowed here
+        token = lane.set("prefetch")
         try:
             inputs = [Observed(follow(batch, s), True) if isinstance(s, tuple) else s for s in self._sources]
             with ExitStack() as modes, torch_internals.profiled("fxembed::input_stage"):
@@ -100,3 +105,5 @@ class PrefetchPlan:
                 return Prefetched(self, inputs, self.stage.graph(*(seen.value for seen in inputs)))
         except Exception:
             return None
+        finally:
+            lane.reset(token)

@@ -21,6 +21,7 @@ from ..tables.penalty import rows_to_a_chunk
 from ..tables.snapshot import WeightSnapshot
 from ..tables.table import table_of
 from ..torch_internals.wrappers import wrapper
+from ..utils.devices import is_capturing
 from .penalty import Compute, of_weight
 
 # The coefficient of each `|w|**k`, and with True, of each `sign(w) * |w|**k`.
@@ -101,7 +102,8 @@ def defer(func: Any, args: Any, kwargs: Any) -> Tensor | None:
         formulas = [operand for operand in operands if isinstance(operand, _Formula)]
         if not formulas or None in operands or any(isinstance(v, Tensor) for v in kwargs.values()):
             return None
-        weight = formulas[0].weight
+        if is_capturing((weight := formulas[0].weight).device):  # its backward reads values on the host
+            return None
         if any(f.weight is not weight or (f.snapshot and not f.snapshot.is_still(weight)) for f in formulas):
             return None
         if name in TOTALS:

@@ -30,7 +30,7 @@ _UNUSUAL = Reason(
     "the optimizer is differentiable, or lists a parameter twice",
     "List each parameter once, and drop differentiable=True",
 )
-_IN_CUDA_GRAPH = Reason("the step is capturable, and off the GPU or being captured", "Drop capturable=True")
+_CAPTURABLE = Reason("the step is capturable, which torch refuses on the CPU", "Drop capturable=True")
 _SPARSE = Reason(
     "its gradient is sparse, under an optimizer that also moves the rows that a batch lacks",
     "Drop sparse=True, or give the table a parameter group without momentum",
@@ -92,10 +92,8 @@ def _choose(
     parameters, why_not_group = group["params"], None
     if group.get("differentiable") or len(set(map(id, parameters))) < len(parameters):
         why_not_group = _UNUSUAL
-    elif group.get("capturable") and not (
-        parameters[0].is_cuda and not torch.cuda.is_current_stream_capturing()
-    ):
-        why_not_group = _IN_CUDA_GRAPH
+    elif group.get("capturable") and any(p.is_cpu for p in parameters):
+        why_not_group = _CAPTURABLE
     tables: list[_Table] = []
     names, all_rows = [spec.name for spec in rule.kept(group)], rule.moves_all_rows(group)
     for _, p in among:

@@ -28,6 +28,7 @@ from ..tables.table import is_looked_up, store_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..torch_internals import guards
 from ..torch_internals.parallel import is_dtensor
+from ..utils.devices import refuse_capture
 from ..utils.reasons import Reason
 from . import rules
 from .apply import Update, note_unfused, run_updates
@@ -69,7 +70,7 @@ class _RowRule(OptimizerRule):
     def settings(self, group: Group, step: int) -> Settings:
         if self.dense is Rule.ADAM:
             return rules.adam_settings(group, step)
-        return rules.with_decay(Settings(float(group["lr"]), group["eps"]), group)
+        return rules.with_decay(Settings(lr := float(group["lr"]), group["eps"]), group, lr)
 
 
 class _RowOptimizer(Optimizer):
@@ -135,6 +136,7 @@ class _RowOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._check_rounding()
+        self._check_capture()
         replay = replay_for(self)
         judged = self._step_each(replay.rest) if any(replay.rest) else []
         replay.run(self)
@@ -227,6 +229,14 @@ class _RowOptimizer(Optimizer):
             raise ValueError(
                 "stochastic_rounding is for bfloat16 and float16, but no parameter has either dtype."
             )
+
+    def _check_capture(self) -> None:
+        for group in self.param_groups:
+            if group["params"] and (self._rule.dense is Rule.ADAM or group["stochastic_rounding"]):
+                why = "stochastic rounding takes each step's seed from the host"
+                refuse_capture(
+                    group["params"][0].device, why if self._rule.dense is not Rule.ADAM else rules.HOST_COUNTS
+                )
 
     def _make_state(self, group: Group, p: Tensor, in_table_module: bool) -> None:
         is_table = p.dim() == 2 and (in_table_module or is_looked_up(p) or p.grad.is_sparse)  # type: ignore[union-attr]

@@ -4,7 +4,6 @@ The step hook, `fxembed.optim`, the planner and the stores all ask here.
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,11 +14,13 @@ from torch.optim import Optimizer
 
 from .. import torch_internals
 from ..kernels.interface import Rule, Settings
+from ..utils.devices import refuse_capture
 from ..utils.format import near
 from .delegation import steps_as
 
 Group = dict[str, Any]
 State = dict[str, Any]  # of one parameter
+HOST_COUNTS = "the optimizer counts its steps on the host. Use torch.optim.Adam with capturable=True"
 _step = operator.itemgetter("step")
 
 
@@ -67,10 +68,15 @@ class OptimizerRule:
     def _count(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Any]:
         for p, state in () if all(states) else zip(tables, states):
             if not state:
-                device = p.device if group.get("capturable") else "cpu"
+                device = p.device if counts_on_device(group) else "cpu"
                 state["step"] = 0 if self.sparse else torch.zeros((), dtype=torch.float32, device=device)
                 state.update((spec.name, torch.zeros_like(p)) for spec in self.kept(group))
         return count_a_step(states)
+
+
+def counts_on_device(group: Group) -> bool:
+    """Whether torch keeps its step counts beside the parameters."""
+    return bool(group.get("capturable") or group.get("fused"))
 
 
 def count_a_step(states: Sequence[State]) -> list[Any]:
@@ -96,7 +102,7 @@ class _SGD(OptimizerRule):
         return True
 
     def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
-        settings = _settings(group, rate1=1 - group["dampening"], momentum=group["momentum"])
+        settings = _settings(group, tables, rate1=1 - group["dampening"], momentum=group["momentum"])
         each = [settings] * len(tables)
         for at, state in enumerate(states if group["momentum"] else ()):
             if state.get(_MOMENTUM.name) is None:  # it starts as the gradient, undampened
@@ -114,7 +120,7 @@ class _Adagrad(OptimizerRule):
         return False
 
     def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
-        steps, settings = count_a_step(states), _settings(group, eps=group["eps"])
+        steps, settings = count_a_step(states), _settings(group, tables, eps=group["eps"])
         if not (decay := group["lr_decay"]):
             return [settings] * len(tables)
         return [settings._replace(lr=settings.lr / (1 + (float(step) - 1) * decay)) for step in steps]
@@ -132,7 +138,7 @@ class _RMSprop(OptimizerRule):
     def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
         self._count(group, tables, states)
         numbers = {"eps": group["eps"], "rate2": 1 - group["alpha"], "momentum": group["momentum"]}
-        return [_settings(group, **numbers)] * len(tables)
+        return [_settings(group, tables, **numbers)] * len(tables)
 
 
 class _Adam(OptimizerRule):
@@ -145,7 +151,14 @@ class _Adam(OptimizerRule):
         return not self.sparse
 
     def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
-        steps = list(map(float, self._count(group, tables, states)))
+        steps = self._count(group, tables, states)
+        if _is_beside(steps[0], tables) and len({step.device for step in steps}) == 1:
+            lr, *betas = (_number(value, tables) for value in (group["lr"], *group["betas"]))
+            columns = _adam_settings(group, lr, betas, torch.stack(steps).double(), False)
+            each = (c.unbind() if isinstance(c, Tensor) and c.dim() else itertools.repeat(c) for c in columns)
+            return list(map(Settings, *each))
+        refuse_capture(tables[0].device, HOST_COUNTS)
+        steps = list(map(float, steps))
         settings = {step: adam_settings(group, step, eps_first=bool(self.sparse)) for step in set(steps)}
         return list(map(settings.__getitem__, steps))
 
@@ -154,23 +167,36 @@ class _SparseAdam(_Adam):
     sparse = True
 
 
-def _settings(group: Group, **numbers: float) -> Settings:
-    return Settings(float(group["lr"]), l2=float(group["weight_decay"]), sign=_sign(group), **numbers)
+def _is_beside(value: Any, tables: Sequence[Tensor]) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu and all(p.device == value.device for p in tables)
+
+
+def _number(value: Any, tables: Sequence[Tensor]) -> Any:
+    """One on the tables' GPU is left for the kernel to read, which takes no wait and suits a CUDA graph."""
+    return value.detach().double().view(()) if _is_beside(value, tables) else float(value)
+
+
+def _settings(group: Group, tables: Sequence[Tensor], **numbers: float) -> Settings:
+    lr = _number(group["lr"], tables)
+    return Settings(lr, l2=float(group["weight_decay"]), sign=_sign(group), **numbers)
 
 
 def adam_settings(group: Group, step: float, eps_first: bool = False) -> Settings:
     """`eps_first`: whether eps is added before the second moment's bias is corrected."""
-    beta1, beta2 = map(float, group["betas"])
-    root, lr = math.sqrt(1 - beta2**step), float(group["lr"])
-    eps = group["eps"] * (1 if eps_first else root)
-    settings = Settings(lr * root / (1 - beta1**step), eps, 1 - beta1, 1 - beta2, sign=_sign(group))
-    return with_decay(settings, group)
+    return _adam_settings(group, float(group["lr"]), list(map(float, group["betas"])), step, eps_first)
 
 
-def with_decay(settings: Settings, group: Group) -> Settings:
+def _adam_settings(group: Group, lr: Any, betas: Sequence[Any], step: Any, eps_first: bool) -> Settings:
+    """From numbers, or from tensors."""
+    root = (1 - betas[1] ** step) ** 0.5
+    rate, eps = lr * root / (1 - betas[0] ** step), group["eps"] * (1 if eps_first else root)
+    return with_decay(Settings(rate, eps, 1 - betas[0], 1 - betas[1], sign=_sign(group)), group, lr)
+
+
+def with_decay(settings: Settings, group: Group, lr: float) -> Settings:
     """It is decoupled unless the group says otherwise."""
     if group.get("decoupled_weight_decay", True):
-        return settings._replace(shrink=1 - float(group["lr"]) * group.get("weight_decay", 0))
+        return settings._replace(shrink=1 - lr * group.get("weight_decay", 0))
     return settings._replace(l2=group["weight_decay"])
 
 

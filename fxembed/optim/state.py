@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..tables.weight import is_wrapped, local_of, shard_like
-from .rules import Group, first_value
+from .rules import Group, counts_on_device, first_value
 
 
 def fit_state(optimizer: Optimizer) -> None:
@@ -21,7 +21,8 @@ def _fit(optimizer: Optimizer, group: Group, p: Tensor) -> None:
             continue
         if local_of(value).is_meta and not p.is_meta:  # as Adagrad's
             start = first_value(group, key) if value.dim() else 0
-            like = p.detach() if value.dim() else torch.empty((), dtype=value.dtype, device=p.device)
+            device = "cpu" if key == "step" and not counts_on_device(group) else p.device
+            like = p.detach() if value.dim() else torch.empty((), dtype=value.dtype, device=device)
             optimizer.state[p][key] = torch.full_like(like, start)
         elif is_wrapped(p) and not is_wrapped(value):
             optimizer.state[p][key] = shard_like(p, value)

@@ -30,7 +30,7 @@ Numbered = list[tuple[int, Any]]  # a group's parameters, each with its position
 _plans: weakref.WeakKeyDictionary[Optimizer, StepPlan] = weakref.WeakKeyDictionary()
 _kind_of_gradient = operator.attrgetter("status", "backend", "shape", "dtype", "device", "sparse")
 _is_fused = operator.attrgetter("update_fused")
-_UNREPEATABLE = "differentiable", "capturable", "stochastic_rounding"
+_UNREPEATABLE = "differentiable", "stochastic_rounding"
 
 
 class Replay(NamedTuple):

@@ -7,7 +7,7 @@ frames. Tensors are copied beside it. What it cannot write is taken to stay as i
 import inspect
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -25,14 +25,17 @@ _VIEWS: dict[type, str] = {
 
 
 class HeldBatch:
-    def __init__(self, batch: Any) -> None:
-        self._batch, self._pickler = batch, _BatchPickler(batch)
-        tensors = [t for t in self._pickler.kept.values() if type(t) is Tensor and t.is_leaf]
+    def __init__(self, batch: Any, safe: Sequence[Tensor] = ()) -> None:
+        """`safe`: tensors in it that the loader cannot reach."""
+        self._batch, self._safe = batch, set(map(id, safe))
+        self._pickler = _BatchPickler(batch, self._safe)
+        others = (value for key, value in self._pickler.kept.items() if key not in self._safe)
+        tensors = [t for t in others if type(t) is Tensor and t.is_leaf]
         self._copies = [(t, t.detach().clone().requires_grad_(t.requires_grad), _version(t)) for t in tensors]
 
     def has_changed(self) -> bool:
         """It may say so wrongly, as for a NaN. On a GPU it goes by version counters, and so need not wait."""
-        return _BatchPickler(self._batch).data != self._pickler.data or not all(
+        return _BatchPickler(self._batch, self._safe).data != self._pickler.data or not all(
             _version(tensor) == version and (_are_equal(tensor, copy) if copy.is_cpu else version is not None)
             for tensor, copy, version in self._copies
         )
@@ -44,16 +47,18 @@ class HeldBatch:
 
 
 class _BatchPickler(pickle.Pickler):
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: Any, safe: set[int]) -> None:
         super().__init__(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         self.kept: dict[int, Any] = {}  # what is not written, by its `id`
-        self._batch = batch
+        self._batch, self._safe = batch, safe
         self.dump(batch)
         self.clear_memo()
         self.data = file.getvalue()
 
     def persistent_id(self, value: Any) -> int | None:
-        if type(value) in _USUAL or type(value) in _VIEWS or _is_opened(value, value is self._batch):
+        if type(value) in _USUAL or type(value) in _VIEWS:
+            return None
+        if id(value) not in self._safe and _is_opened(value, value is self._batch):
             return None
         self.kept[id(value)] = value
         return id(value)

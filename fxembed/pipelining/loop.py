@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -22,10 +22,13 @@ from ..ops.input_stage import IDS_FROM_THE_BATCH, Prefetcher
 from ..ops.prefetch import Prefetched
 from ..sharding.collectives import Phase
 from ..sharding.exchange import ExchangeRound, RankStatus
+from ..sharding.input_dist import InputDist
 from ..sharding.schedule import prefetched_rounds
 from ..tables.modules import own_weights
 from ..tables.table import register
+from ..torch_internals import tree_leaves
 from ..utils.reasons import Reason
+from ..utils.traverse import tensors_in
 from .held import HeldBatch
 from .lightning import warn_of_lost_sampler
 from .streams import Copier
@@ -54,7 +57,7 @@ def pipeline(
 
     model: the transformed model, or anything that wraps it.
     inputs: from a batch to the tuple of the model's arguments. By default they are looked for in the batch.
-    device: where to copy the batches. On CUDA that happens on a side stream.
+    device: where to copy the batches. On a GPU that happens on a side stream.
     """
     if not isinstance(model, nn.Module) or not captured_methods(model):
         raise ValueError("pipeline needs a transformed model: call `fxembed.transform(model)` first.")
@@ -73,6 +76,7 @@ class _Upcoming:
     prefetched: Prefetched | Future[Prefetched | None] | None = None
     why_not: Reason | None = None
     round: ExchangeRound | None = None
+    copies: list[Any] = field(default_factory=list)  # the batch's tensors that `device=` has made
     copied: Any = None  # an event
     is_safe: bool = False  # from the loader
 
@@ -146,7 +150,7 @@ class Pipeline(Generic[Batch]):
         if current.is_safe:
             return self._fetch(source, worker)
         self._copier.wait(current.copied)
-        held = HeldBatch(current.batch)
+        held = HeldBatch(current.batch, current.copies)
         upcoming = self._fetch(source, worker)
         if held.has_changed():
             self._refills, current.batch = True, held.batch()
@@ -157,9 +161,8 @@ class Pipeline(Generic[Batch]):
         upcoming, request = _Upcoming(is_safe=self._refills or type(self._batches) in (list, tuple)), None
         try:
             batch = HeldBatch(next(source)).batch() if self._refills else next(source)
-            self._copier.follow(batch)
+            upcoming.batch, upcoming.copies = self._copier.copy(batch)
             with self._copier.aside():
-                upcoming.batch = self._copier.copy(batch)
                 upcoming.arguments = self._arguments(upcoming.batch)
         except StopIteration:
             pass
@@ -174,7 +177,8 @@ class Pipeline(Generic[Batch]):
         if self._group is not None:
             status = RankStatus(more=upcoming.arguments is not None, failed=upcoming.error is not None)
             upcoming.round = ExchangeRound(self._group, request, status, Phase.EARLY)
-            upcoming.round.before_sending = functools.partial(self._copier.take, upcoming.copied, request)
+            message = request and request.message
+            upcoming.round.before_sending = functools.partial(self._copier.take, upcoming.copied, [message])
             prefetched_rounds(self._group).upcoming.append(upcoming.round)
         return upcoming
 
@@ -233,7 +237,13 @@ class Pipeline(Generic[Batch]):
 
     def _hand_over(self, current: _Upcoming) -> None:
         ready = current.prefetched.result() if isinstance(current.prefetched, Future) else current.prefetched
-        self._copier.take(current.copied, (current.batch, current.arguments, ready and ready.outputs))
+        if current.copied is not None:
+            made = [part for _, part in tensors_in(current.arguments)] + current.copies
+            for output in tree_leaves(ready.outputs if ready else ()):
+                made += (
+                    output.tensors() if isinstance(output, InputDist) else [t for _, t in tensors_in(output)]
+                )
+            self._copier.take(current.copied, made)
         self._prefetcher.expect(current.arguments or (), ready, current.why_not)
         if self._group is not None and current.round is not None and current.round.goes_ahead:
             prefetched_rounds(self._group).ready = current.round

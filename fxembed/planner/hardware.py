@@ -35,7 +35,7 @@ def device_of(model: nn.Module) -> torch.device:
     devices = list({p.device: None for p in model.parameters() if not p.is_meta})
     if not devices:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return next((device for device in devices if device.type == "cuda"), devices[0])
+    return next((device for device in devices if device.type != "cpu"), devices[0])
 
 
 def default_ranks_per_host(world_size: int) -> int:

@@ -15,6 +15,7 @@ from ..optim.rules import Group, class_named, rule_of
 from ..tables.discovery import Pruning, TableSpec, find_tables, require_shardable, resolve_overrides
 from ..tables.placement import Kind
 from ..torch_internals import is_distributed, unwrap
+from ..utils.devices import with_own_collectives
 from ..utils.format import in_bytes
 from . import hardware
 from .costs import Cluster, Costs, Demand, id_bytes
@@ -101,12 +102,25 @@ def plan(
     value_bytes = exchange_dtype.itemsize if exchange_dtype else None
     costs = {name: Costs(tables[name].shape, d, cluster, value_bytes, width) for name, d in demands.items()}
     outcome = search(costs, fixed, cluster)
+    if world_size > 1 and (device.type != "cpu" or (is_distributed() and with_own_collectives())):
+        while sparse := [
+            n
+            for n, table in tables.items()
+            if n not in fixed and _is_sparse_for_ddp(table, outcome.placements[n].kind)
+        ]:
+            fixed |= dict.fromkeys(sparse, ("table_wise", "NCCL cannot all-reduce its sparse gradient"))
+            outcome = search(costs, fixed, cluster)
     if outcome.memory > cluster.memory:
         short = ShortOfMemoryError(_shortfall(outcome, costs, fixed, cluster, optimizer))
         short.enough = outcome.memory
         raise short
     reasons = {name: (outcome.reasons[name], placement) for name, placement in outcome.placements.items()}
     return Plan(world_size, outcome.placements, exchange_dtype, Basis.of(cluster, demands, reasons))
+
+
+def _is_sparse_for_ddp(table: TableSpec, kind: Kind) -> bool:
+    is_sparse = table.weight.requires_grad and any(module.sparse for module in table.modules.values())
+    return is_sparse and kind == "replicated" and not table.maps_ids
 
 
 def _require_positive(kind: Any, **options: Any) -> None:

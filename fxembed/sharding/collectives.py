@@ -129,7 +129,9 @@ class AllToAll:
                 self._received[to : to + own] = sent[start : start + own]
         else:
             self._works.append(
-                dist.all_to_all_single(self._received, sent, self._sizes, sizes, group.data, async_op=True)
+                dist.all_to_all_single(
+                    self._received, sent, self._sizes, sizes, group.data(sent.device), async_op=True
+                )
             )
         group.bytes_sent += (sum(sizes) - sizes[group.rank]) * sent.itemsize
         group.collectives += 1
@@ -157,7 +159,7 @@ class AllToAll:
         group = self._group
         group.under_way.add(self)
         with among_ranks():
-            self._works.append(start(share, group.members[rank], group.data, self._tag))
+            self._works.append(start(share, group.members[rank], group.data(share.device), self._tag))
 
 
 def _bytes_of(message: Tensor, start: int, end: int) -> memoryview:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..kernels.interface import Rule, Target
+from ..kernels.interface import NO_PADDING, Rule, Target
 from ..kernels.reference import apply_rule
 from ..tables.gradient import RowGradient
 from ..tables.weight import TableWeight, local_of
@@ -38,17 +38,20 @@ def update_across_columns(rule: Rule, updates: Sequence[tuple[TableWeight, Targe
         streams = [iter(part.split(its_sizes)) for part, its_sizes in zip(received.split(totals), sizes)]
         for weight, target, rows, values in found:
             total = torch.stack([next(streams[rank]) for rank in weight.store.placement.ranks]).sum(0)
-            square, kept = total[: len(rows)] / weight.shape[1], total[len(rows) :] > 0
-            if len(kept):
-                rows, values, square = rows[kept], values[kept], square[kept]
-            apply_rule(rule, target, rows, values, square)
+            square, occurs = total[: len(rows)] / weight.shape[1], total[len(rows) :] > 0
+            apply_rule(rule, target, rows, values, square, occurs if len(occurs) else rows != NO_PADDING)
 
 
 def _rows(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """Rows and their gradients. Of a full gradient, all rows, and which of them this part would move."""
     lazy = gradient.lazy if isinstance(gradient, RowGradient) else None
     if lazy and lazy.is_lazy():
-        return (rows := lazy.ids().unique()), lazy.at_rows(rows), None
+        if gradient.is_cpu:
+            return (rows := lazy.ids().unique()), lazy.at_rows(rows), None
+        # Dropping repeats would take a wait. So they all get the same values, and padding repeats the last.
+        rows = lazy.ids_in_place().sort().values
+        first = torch.searchsorted(rows, torch.where(rows == NO_PADDING, rows[-1:], rows))
+        return rows[first], lazy.at_rows(rows)[first], None
     occurring = gradient.ne(0).any(1)
     if lazy:
         occurring[lazy.ids()] = True

@@ -96,6 +96,11 @@ class ExchangeRound:
         return values * self.gradient_dtype.itemsize if self.gradient_dtype else 0
 
     @property
+    def shares_with_ddp(self) -> bool:
+        """Whether its tensors go through the user's process group."""
+        return self._device.type in self.group.device_kinds
+
+    @property
     def has_rivals(self) -> bool:
         """Whether a backward pass may yet turn out to take in other rounds as well."""
         return _since_backward.get(self.group, 0) > 1

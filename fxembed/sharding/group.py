@@ -1,4 +1,8 @@
-"""The ranks that share a model, and their process groups, which DDP does not use."""
+"""The ranks that share a model, and their process groups.
+
+What is on the CPU goes through gloo groups of our own. What is on a GPU goes through the user's group, beside
+DDP's buckets, since two of NCCL's communicators may deadlock if both have work in flight.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import torch_internals
+from ..utils.devices import with_own_collectives
 from .history import ShardHistories, ShardHistory
 from .peers import FOREVER, Peers
 from .sockets import Sockets, connect
@@ -34,7 +39,7 @@ class ShardGroup:
     def __init__(self, process_group: dist.ProcessGroup) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
         self.members = dist.get_process_group_ranks(process_group)
-        self.backend = str(dist.get_backend(process_group))
+        self.device_kinds, self._given = with_own_collectives(process_group), weakref.ref(process_group)
         if process_group is not dist.group.WORLD:
             counts = [0] * self.size
             dist.all_gather_object(counts, torch_internals.groups_joined(), process_group)
@@ -48,10 +53,7 @@ class ShardGroup:
             "timeout": torch_internals.timeout_of(process_group),
             "use_local_synchronization": process_group is not dist.group.WORLD,
         }
-        data_backend = "cpu:gloo,cuda:nccl" if "nccl" in self.backend else "gloo"
-        self._groups = [
-            dist.new_group(self.members, backend=name, **options) for name in ("gloo", data_backend)
-        ]
+        self._groups = [dist.new_group(self.members, backend="gloo", **options) for _ in ("control", "data")]
         self._timeout, options["timeout"] = options["timeout"], FOREVER
         self._groups.append(dist.new_group(self.members, backend="gloo", **options))  # for reads by one rank
         self.others = [
@@ -78,9 +80,10 @@ class ShardGroup:
     def control(self) -> Any:
         return self._group(0)
 
-    @property
-    def data(self) -> Any:
-        return self._group(1)
+    def data(self, device: torch.device) -> Any:
+        """The group for tensors on that device."""
+        own = self._group(1)
+        return self._given() if device.type in self.device_kinds else own
 
     def _group(self, index: int) -> Any:
         if not self._groups:
@@ -93,6 +96,7 @@ class ShardGroup:
             self.histories.peers = Peers(self._group(2), self.histories, self._timeout)
         self.histories.settle()
         self.histories.tables[number] = history = ShardHistory(weight, number)
+        self.histories.mark_streams(weight.device)
         return history
 
     def gather(self, value: Any) -> list[Any]:
@@ -120,10 +124,10 @@ class ShardGroup:
             return self.sockets.receive(rank, tag)
 
     def broadcast(self, tensor: Tensor, rank: int) -> None:
-        wait(dist.broadcast(tensor, self.members[rank], self.data, async_op=True))
+        wait(dist.broadcast(tensor, self.members[rank], self.data(tensor.device), async_op=True))
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
-        wait(dist.all_reduce(tensor, op, self.data, async_op=True))
+        wait(dist.all_reduce(tensor, op, self.data(tensor.device), async_op=True))
 
 
 def wait(work: Any) -> None:

@@ -13,7 +13,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,8 @@ from ..tables.callers import is_clipping
 from ..tables.gradient import RowGradient, is_lazy
 from ..tables.recipes import Recipe
 from ..tables.weight import ShardedReadError, TableWeight, is_wrapped, local_of
+from ..torch_internals import tree_map_only
+from ..utils.devices import record_event, runtime_of
 from .peers import POLL_SECONDS, Peers, flatten
 
 _MOST_KEPT = 1 << 27  # bytes of overwritten values, between two exchanges
@@ -111,6 +113,7 @@ class ShardHistories:
         self._careful_steps: float = _CAREFUL_STEPS
         self._awaits_step = self._was_stale = False
         self._kept = self._open = 0  # bytes, and writes
+        self._events: dict[torch.device, Any] = {}  # for each GPU that has tables: after their latest change
 
     # In the program's own thread
 
@@ -129,11 +132,17 @@ class ShardHistories:
                         n: entry for n, entry in history.states.items() if entry[0]() is not None
                     }
 
+    def mark_streams(self, device: torch.device | None = None) -> None:
+        """Reads are to come after the work queued so far, but not after a collective that is queued later."""
+        for each in list(self._events) if device is None else [device] if runtime_of(device) else ():
+            self._events[each] = record_event(each)
+
     def note_gradient(self, history: ShardHistory, gradient: Any) -> None:
         with self.changed:
             version, history.gradient, self._awaits_step = history.of_gradient, gradient, True
             version.count = version.reached = max(self.group.metadata_sent * _EDITS, version.count + 1)
             history.is_new, history.journal = False, []
+            self.mark_streams(history.local.device)
             self.changed.notify_all()
 
     @contextmanager
@@ -194,6 +203,7 @@ class ShardHistories:
         with self.changed:
             version.count, version.is_changing = version.reached, False
             self.writes += what == WEIGHT
+            self.mark_streams(history.local.device)
             self.changed.notify_all()
 
     def _enter_in_journal(self, history: ShardHistory, redo: Any) -> None:
@@ -270,10 +280,14 @@ class ShardHistories:
             if not self.wait_for(lambda: all(map(is_there, leaves)), exchanges):
                 raise ShardedReadError(f"this rank has written to it, and rank {self.group.rank} has not")
             self._was_stale = False
-            parts = [recipe.follow(self._find) for recipe in recipes]
-            if self._was_stale or self._awaits_step or any(leaf.what == GRADIENT for leaf in leaves):
-                self._careful_steps = torch.inf
-            return task(*parts), self._was_stale
+            with ExitStack() as streams:  # the program's may be held up by a collective that awaits the asker
+                for device, event in list(self._events.items()):
+                    (stream := _stream_for_reads(device)).wait_event(event)
+                    streams.enter_context(runtime_of(device).stream(stream))
+                parts = [recipe.follow(self._find) for recipe in recipes]
+                if self._was_stale or self._awaits_step or any(leaf.what == GRADIENT for leaf in leaves):
+                    self._careful_steps = torch.inf
+                return tree_map_only(Tensor, Tensor.cpu, task(*parts)), self._was_stale
 
     def _find(self, leaf: Stored) -> TableWeight:
         history, found = self.tables[leaf.table], None
@@ -302,6 +316,11 @@ class ShardHistories:
         self._was_stale |= is_later
         local = local_of(found)
         return TableWeight(local if local.dtype == leaf.dtype else local.to(leaf.dtype), history.table)
+
+
+@functools.cache
+def _stream_for_reads(device: torch.device) -> Any:
+    return runtime_of(device).Stream(device)
 
 
 def checksum(value: Any, start: int) -> int:

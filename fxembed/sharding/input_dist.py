@@ -11,7 +11,6 @@ import operator
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +18,13 @@ import torch
 from torch import Tensor
 
 from ..kernels.interface import NO_PADDING, Bags, Inputs, Pooling
-from ..kernels.reference import bag_of_each_id, divisors
+from ..kernels.reference import divisors
 from ..ops.autograd import pool_rows
 from ..ops.lookup import Packed
 from ..ops.spec import Lookup, LookupPlan
 from ..tables.table import store_of
 from ..tables.weight import is_wrapped
+from .splitting import Cut, Distinct, DistinctIds, SplitBags
 from .store import ShardedStore
 
 
@@ -80,6 +80,17 @@ class _Routes:
         self.fetches = list(fetches.values())
         self.own = [at for at, table in enumerate(tables) if not is_wrapped(table)]
         self.by_row = [at for at, fetch in enumerate(self.fetches) if not fetch.pooled]
+        self.split = [at for at, fetch in enumerate(self.fetches) if fetch.pooled and fetch.store.splits_ids]
+        self.whole = [at for at, fetch in enumerate(self.fetches) if fetch.pooled and at not in self.split]
+        self.row_cuts = [_cut(self.fetches[at], self.fetches[at].features) for at in self.by_row]
+        self.bag_cuts = [_cut(self.fetches[at], self.fetches[at].features[:1]) for at in self.split]
+        mapped = (
+            index
+            for at in self.by_row
+            if self.fetches[at].store.maps_ids
+            for index in self.fetches[at].features
+        )
+        self.counted = {index for index in mapped if repeats[index] == index}
         self.offset_counts = [f.bags + 1 for f in bags.layout.features]
         # If only sums come back: the lookup that puts them in place; and its ids, if it reads nothing else.
         self.plan: LookupPlan | None = None
@@ -90,7 +101,7 @@ class InputDist:
     """One batch of a call that has sharded tables, split by rank and ready to send."""
 
     def __init__(self, packed: Packed, lookups: Sequence[Lookup]) -> None:
-        _, bags, tables, _, self._repeats = packed
+        call, bags, tables, *_ = packed
         self.weights: list[Any] = list(filter(is_wrapped, tables))
         key = "routes", torch.is_grad_enabled(), *[weight.store.number for weight in self.weights]
         if (routes := bags.layout.cache.get(key)) is None:
@@ -100,19 +111,33 @@ class InputDist:
         self._divisors: list[Any] = [None] * len(self._fetches)  # of means, each taken once, of the whole bag
         self.group, self.dtype = self.weights[0].store.group, bags.layout.dtype
 
-        if len(routes.by_row) < len(self._fetches):
+        split = SplitBags(bags, routes.bag_cuts) if routes.split else None
+        distinct = DistinctIds(bags, routes.row_cuts, routes.counted) if routes.by_row else None
+        sizes = (
+            torch.cat([each.sizes for each in (split, distinct) if each]).tolist()
+            if split or distinct
+            else []
+        )
+        call.backend.check()  # a bad id must reach no other rank
+        if routes.whole:
             counts = np.diff(bags.id_starts).tolist()
             all_ids, all_offsets = (
                 bags.ids.split_with_sizes(counts),
                 bags.offsets.split_with_sizes(routes.offset_counts),
             )
-            for at, fetch in enumerate(self._fetches):
-                if fetch.pooled:
-                    self._ask_for_sums(at, bags, all_ids[fetch.features[0]], all_offsets[fetch.features[0]])
+            for at in routes.whole:
+                index = self._fetches[at].features[0]
+                self._ask_for_sums(at, bags, all_ids[index], all_offsets[index])
+        if split:
+            shares, sizes = split.shares(sizes[: len(split.sizes)]), sizes[len(split.sizes) :]
+            for at in routes.split:
+                like = self._for_sums(at, bags)
+                for rank, share in zip(self._fetches[at].store.placement.ranks, shares):
+                    self._ask(at, rank, like, *share)
         self._plan, self._bags = routes.plan, routes.bags
         self._weights: Sequence[Tensor | None] = ()
         if self._bags is None:
-            self._prepare_finish(routes, packed)
+            self._prepare_finish(routes, packed, distinct.results(sizes) if distinct else [])
 
         self._asked.sort(key=operator.itemgetter(0))
         self.parts: list[list[ShardRequest]] = [[] for _ in range(self.group.size)]
@@ -130,24 +155,31 @@ class InputDist:
         assert self._plan is not None and self._bags is not None
         return pool_rows(self._plan, self._bags, matrices, self._weights)
 
-    def _prepare_finish(self, routes: _Routes, packed: Packed) -> None:
+    def tensors(self) -> list[Any]:
+        """Those that it has made and still reads, or None."""
+        assert self._bags is not None
+        return [
+            self.message,
+            self._bags.ids,
+            self._bags.offsets,
+            self._bags.weights,
+            *self._divisors,
+            *self._weights,
+        ]
+
+    def _prepare_finish(self, routes: _Routes, packed: Packed, rows: list[Distinct]) -> None:
         """What it looks up starts as the call itself."""
         call, bags, _, inputs, _ = packed
         self._features = list(bags.layout.features)
         self._inputs = Inputs(list(inputs.ids), list(inputs.offsets), list(inputs.weights))
+        counting = functools.cache(functools.partial(torch.arange, device=bags.layout.device))
         for at, fetch in enumerate(self._fetches):
             for index in fetch.features if fetch.pooled else ():
                 count = self._features[index].bags
-                self._read(
-                    index,
-                    at,
-                    _counting(count, bags.layout.device),
-                    pooling=Pooling.NONE,
-                    padding=NO_PADDING,
-                    rows=count,
-                )
+                self._read(index, at, counting(count), pooling=Pooling.NONE, padding=NO_PADDING, rows=count)
                 self._inputs.offsets[index] = self._inputs.weights[index] = None  # type: ignore[index]
-        self._ask_for_rows(routes.by_row, bags)
+        for at, its_rows in zip(routes.by_row, rows):
+            self._ask_for_rows(at, its_rows)
         self._plan = routes.plan or self._plan_finish(call)
         self._bags, self._weights = call.backend.pack(self._plan.layout, self._inputs), self._inputs.weights
         if not routes.by_row:
@@ -180,77 +212,35 @@ class InputDist:
         )
         self._asked.append((rank, part, _data(offsets, ids, weights), at))
 
-    def _ask_for_sums(self, at: int, bags: Bags, ids: Tensor, offsets: Tensor) -> None:
-        fetch = self._fetches[at]
-        feature = bags.layout.features[index := fetch.features[0]]
-        weights = bags.of(index)[2] if bags.weighted[index] else None
+    def _for_sums(self, at: int, bags: Bags) -> ShardRequest:
+        """What all its requests have in common. It notes a mean's divisors."""
+        feature = bags.layout.features[index := self._fetches[at].features[0]]
         if feature.pooling == Pooling.MEAN:
             self._divisors[at] = divisors(bags, index)
+        return _like(self._fetches[at], min(feature.pooling, Pooling.SUM), feature.padding)
+
+    def _ask_for_sums(self, at: int, bags: Bags, ids: Tensor, offsets: Tensor) -> None:
+        """Of whole bags."""
+        fetch, like = self._fetches[at], self._for_sums(at, bags)
+        weights = bags.of(index)[2] if bags.weighted[index := fetch.features[0]] else None
         if fetch.requests:
             data, count = _data(offsets, ids, weights), ids.numel()
             for rank, part in fetch.requests:
                 counted = part._replace(ids=count, weights=0 if weights is None else count)
                 self._asked.append((rank, counted, data, at))
             return
-        like, placement = (
-            _like(fetch, min(feature.pooling, Pooling.SUM), feature.padding),
-            fetch.store.placement,
-        )
-        if fetch.store.splits_ids:
-            cuts, count = _constant(placement.cuts, ids.device), len(placement.ranks)
-            holder = torch.bucketize(ids, cuts[1:], right=True)
-            order = holder.to(torch.int16 if count < 2**15 else torch.int64).argsort(stable=True)
-            slots = holder * (feature.bags + 1) + bag_of_each_id(bags, index) + 1
-            all_offsets = slots.bincount(minlength=count * (feature.bags + 1)).view(count, -1).cumsum(1)
-            counts = all_offsets[:, -1].tolist()
-            all_weights = [None] * count if weights is None else weights[order].split(counts)
-            shares = zip(all_offsets, (ids - cuts[holder])[order].split(counts), all_weights)
-            for rank, share in zip(placement.ranks, shares):
-                self._ask(at, rank, like, *share)
-        else:
-            for rank in fetch.store.destinations:
-                self._ask(at, rank, like, offsets, ids, weights)
-            fetch.requests = [asked[:2] for asked in self._asked[-len(fetch.store.destinations) :]]
+        for rank in fetch.store.destinations:
+            self._ask(at, rank, like, offsets, ids, weights)
+        fetch.requests = [asked[:2] for asked in self._asked[-len(fetch.store.destinations) :]]
 
-    def _ask_for_rows(self, chosen: list[int], bags: Bags) -> None:
-        """One sort serves all tables, whose ids are first moved apart."""
-        if not chosen:
-            return
-        fetches, device = [self._fetches[at] for at in chosen], bags.layout.device
-        indices = [index for fetch in fetches for index in fetch.features]
-        all_ids = [bags.ids[slice(*bags.id_starts[index : index + 2])] for index in indices]
-        bases, cuts, base = [], [], 0
-        for fetch in fetches:
-            placement = fetch.store.placement
-            bases += [base] * len(fetch.features)
-            cuts += [base + cut for cut in (placement.cuts[:-1] if fetch.store.splits_ids else (0,))]
-            base += fetch.store.shape[0]
-        counts = [ids.shape[0] for ids in all_ids]
-        apart = torch.cat(all_ids) + _repeated(bases, counts, device)
-        distinct, inverse = apart.unique(return_inverse=True)
-        ends = torch.searchsorted(distinct, _constant((*cuts, base), device)).tolist()
-        sizes = [end - start for start, end in pairwise(ends)]
-        shares = iter(zip(ends, (distinct - _repeated(cuts, sizes, device)).split(sizes)))
-        times = inverse[:0]
-        if any(fetch.store.maps_ids for fetch in fetches):
-            new = [part for at, part in zip(indices, inverse.split(counts)) if self._repeats[at] == at]
-            times = torch.cat(new).bincount(minlength=len(distinct))
-        firsts: list[int] = []
-        places = iter(inverse.split(counts))
-        for at, fetch in zip(chosen, fetches):
-            placement, padding = fetch.store.placement, bags.layout.features[fetch.features[0]].padding
-            taken = [next(shares) for _ in (placement.ranks if fetch.store.splits_ids else (0,))]
-            for rank, (start, ids) in zip(fetch.store.destinations, itertools.cycle(taken)):
-                its_times = times[start : start + len(ids)] if fetch.store.maps_ids else None
-                self._ask(at, rank, _like(fetch, Pooling.NONE, padding), None, ids, its_times)
-            first, rows = taken[0][0], sum(ids.shape[0] for _, ids in taken)
-            if padding != NO_PADDING:
-                found = (distinct[first : first + rows] == bases[len(firsts)] + padding).nonzero()
-                padding = int(found) if len(found) else NO_PADDING
-            for index in fetch.features:
-                firsts.append(first)
-                self._read(index, at, next(places), padding=padding, rows=rows)
-        inverse -= _repeated(firsts, counts, device)
+    def _ask_for_rows(self, at: int, distinct: Distinct) -> None:
+        fetch = self._fetches[at]
+        like = _like(fetch, Pooling.NONE, self._features[fetch.features[0]].padding)
+        for rank, (_, ids, times) in zip(fetch.store.destinations, itertools.cycle(distinct.shares)):
+            self._ask(at, rank, like, None, ids, times if fetch.store.maps_ids else None)
+        rows = sum(ids.shape[0] for _, ids, _ in distinct.shares)
+        for index, places in zip(fetch.features, distinct.places):
+            self._read(index, at, places, padding=distinct.padding, rows=rows)
 
     def _read(self, index: int, at: int, ids: Tensor, **changes: int) -> None:
         """Have a lookup read a fetched matrix."""
@@ -281,6 +271,11 @@ def _data(offsets: Tensor | None, ids: Tensor, weights: Tensor | None) -> list[T
     return [offsets, ids] if weights is None else [offsets, ids, weights.view(torch.int32)]
 
 
+def _cut(fetch: _Fetch, features: list[int]) -> Cut:
+    store = fetch.store
+    return Cut(features, store.placement.cuts[:-1] if store.splits_ids else (0,), store.shape[0])
+
+
 def _like(fetch: _Fetch, pooling: int, padding: int) -> ShardRequest:
     return ShardRequest(fetch.store.number, pooling, padding, 0, 0, 0, 0, fetch.trained, 0)
 
@@ -297,18 +292,3 @@ def _combine(fetch: _Fetch, blocks: list[Tensor], divisor: Tensor | None) -> Ten
     else:
         matrix = torch.cat(blocks)
     return (matrix if divisor is None else matrix.float() / divisor).to(blocks[0].dtype)
-
-
-def _repeated(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:
-    both = torch.tensor([values, counts], device=device)
-    return both[0].repeat_interleave(both[1], output_size=sum(counts))
-
-
-@functools.lru_cache(1024)
-def _constant(values: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, device=device)
-
-
-@functools.lru_cache(16)
-def _counting(count: int, device: torch.device) -> Tensor:
-    return torch.arange(count, device=device)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import kernels
@@ -20,6 +19,7 @@ from ..tables.gradient import add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.weight import TableWeight
 from .input_dist import ShardRequest
+from .splitting import within
 
 
 @dataclass
@@ -63,10 +63,11 @@ class LocalLookups:
             counted = wanted[asked.rank] and bool(asked.part.counted)
             batch.append((asked.weight, Ids(asked.ids, counted, times)))
         resolve(batch)
-        for asked in mapped:
-            store = asked.weight.store
-            if asked.part.width and len(store.block.rows) < store.placement.shape[0]:
-                _keep_rows(asked, store.block.rows)
+        split = [a for a in mapped if a.part.width and len(_rows(a)) < a.weight.store.placement.shape[0]]
+        if split:  # drop the rows that other ranks hold
+            shares = within([(a.offsets, a.ids, a.weights) for a in split], list(map(_rows, split)))
+            for asked, share in zip(split, shares):
+                asked.offsets, asked.ids, asked.weights = share
 
     def look_up(self, own: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The answers to this rank's own parts, or to all others', end to end."""
@@ -142,13 +143,8 @@ def add_gradient(weight: TableWeight, pieces: list[Piece]) -> None:
     add_to_wrapper(weight, lazy)
 
 
-def _keep_rows(asked: _Received, local_rows: range) -> None:
-    """Drop the rows that other ranks hold."""
-    kept = (asked.ids >= local_rows.start) & (asked.ids < local_rows.stop)
-    before = F.pad(kept.cumsum(0), (1, 0))
-    asked.offsets = before if asked.offsets is None else before[asked.offsets]
-    asked.ids = asked.ids[kept] - local_rows.start
-    asked.weights = None if asked.weights is None else asked.weights[kept]
+def _rows(asked: _Received) -> range:
+    return asked.weight.store.block.rows
 
 
 def _backend(weight: TableWeight) -> Backend:

@@ -15,6 +15,7 @@ from ..ops.eager import POOLINGS
 from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..ops.spec import Lookup, Output
 from ..tables.weight import ShardedReadError, TableWeight
+from ..utils.devices import refuse_capture
 from .exchange import ExchangeRound
 from .input_dist import InputDist
 from .lone_pass import LoneLookup
@@ -25,6 +26,7 @@ class RouteIds(CheckIds):
     """Also splits the ids by rank."""
 
     def forward(self, tables: Sequence[Tensor], *given: Any) -> InputDist:
+        refuse_capture(tables[0].device, "its tables are sharded, and the host sizes their all-to-alls")
         with torch_internals.profiled("fxembed::route_ids"):
             return InputDist(super().forward(tables, *given), self.call.lookups)
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.validation import lane
 from ..tables.store import serving
 
 Request = Callable[[Any], Any]  # it is pickled, and called with the other rank's `owner`
@@ -78,6 +79,7 @@ class Peers:
 
     def _serve(self, rank: int) -> None:
         serving.set(True)
+        lane.set("serving")
         with suppress(RuntimeError):  # that rank has died
             while (request := self._receive(rank, _REQUESTS, FOREVER)) is not None:
                 try:

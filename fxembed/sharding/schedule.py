@@ -172,6 +172,7 @@ class ForwardPass:
                 for upcoming in () if any(status.abandoned for status in statuses) else ahead.upcoming:
                     upcoming.send_ids()
                 ahead.upcoming, ahead.abandoned = [], False
+                self.group.histories.mark_streams()
             return blocks
 
     @contextmanager
@@ -191,7 +192,8 @@ class _BackwardPass:
     def of(forward: ForwardPass) -> _BackwardPass:
         if (backward := _backwards.get(number := torch_internals.backward_number())) is None:
             backward = _backwards[number] = _BackwardPass()
-            torch_internals.run_after_backward(backward._finish)
+            # It is to come after the callbacks of DDP and FSDP, in whichever order those were queued.
+            torch_internals.run_after_backward(lambda: torch_internals.run_after_backward(backward._finish))
         if forward not in backward._forwards:
             backward._forwards.append(forward)
             backward._waiting.update(forward.trained)
@@ -210,9 +212,10 @@ class _BackwardPass:
         if time not in self._waiting:
             raise RuntimeError("Backward reached the sharded lookups of two forward passes out of order.")
         self._gradients[time] = gradients
-        # Where the ranks' graphs may differ, only the end is the same point in DDP's order on all of them.
-        alone = len(forward.trained) == 1 and not forward.trained[time].has_rivals
-        if alone and all(status.asks for status in forward.trained[time].statuses):
+        # Only the end is sure to be the same point among DDP's buckets on all ranks, as NCCL needs.
+        due = forward.trained[time]
+        alone = len(forward.trained) == 1 and not (due.has_rivals or due.shares_with_ddp)
+        if alone and all(status.asks for status in due.statuses):
             self._send_since(time)
 
     def _send_since(self, earliest: int) -> None:

@@ -204,6 +204,7 @@ class ShardedStore(Store):
                 history.local if history.local.dtype != weight.dtype else history.unconverted
             )
             history.local, history.origin = weight.local, weight.origin
+            self.group.histories.mark_streams(weight.device)
 
     def _role_of(self, tensor: Any) -> str | None:
         assert self.history is not None

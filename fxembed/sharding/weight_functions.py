@@ -140,7 +140,9 @@ class _Read(torch.autograd.Function):
         whole = (gradient.to_dense() / count).contiguous()
         if (rows := store.row_of_each_id()) is not None:
             whole = whole.new_zeros(stored_shape(tensor)).index_add_(0, rows, whole)
-        store.all_reduce(whole, torch.distributed.ReduceOp.SUM)
+        if count > 1:  # by way of the host, since the ranks may be at different places among DDP's buckets
+            store.all_reduce(on_host := whole.cpu(), torch.distributed.ReduceOp.SUM)
+            whole = on_host.to(whole.device)
         return (
             _gradient_of(tensor, store.block.of(whole).clone(memory_format=torch.contiguous_format)),
             None,

@@ -50,13 +50,14 @@ def on_rows(func: Any, args: Any, kwargs: Any) -> LazyGradient | Tensor | None:
         return _reduce(func, first, kwargs)
     if not _by_element(func) or (writes and args[0] is not first):
         return None
+    has_matrix = _keeps_zeros_with_a_matrix(packet, first, args)
+    if not has_matrix and any(_differs_by_row(value) for value in (*args, *kwargs.values())):
+        return None
     ids, stored = first.rows()
     if any(other.rows().ids is not ids for other in gradients):
         return None
-    if _keeps_zeros_with_a_matrix(packet, first, args):
+    if has_matrix:
         args = (args[0], torch.cat([args[1][ids], args[1][:1]]), *args[2:])
-    elif any(_differs_by_row(value) for value in (*args, *kwargs.values())):
-        return None
 
     def compact(value: Any) -> Any:
         return value.rows().values.to(value.dtype, copy=writes) if isinstance(value, LazyGradient) else value

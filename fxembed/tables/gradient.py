@@ -179,7 +179,7 @@ def _keeps_zeros(factor: Any, divides: bool, lazy: LazyGradient) -> bool:
     """Whether it is one number, and leaves the rows that were not looked up as they are."""
     if isinstance(factor, Tensor) and (factor.numel() != 1 or factor.dim() > 2):
         return False
-    if lazy.sparse:
+    if lazy.sparse or (isinstance(factor, Tensor) and not factor.is_cpu):  # to look would mean a wait
         return True
     number = factor.item() if isinstance(factor, Tensor) else factor
     return abs(number) > _SMALLEST if divides else math.isfinite(number) and abs(number) < 1 / _SMALLEST
@@ -201,7 +201,9 @@ def _unscale(gradients: Sequence[Any], found: Tensor, inverse: Tensor) -> None:
         return
     operators.unscale_each(values, suspect, inverse)
     weights = [g.bags.of(index)[2] for lazy in pending for g, index in lazy.pieces if g.bags.weighted[index]]
-    if suspect or not all(part.isfinite().all() for part in weights):
+    if weights:
+        operators.unscale_each(weights, suspect, torch.ones_like(inverse))
+    if suspect:
         for lazy in pending:
             lazy.rows()
             operators.unscale_each(lazy.values(), found, torch.ones_like(inverse))

@@ -122,10 +122,15 @@ class LazyGradient:
 
     def ids(self, only_listed: bool = False) -> Tensor:
         """Those that its lookups had, but for padding."""
+        ids = self.ids_in_place(only_listed)
+        return ids[ids != NO_PADDING]
+
+    def ids_in_place(self, only_listed: bool = False) -> Tensor:
+        """The same with NO_PADDING for padding, so that the host knows their number without a wait."""
         parts = [torch.empty(0, dtype=torch.int64, device=self.device)]
         for gradients, index in self.listed_pieces() if only_listed else self.pieces:
-            ids = gradients.bags.of(index)[0]
-            parts.append(ids[ids != gradients.bags.layout.features[index].padding])
+            ids, padding = gradients.bags.of(index)[0], gradients.bags.layout.features[index].padding
+            parts.append(ids if padding == NO_PADDING else ids.masked_fill(ids == padding, NO_PADDING))
         return torch.cat(parts)
 
     @torch_internals.outside_dynamo
@@ -160,8 +165,8 @@ class LazyGradient:
     @torch_internals.outside_dynamo
     def _nonzero_rows(self) -> Tensor:
         """A matrix that has the gradient's nonzero rows, in some order, and no more rows than ids."""
-        if sum(len(gradients.bags.of(index)[0]) for gradients, index in self.pieces) < self.shape[0]:
-            return self.at_rows(ordered) if len(ordered := self.ids().sort().values) else self._sum(1, [])
+        if len(ids := self.ids_in_place()) < self.shape[0]:
+            return self.at_rows(ids.sort().values) if len(ids) else self._sum(1, [])
         return self._sum(self.shape[0], self.pieces)
 
     def at_rows(self, rows: Tensor) -> Tensor:
@@ -209,7 +214,8 @@ def materialize_all(gradients: Iterable[LazyGradient], why: Reason | None = None
     """Give each gradient the tensor that torch's own backward would have made."""
     dense: dict[tuple[Backend, torch.device], list[LazyGradient]] = defaultdict(list)
     for lazy in gradients:
-        lazy.backend.check()
+        if lazy.sparse or torch_internals.backward_number() < 0:  # after a bad id, the kernel adds nothing
+            lazy.backend.check()
         lazy.status.dense_because = why or lazy.status.dense_because
         if lazy.is_filled:
             ids, values = lazy.rows()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import torch_internals
 from ..kernels.id_map import Ids
 from ..kernels.interface import Bags, Rule, Target
 from .placement import Placement
@@ -23,6 +24,15 @@ serving = ContextVar("serving", default=False)  # whether this thread answers ot
 
 class StoreState(nn.Module):
     """A store's own buffers, as a submodule of its table. They are in `state_dict`, but not the model's."""
+
+    def _convert(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+        """They follow the table to another device, but keep their dtypes, even under `module.type()`."""
+        buffers = torch_internals.own_buffers(self)
+        for name, buffer in buffers.items():
+            buffers[name] = buffer.to(function(buffer.new_empty(0)).device)
+        return self
+
+    vars()[torch_internals.CONVERSION] = _convert
 
 
 def store_buffers(model: nn.Module) -> set[str]:

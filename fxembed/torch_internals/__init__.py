@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 CONVERSION = "_apply"  # the method of a module behind `to()` and the like, which takes `function, recurse`
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
+assert_on_device = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
 
 # As `data_ptr`, which counts as a write and so ends a `copy_on_write`.
@@ -127,6 +128,17 @@ def in_memory(tensor: Tensor) -> Tensor:
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values, even if it is not coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def memory_of(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors that a sparse or nested one is made of; or itself."""
+    if tensor.layout == torch.strided:
+        return [tensor.values() if tensor.is_nested else tensor]
+    if tensor.is_sparse:
+        return list(sparse_parts(tensor))
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
 def holders(tensor: Tensor) -> int:

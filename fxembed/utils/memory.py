@@ -7,14 +7,16 @@ from pathlib import Path
 import psutil
 import torch
 
+from .devices import runtime_of
+
 RANKS_PER_HOST = 8
 
 
 def available_memory(device: torch.device, ranks: int) -> int:
     """In bytes. The other ranks on its host may take as much at the same time."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+    if runtime := runtime_of(device):
+        cached = runtime.memory_reserved(device) - runtime.memory_allocated(device)
+        return runtime.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, if it has one
         group = Path("/sys/fs/cgroup")

@@ -119,6 +119,12 @@ def test_doctor_says_what_works_and_why_not(run, monkeypatch):
     status, out, _ = run("doctor")
     assert status == 0 and "cpu        yes  matches torch on cpu" in out and "no   No fbgemm here." in out
 
+    for interface, why in (("lo", "would listen on loopback"), ("absent0", "no interface with 'absent0'")):
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
+        monkeypatch.setenv("CC", "absent-cc")
+        status, out, _ = run("doctor")
+        assert status == 0 and why in out and "there is no absent-cc" in out
+
 
 @pytest.mark.parametrize(
     ("command", "cause"),

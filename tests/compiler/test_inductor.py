@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxembed
+from fxembed.compiler import inductor
 from fxembed.compiler.backend import backend
 
 from ..helpers import Model, Recommender, assert_close, assert_same, batch, lookups, operators
@@ -184,3 +185,17 @@ def test_a_traced_graph_keeps_writes_in_order_and_leaves_uncovered_tables():
         gm = run(gm)
     assert_same(plain, gm, torch.arange(5))
     assert lookups(gm, torch.arange(5))[1] == 1
+
+
+def test_a_mode_reaches_the_dense_stage(monkeypatch):
+    seen, run = [], inductor.run_inductor
+    monkeypatch.setattr(inductor, "run_inductor", lambda *args: seen.append(args[2]) or run(*args))
+    plain = Recommender()
+    assert_same(
+        plain, fxembed.transform(copy.deepcopy(plain), compile=True, mode="reduce-overhead"), *batch()
+    )
+    assert seen == [{"triton.cudagraphs": True}]
+    with pytest.raises(ValueError, match="needs compile=True"):
+        fxembed.transform(Recommender(), mode="reduce-overhead")
+    with pytest.raises(RuntimeError, match="Unrecognized mode=fast"):
+        fxembed.transform(Recommender(), compile=True, mode="fast")

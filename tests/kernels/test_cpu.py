@@ -155,3 +155,22 @@ def test_a_trained_table_moves_to_huge_pages_and_keeps_its_address_and_values():
             thread.join()
     assert huge_bytes(fused.weight) > fused.weight.nbytes / 2 and fused.weight.data_ptr() == before
     torch.testing.assert_close(fused.weight, plain.weight)
+
+
+def test_float16_on_a_processor_without_its_instructions():
+    program = """
+import torch, fxembed
+from torch import nn
+
+values = torch.arange(-2**15, 2**15).short().view(torch.float16).view(-1, 8)
+model = fxembed.transform(nn.EmbeddingBag.from_pretrained(values, mode="sum"), kernel="cpu")
+ids = torch.arange(len(values))[:, None]
+for factor in (1, 0.5, 0.3, 1.5, 1.001, 1e-3, 3):
+    weights = torch.full(ids.shape, factor).half()
+    expected = (values.float() * weights.float()).half()
+    torch.testing.assert_close(model(ids, None, weights), expected, rtol=0, atol=0, equal_nan=True)
+"""
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], env=environment, check=True
+    )

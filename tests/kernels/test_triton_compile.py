@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from fxembed import kernels
+from fxembed.kernels.id_map import IdMap, Ids, Refill
 from fxembed.kernels.interface import ROW_RULES, SWEEP_RULES, Pooling, Rule, Settings, Target
 
 from .cases import Case, Spec
@@ -34,18 +35,34 @@ UNCOMMON = [
 ]
 
 
-@pytest.fixture(scope="module", params=[80, 90, 100], ids="sm_{}".format)
-def compiled(request):
+def compile_for(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", __name__, str(request.param)]
+    command = [sys.executable, "-m", __name__, target]
     root = Path(__file__).parents[2]
     result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [SimpleNamespace(**json.loads(line)) for line in result.stdout.splitlines()]
 
 
+@pytest.fixture(scope="module", params=["80", "90", "100"], ids="sm_{}".format)
+def compiled(request):
+    return compile_for(request.param)
+
+
+def test_the_kernels_compile_for_amd():
+    assert {k.name for k in compile_for("gfx942")} >= ROW_KERNELS
+
+
 def test_every_kernel_compiles(compiled):
-    assert {k.name for k in compiled} == ROW_KERNELS | {"pack", "entries"}
+    assert {k.name for k in compiled} == ROW_KERNELS | {
+        "pack",
+        "entries",
+        "keys",
+        "count",
+        "admit",
+        "map",
+        "refill",
+    }
 
 
 def test_no_registers_spill(compiled):
@@ -73,6 +90,9 @@ def test_wide_rows_move_sixteen_bytes_at_a_time(compiled):
 
 
 def describe(binary):
+    name = binary.name.removeprefix("_").removesuffix("_kernel")
+    if "cubin" not in binary.asm:
+        return {"name": name}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
@@ -81,7 +101,7 @@ def describe(binary):
         )
     ptx = binary.asm["ptx"]
     return {
-        "name": binary.name.removeprefix("_").removesuffix("_kernel"),
+        "name": name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
@@ -90,7 +110,7 @@ def describe(binary):
     }
 
 
-def compile_all(capability, calls):
+def compile_all(target, calls):
     """Print a line of JSON for each distinct kernel that the calls launch."""
     from triton.backends.compiler import GPUTarget
 
@@ -98,7 +118,9 @@ def compile_all(capability, calls):
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_target=lambda: (
+                GPUTarget("cuda", int(target), 32) if target.isdigit() else GPUTarget("hip", target, 64)
+            ),
         )
     )
     launch, seen = triton.JITFunction.run, set()
@@ -126,6 +148,12 @@ def compile_all(capability, calls):
             if rule in SWEEP_RULES:
                 backend.sweep(rule, targets)
 
+    from fxembed.kernels.triton import remap
+
+    state = torch.zeros(9, dtype=torch.int32), torch.zeros(4, dtype=torch.int32), torch.zeros(8).long()
+    (change,) = remap.remap([IdMap(*state, -1, True, [Ids(torch.arange(3), True)])])
+    remap.refill([Refill(torch.zeros(4, 8), 0, change, torch.zeros(1, 8))])
+
 
 if __name__ == "__main__":
-    compile_all(int(sys.argv[1]), COMMON + UNCOMMON * (sys.argv[1] == "90"))
+    compile_all(sys.argv[1], {"90": COMMON + UNCOMMON, "gfx942": UNCOMMON[-1:]}.get(sys.argv[1], COMMON))

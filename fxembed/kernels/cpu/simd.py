@@ -17,6 +17,8 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from . import halves
+
 # Each takes a typing context first, which its callers do not pass.
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = extending.intrinsic
 
@@ -182,7 +184,7 @@ def load(_: Any, start: Any, count: Any, like: Any) -> Any:
         if start.dtype == types.int16:
             return builder.bitcast(builder.shl(builder.zext(value, ints), ints(16)), floats)
         if start.dtype == types.uint16:
-            return builder.fpext(builder.bitcast(value, like.of(ir.HalfType())), floats)
+            return halves.to_floats(context, builder, value)
         return value
 
     return like(start, types.int64, like), emit
@@ -195,7 +197,7 @@ def store(_: Any, start: Any, count: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         value, ints = args[2], vector.of(_I32)
         if start.dtype == types.uint16:
-            value = builder.bitcast(builder.fptrunc(value, vector.of(ir.HalfType())), vector.of(_I16))
+            value = halves.from_floats(context, builder, value)
         elif start.dtype == types.int16:
             bits = builder.bitcast(value, ints)
             odd = builder.and_(builder.lshr(bits, ints(16)), ints(1))

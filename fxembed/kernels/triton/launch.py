@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ import torch
 import triton
 import triton.language as tl
 
+from ...utils.devices import runtime_of
+from . import uploads
 from .primitives import INTERPRETED
 
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
-_HOST = torch.device("cpu")
 MIN_ROWS = 128 if INTERPRETED else 1  # the interpreter's time goes by the number of programs
 
 # Marks a function that `run` launches. Its first argument is the plan, which may start at any word.
@@ -57,15 +58,22 @@ class Tiling(NamedTuple):
         warps = self.warps * (1 if block >= 32 else 2)
         rows = max(32 * warps * elements // block, min(MIN_ROWS, 2**16 // block), 1)
         warps = min(max(block // (32 * 8), warps), 16)
-        return {
+        arguments = {
             "ROWS": rows,
             "BLOCK": block,
             "DTYPE": DTYPES[dtype],
             "VECTOR": 16 // dtype.itemsize if aligned else 1,
             "num_warps": warps,
-            # Given no limit, ptxas sets itself a low one for these small tiles, and spills to keep to it.
-            "maxnreg": None if aligned and dtype.itemsize == 4 else min(2048 // warps, 255),
         }
+        if not (aligned and dtype.itemsize == 4) and _is_for_nvidia():
+            # Given no limit, ptxas sets itself a low one for these small tiles, and spills to keep to it.
+            arguments["maxnreg"] = min(2048 // warps, 255)
+        return arguments
+
+
+@functools.cache
+def _is_for_nvidia() -> bool:
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "cuda"
 
 
 def width_classes(records: np.ndarray, width: int, dtype: torch.dtype) -> list[WidthClass]:
@@ -104,12 +112,12 @@ def run(device: torch.device, launches: Sequence[Launch]) -> None:
             size += 3 + ends.size + records.size
     if not busy:
         return
-    on_gpu = device.type == "cuda"
-    elsewhere = on_gpu and torch.cuda.current_device() != device.index
-    with torch.cuda.device(device.index) if elsewhere else contextlib.nullcontext():
-        # torch's allocator does not hand pinned memory out again until the copy from it has run.
-        plans = torch.empty(size, dtype=torch.int64, device=_HOST, pin_memory=on_gpu)
-        np.concatenate(parts, out=plans.numpy())
-        plans = plans.to(device, non_blocking=True)
+    runtime = runtime_of(device)
+    with (
+        runtime.device(device.index)
+        if runtime and runtime.current_device() != device.index
+        else nullcontext()
+    ):
+        plans = uploads.on_device(np.concatenate(parts), device)
         for start, offset, arguments in busy:
             start(plans[offset:] if offset else plans, **arguments, enable_fp_fusion=True)

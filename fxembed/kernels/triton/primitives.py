@@ -18,9 +18,10 @@ from .. import descriptors
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def fields(record: np.dtype, *extra: str) -> tl.constexpr:
+def fields(record: np.dtype | None, extra: str = "") -> tl.constexpr:
     """Each field's position in a record that `extra` fields follow, as attributes that kernels can read."""
-    positions = {name: position for position, name in enumerate([*(record.names or ()), *extra])}
+    names = [*getattr(record, "names", ()), *extra.split()]
+    positions = {name: position for position, name in enumerate(names)}
     # The compiler looks for attributes in a constexpr's value, and the interpreter in the constexpr itself.
     result = tl.constexpr(namedtuple("positions", positions)(**positions))
     vars(result).update(positions)
@@ -96,4 +97,16 @@ def bag_of(feature: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
         reached = tl.load(offsets + middle) <= at
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
         longest = (longest + 1) >> 1
+    return low
+
+
+@triton.jit
+def first_at_least(keys: tl.tensor, count: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Where each key first occurs among the sorted ones, or would."""
+    low, high, longest = key * 0, key * 0 + count, count
+    while longest > 0:
+        middle = (low + high) >> 1
+        below = tl.load(keys + middle, low < high, 0) < tl.where(low < high, key, 0)
+        low, high = tl.where(below, middle + 1, low), tl.where(below, high, middle)
+        longest >>= 1
     return low

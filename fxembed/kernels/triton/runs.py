@@ -32,8 +32,8 @@ MAX_CHUNKS = 64  # a table's largest chunks are large enough that there are no m
 
 # Also: where the entries start among those of all tables, and the key of the table's row 0. One past its last
 # row is the key of the entries to skip, so that they too stay in the table's own stretch of the sorted array.
-PIECE = fields(descriptors.FEATURE, "start", "first_key")
-TARGET = fields(descriptors.TARGET, "start", "first_key", "partials")
+PIECE = fields(descriptors.FEATURE, "start first_key")
+TARGET = fields(descriptors.TARGET, "start first_key partials")
 
 
 class Runs:
@@ -203,8 +203,11 @@ def walk(
 
 
 @triton.jit
-def setting(field: tl.tensor) -> tl.tensor:
-    return tl.load(field).to(tl.float64, bitcast=True).to(tl.float32)
+def setting(target: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    bits = tl.load(target + FIELD)
+    is_address = (tl.load(target + TARGET.on_device) >> FIELD) & 1 != 0
+    bits = tl.where(is_address, tl.load(bits.to(tl.pointer_type(tl.int64)), is_address, 0), bits)
+    return bits.to(tl.float64, bitcast=True).to(tl.float32)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..interface import SWEEP_RULES, Rule, Target
 from .launch import Tiling, kernel
-from .primitives import load_float, locate, store_float, within
+from .primitives import first_at_least, load_float, locate, store_float, within
 from .runs import TARGET, Runs, read_entries, setting, table_rows, walk
 
 SWEEP = Tiling(warps=2, elements=8)
@@ -44,38 +44,28 @@ def _sweep_kernel(
     weight_at = table_rows(target + TARGET.weight, row * width, BLOCK, DTYPE, VECTOR > 1)
     w = load_float(weight_at, mask)
 
-    at = _first_entry(keys + tl.load(target + TARGET.start), count, tl.load(target + TARGET.first_key) + row)
+    at = first_at_least(
+        keys + tl.load(target + TARGET.start), count, tl.load(target + TARGET.first_key) + row
+    )
     key, source, found, _ = read_entries(target, keys, sources, at)
     occurs = live & (found == row)
     g = walk(target, keys, sources, scales, key, source, at, count, occurs, span, True, BLOCK, VECTOR)
     if tl.load(target + TARGET.dense) != 0:
         g += load_float(table_rows(target + TARGET.dense, row * width, BLOCK, DTYPE, VECTOR > 1), mask)
-    slope0, slope1 = setting(target + TARGET.slope0), setting(target + TARGET.slope1)
-    slope2, slope3 = setting(target + TARGET.slope2), setting(target + TARGET.slope3)
+    slope0, slope1 = setting(target, TARGET.slope0), setting(target, TARGET.slope1)
+    slope2, slope3 = setting(target, TARGET.slope2), setting(target, TARGET.slope3)
     if (slope0 != 0) | (slope1 != 0) | (slope2 != 0) | (slope3 != 0):
         g += slope0 * tl.where(w > 0, 1.0, tl.where(w < 0, -1.0, 0.0))
         g += w * (slope1 + tl.abs(w) * (slope2 + slope3 * tl.abs(w)))
-    g *= setting(target + TARGET.sign)
-    if setting(target + TARGET.l2) != 0:
-        g += setting(target + TARGET.l2) * w
+    g *= setting(target, TARGET.sign)
+    if setting(target, TARGET.l2) != 0:
+        g += setting(target, TARGET.l2) * w
 
     first = table_rows(target + TARGET.first_state, row * width, BLOCK, DTYPE, VECTOR > 1)
     second = table_rows(target + TARGET.second_state, row * width, BLOCK, DTYPE, VECTOR > 1)
     third = table_rows(target + TARGET.third_state, row * width, BLOCK, DTYPE, VECTOR > 1)
     step = _step(target, g, first, second, third, mask, RULE)
-    store_float(weight_at, setting(target + TARGET.shrink) * w - setting(target + TARGET.lr) * step, mask)
-
-
-@triton.jit
-def _first_entry(keys: tl.tensor, count: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Where each key first occurs, or would."""
-    low, high, longest = key * 0, key * 0 + count, count
-    while longest > 0:
-        middle = (low + high) >> 1
-        below = tl.load(keys + middle, low < high, 0) < tl.where(low < high, key, 0)
-        low, high = tl.where(below, middle + 1, low), tl.where(below, high, middle)
-        longest >>= 1
-    return low
+    store_float(weight_at, setting(target, TARGET.shrink) * w - setting(target, TARGET.lr) * step, mask)
 
 
 @triton.jit
@@ -89,8 +79,8 @@ def _step(
     RULE: tl.constexpr,
 ) -> tl.tensor:
     """Advance the state, as `Rule` says."""
-    rate1, rate2 = setting(target + TARGET.rate1), setting(target + TARGET.rate2)
-    eps, momentum, step = setting(target + TARGET.eps), setting(target + TARGET.momentum), g
+    rate1, rate2 = setting(target, TARGET.rate1), setting(target, TARGET.rate2)
+    eps, momentum, step = setting(target, TARGET.eps), setting(target, TARGET.momentum), g
     if (RULE == MOMENTUM) | (RULE == NESTEROV):
         step = _stored(first, momentum * load_float(first, mask) + rate1 * g, mask)
         if RULE == NESTEROV:

@@ -73,8 +73,8 @@ def _apply_kernel(
     count = tl.load(target + TARGET.count)
     g = walk(target, keys, sources, scales, key, source, at, count, owner, span, True, BLOCK, VECTOR)
 
-    g *= setting(target + TARGET.sign)
-    l2 = setting(target + TARGET.l2)
+    g *= setting(target, TARGET.sign)
+    l2 = setting(target, TARGET.l2)
     if l2 != 0:
         g += l2 * w
     step = g
@@ -84,14 +84,14 @@ def _apply_kernel(
             square = tl.sum(square, 1, keep_dims=True) / width.to(tl.float32)
             tl.debug_barrier()  # all threads of a row read its one number before one of them writes it
         if MOMENT is not None:
-            step = moment + setting(target + TARGET.rate1) * (g - moment)
+            step = moment + setting(target, TARGET.rate1) * (g - moment)
             store_float(moment_at, step, mask)
-            squares += setting(target + TARGET.rate2) * (square - squares)
+            squares += setting(target, TARGET.rate2) * (square - squares)
         else:
             squares += square
         store_float(squares_at, squares, squares_mask)
-        step /= tl.sqrt(squares) + setting(target + TARGET.eps)
-    w = setting(target + TARGET.shrink) * w - setting(target + TARGET.lr) * step
+        step /= tl.sqrt(squares) + setting(target, TARGET.eps)
+    w = setting(target, TARGET.shrink) * w - setting(target, TARGET.lr) * step
     if DTYPE.primitive_bitwidth == 16:
         seed = tl.load(target + TARGET.seed)
         if seed != 0:

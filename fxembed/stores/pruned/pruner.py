@@ -6,7 +6,7 @@ every rank's ids, so it does not depend on the plan.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Pruner(StoreState):
     entries: Tensor
     row_counts: Tensor
     progress: Tensor
+    _known: Any = None, 0, None  # `progress`, its version, and `tallies`
 
     def __init__(self, options: Prune, ids: int, padding: int | None, provisional: bool) -> None:
         super().__init__()
@@ -54,7 +55,6 @@ class Pruner(StoreState):
         self.register_buffer("entries", torch.from_numpy(np.zeros(ids, np.int32)))
         self.register_buffer("row_counts", torch.from_numpy(np.zeros(rows, np.int32)))
         self.register_buffer("progress", torch.from_numpy(np.array([FORMAT, 0, self.usable, 0, 0, 0, 0, 0])))
-        self._view = self.progress, self.progress.numpy()
         if options.counts is not None:
             self.entries.copy_((torch.as_tensor(options.counts).double() * UNIT).ceil().clamp(max=MOST_COUNT))
         if padding is not None:
@@ -72,22 +72,27 @@ class Pruner(StoreState):
             first = self.entries[: self.usable]
             first.copy_(torch.where(first == 0, ~torch.arange(self.usable, device=first.device), first))
 
-    @property
-    def tallies(self) -> np.ndarray:
-        """`progress`, as a view that is quick to read and write."""
-        if self._view[0] is not (progress := torch_internals.own_buffers(self)["progress"]):
-            self._view = progress, progress.numpy()
-        return self._view[1]
+    def tallies(self, fresh: bool = False) -> np.ndarray:
+        """`progress` for the host: a view on the CPU. Elsewhere it lacks what kernels did, unless `fresh`."""
+        progress = torch_internals.own_buffers(self)["progress"]
+        version = 0 if progress.is_cpu else torch_internals.version(progress)
+        if fresh or self._known[0] is not progress or self._known[1] != version:
+            self._known = progress, version, progress.cpu().numpy()
+        return self._known[2]
+
+    def count_step(self) -> int:
+        """Returns how many this interval has had."""
+        (tallies := self.tallies())[STEPS] += 1
+        if not (progress := self._known[0]).is_cpu:
+            progress[STEPS].add_(1)
+            self._known = progress, torch_internals.version(progress), tallies
+        return tallies[STEPS]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_known": (None, 0, None)}
 
     def extra_repr(self) -> str:
         return f"ids={len(self.entries)}, rows={len(self.row_counts)}"
-
-    def _convert(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Pruner:
-        """`progress` stays with the host."""
-        self.entries, self.row_counts = function(self.entries), function(self.row_counts)
-        return self
-
-    vars()[torch_internals.CONVERSION] = _convert
 
     def check_format(self, progress: Tensor) -> None:
         if progress[VERSION] > FORMAT:
@@ -95,12 +100,12 @@ class Pruner(StoreState):
 
     def for_kernels(self, batch: Sequence[Ids]) -> IdMap:
         state: Any = torch_internals.own_buffers(self)
-        may_admit = bool(self.tallies[FREE_BELOW])
+        may_admit = bool(self.tallies()[FREE_BELOW])
         return IdMap(state["entries"], state["row_counts"], state["progress"], self.padding, may_admit, batch)
 
     def reassign(self, plain: bool) -> Change:
         """End an interval."""
-        progress = self.tallies
+        progress = self.tallies(fresh=True)
         # While rows are free, every id that has a count has a row, so there is no need to look at the ids.
         nothing = Change(*self.entries.new_empty(2, 0).long())
         change = nothing if progress[FREE_BELOW] else self._swap(self.decay, plain)
@@ -108,6 +113,8 @@ class Pruner(StoreState):
         progress[REASSIGNED] += len(change.rows)
         progress[SEEN_BEFORE:] = progress[SEEN:SEEN_BEFORE]
         progress[SEEN:SEEN_BEFORE] = progress[STEPS] = 0
+        self.progress.copy_(torch.from_numpy(progress.copy()))
+        self._known = self.progress, torch_internals.version(self.progress), progress
         return change
 
     def row_of_each_id(self) -> Tensor:

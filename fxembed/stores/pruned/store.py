@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import torch_internals
-from ...kernels.id_map import STEPS, Change, Ids, Refill
+from ...kernels.id_map import Change, Ids, Refill
 from ...kernels.interface import NO_PADDING, Bags
 from ...kernels.remap import refill, remap
 from ...optim.state import first_values
@@ -19,6 +19,7 @@ from ...tables.placement import Block, Placement
 from ...tables.store import Store
 from ...tables.table import dry_run
 from ...tables.weight import TableWeight, is_wrapped, wrap_like
+from ...utils.devices import refuse_capture
 from .plain import as_plain_module
 from .pruner import Pruner
 
@@ -77,6 +78,7 @@ class PrunedStore(Store):
         self._awaits_backward = False
 
     def before_step(self, weight: TableWeight, optimizer: Optimizer) -> None:
+        refuse_capture(weight.device, f"table {self.name!r} is pruned, and the host ends its intervals")
         self._is_stepping = True
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
@@ -87,10 +89,8 @@ class PrunedStore(Store):
 
     def after_step(self, weight: TableWeight) -> None:
         counts, self._is_stepping = self._is_stepping and weight.grad is not None, False
-        progress = self.pruner.tallies
-        progress[STEPS] += counts
         # A forward pass that is still open gets a further interval to close, and then loses those gradients.
-        if counts and progress[STEPS] >= self.pruner.interval * (1 + self._awaits_backward):
+        if counts and self.pruner.count_step() >= self.pruner.interval * (1 + self._awaits_backward):
             with torch_internals.profiled("fxembed::prune"):
                 change = self.pruner.reassign(plain := weight.table.kernel == "reference")
                 refill(self._refills(weight, change), plain)
@@ -99,7 +99,9 @@ class PrunedStore(Store):
                 for bags, features in list(self._pinned.items()):
                     for index in features:
                         ids = bags.of(index)[0]
-                        ids.masked_fill_(moved[ids], bags.layout.features[index].padding)
+                        ids.masked_fill_(
+                            moved[ids.clamp(-1, len(moved) - 1)], bags.layout.features[index].padding
+                        )
 
     def row_of_each_id(self) -> Tensor:
         return self.pruner.row_of_each_id()
