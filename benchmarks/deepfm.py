@@ -79,15 +79,18 @@ def adagrad() -> None:
 
 
 def adam() -> None:
-    columns = ("untransformed", "fused=True", "fxembed", "ratio", "ratio to fused=True")
-    print_header("DeepFM step with Adam, ms", "optimizer", "threads", *columns)
+    columns = ("untransformed", "fused=True", "dense layers alone", "fxembed")
+    ratios = ("ratio", "ratio to fused=True", "over the dense layers")
+    print_header("DeepFM step with Adam, ms", "optimizer", "threads", *columns, *ratios)
     for kind in (torch.optim.Adam, torch.optim.AdamW):
         contenders = (
             training(build(), kind),
             training(build(), kind, fused=True),
+            training(DenseLayers(), kind),
             training(fxembed.transform(build()), kind),
         )
         for threads in THREADS:
             torch.set_num_threads(threads)
-            *peers, ours = race(dict(zip(columns, contenders))).values()
-            print_row(kind.__name__, threads, *peers, ours, *(ratio(peer, ours) for peer in peers))
+            *peers, dense, ours = race(dict(zip(columns, contenders))).values()
+            gains = (ratio(peer, ours) for peer in peers)
+            print_row(kind.__name__, threads, *peers, dense, ours, *gains, ratio(ours, dense))

@@ -21,6 +21,8 @@ BENCHMARKS = {
     "small": "models:small",
     "deepfm": "deepfm:adagrad",
     "adam": "deepfm:adam",
+    "lagging": "lagging:growth",
+    "lagging-error": "lagging:accuracy",
     "own-loops": "own_loops:libraries",
     "optimizers": "own_loops:optimizers",
     "readers": "own_loops:readers",

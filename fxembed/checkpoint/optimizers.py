@@ -12,6 +12,7 @@ from ..optim.delegation import inner_optimizers
 from ..optim.rules import parameters_of, rule_of
 from ..optim.state import fit_state
 from ..tables.weight import local_of, stored_shape, wrap_like
+from ..torch_internals.traps import spring
 from ..utils.format import differences
 from .own_state import OwnState
 from .weights import has_parts, is_chunked
@@ -42,7 +43,9 @@ class NamedOptimizer:
         }
         for name, state in record["state"].items():
             for key, value in state.items():
-                if type(value) is Tensor and value.is_sparse:  # as momentum, which another plan may shard
+                if (
+                    type(spring(value)) is Tensor and value.is_sparse
+                ):  # as momentum, which another plan may shard
                     value = value.to_dense()
                 if is_chunked(stored := f"optimizer{self._number}/{name}/{key}", value):
                     tensors[stored], record["tensors"][stored], state[key] = value, (name, key), None
@@ -72,7 +75,7 @@ class NamedOptimizer:
             device = p.device if wanted.dim() or not (p.dim() or key == "step") else torch.device("cpu")
             cut = wanted.shape in (stored_shape(p), stored_shape(p)[:1])
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
-            local = local_of(self._optimizer.state.get(p, {}).get(key))
+            local = spring(local_of(self._optimizer.state.get(p, {}).get(key)))
             facts = (shape, wanted.dtype, device, torch.strided)
             usable = type(local) is Tensor or has_parts(local)
             if not usable or (local.shape, local.dtype, local.device, local.layout) != facts:

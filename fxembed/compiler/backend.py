@@ -15,8 +15,8 @@ from ..ops.input_stage import InputStage
 from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..passes import DEFAULT, REQUIRED, Pass
 from ..passes.context import Context, Refusal
-from ..tables.table import dry_run, register
-from ..torch_internals import dynamo, graphs
+from ..tables.table import dry_run, register, table_of
+from ..torch_internals import dynamo, graphs, trapped_inputs
 from ..utils.reasons import Reason
 from ..utils.source import Source
 from .finishing import run_as_written, separate_outputs
@@ -79,6 +79,8 @@ def compile_graph(
     pipelined: bool = False,
 ) -> Callable[..., Any]:
     """Adds to `log` the graph's history, and whatever keeps the lookups from being one batched call."""
+    trapped_inputs.install(table_of)
+    dynamo.claim_compilation()
     history = History(log.method, options)
     context = Context(model, options.kernel, notes=log.notes, regroups=log.regroups)
     context.inductor = options.inductor is not None

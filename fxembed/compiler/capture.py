@@ -31,6 +31,7 @@ from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight, tracing
 from ..torch_internals.dynamo import Captured
 from ..torch_internals.graphs import Interruption
+from ..torch_internals.traps import TRAPPED, spring
 from ..utils.methods import InstanceMethod
 from ..utils.reasons import Reason
 from ..utils.source import caller
@@ -356,7 +357,7 @@ def _call_original(name: str, previous: Any, model: nn.Module, /, *args: Any, **
 def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A table's own forward. Where Dynamo has given up on the caller, it can still capture this."""
     if not (compiling := torch.compiler.is_dynamo_compiling()) and id(table) in _running.as_written:
-        if not torch_internals.saved_tensors_are_hooked():
+        if not (torch_internals.saved_tensors_are_hooked() or type(own_weight(table)) in TRAPPED):
             return as_written.look_up(table, *args, **kwargs)
         return _eager_forward(table, args, kwargs)
     captured = compiling and _running.active
@@ -372,7 +373,9 @@ def _table_forward(table: Any, /, *args: Any, **kwargs: Any) -> Any:
 @torch_internals.outside_dynamo
 def _eager_forward(table: Any, args: Any, kwargs: Any) -> Any:
     forward, weight = type(table).forward, own_weight(table)
-    if weight is None or not torch_internals.runs_for_real():
+    lags = type(weight) in TRAPPED and not torch_internals.is_watched()  # torch's lookup would end that
+    if weight is None or not (lags or torch_internals.runs_for_real()):
+        spring(weight)  # before a tracer sees the lookup
         return forward(table, *args, **kwargs)
     status = register(weight, type(table).__name__).status  # a copy of the model has yet to be registered
     if status.trains_as_written and is_an_ordinary_call():
@@ -389,7 +392,7 @@ def _eager_forward(table: Any, args: Any, kwargs: Any) -> Any:
     finally:
         watch.stop([weight])
         if not _running.active:
-            watch.after_forward([weight], table.training)
+            watch.after_forward([weight], table.training and torch.is_grad_enabled())
 
 
 def _is_our_forward(value: Any) -> bool:

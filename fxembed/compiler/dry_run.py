@@ -133,7 +133,7 @@ def _report_kept(model: nn.Module) -> Iterator[None]:
             before = vars(replace(status := table.status, left_alone=dict(status.left_alone)))
             stack.callback(vars(status).update, {name: before[name] for name in before.keys() - staying})
         for p in model.parameters():
-            stack.callback(watch.start if type(p) is watch.WatchedWeight else watch.stop, [p])
+            stack.callback(watch.start if type(p) in watch.WATCHED else watch.stop, [p])
         for group in {table.store.group for table in tables_of(model)} - {None}:
             for counter in ("bytes_sent", "collectives"):
                 stack.callback(setattr, group, counter, getattr(group, counter))

@@ -17,6 +17,7 @@ from ..passes.penalties import Deferred
 from ..passes.subgraph import outline
 from ..sharding.lookup import wait_rows
 from ..torch_internals.graphs import GraphCall, run_inductor
+from ..torch_internals.traps import spring
 
 
 def compile_dense_stage(
@@ -33,7 +34,17 @@ def compile_dense_stage(
     sizes = [n for n in gm.graph.find_nodes(op="placeholder") if isinstance(example(n), torch.SymInt)]
 
     def compiled(subgraph: fx.GraphModule, inputs: list[fx.Node]) -> nn.Module:
-        return Calling(run_inductor(subgraph, [tensors.get(n, example(n)) for n in inputs], settings))
+        function = run_inductor(subgraph, given := [tensors.get(n, example(n)) for n in inputs], settings)
+        matrices = [
+            at for at, value in enumerate(given) if isinstance(value, nn.Parameter) and value.dim() == 2
+        ]
+
+        def run(*args: Any) -> Any:
+            for at in matrices:  # the generated code reads their memory with no operator
+                spring(args[at])
+            return function(*args)
+
+        return Calling(run)
 
     stages = [("dense_stage", dense, nodes[-1])]
     if plain and (waits := gm.graph.find_nodes(op="call_function", target=wait_rows)):

@@ -151,6 +151,8 @@ def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
         "trained": weight.requires_grad,
         "update_fused": status.update_fused and not status.trains_as_written,
         "update_reason": update_reason.text if update_reason and status.update_fused is False else None,
+        "lags": status.lags,
+        "lag_reason": None if status.lags else status.lag_reason,
         "sharding": status.sharding,
         "overlapped": status.overlap_reason is None,
         "overlap_reason": status.overlap_reason and status.overlap_reason.text,

@@ -100,6 +100,17 @@ def remarks(data: Data) -> Iterator[str]:
         )
     for kernel, why in {t["kernel"]: t["kernel_reason"] for t in tables.values() if t["kernel"]}.items():
         yield f"Kernel {kernel!r}: {why}."
+    passes = defaultdict(list)
+    for path, table in tables.items():
+        if table.get("lags") or table.get("lag_reason"):  # which the pickled reports of earlier releases lack
+            passes[table["lag_reason"]].append(path)
+    for why, paths in passes.items():
+        how = (
+            f"each step passes over all rows, since {why}"
+            if why
+            else "rows that a batch lacks catch up later"
+        )
+        yield f"{named(paths)}: {how}."
     late = defaultdict(list)  # of sharded tables, a finding tells
     for path, table in tables.items():
         if table["fused"] and table["sharding"] in (None, "replicated"):

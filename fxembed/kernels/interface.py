@@ -173,7 +173,7 @@ class Rule(enum.IntEnum):
     ROW_WISE_ADAGRAD = 2  # the same with mean(g**2), and one s to a row
     ADAM = 3  # m += rate1 * (g - m); v += rate2 * (g**2 - v); step = m / (sqrt(v) + eps)
     ROW_WISE_ADAM = 4  # the same with mean(g**2), and one v to a row
-    # These move the rows that do not occur by their nature, so only `sweep` has them.
+    # These move the rows that do not occur by their nature, so `update` has them only for a table that lags.
     MOMENTUM = 5  # b = momentum * b + rate1 * g; step = b
     NESTEROV = 6  # the same, with step = g + momentum * b
     AMSGRAD = 7  # as Adam, with the largest v so far, a third state, under the root
@@ -199,6 +199,7 @@ class Settings(NamedTuple):
     shrink: float = 1.0
     sign: float = 1.0
     momentum: float = 0.0
+    step: float = 1.0  # Adam's count, which no kernel needs
 
 
 ADD = Settings(lr=-1.0)  # with `Rule.SGD`, this adds the gradient to a matrix
@@ -283,6 +284,9 @@ class Backend(Protocol):
 
         It makes one pass over each table. The state has the table's dtype, and there is no `seed`.
         """
+
+    def catch_up(self, jobs: Sequence[Any]) -> None:
+        """Apply the steps that rows have missed. See `lagging.py`."""
 
 
 def starts(sizes: Sequence[int]) -> np.ndarray:

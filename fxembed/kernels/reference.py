@@ -20,11 +20,13 @@ from .interface import (
     Rule,
     Target,
 )
+from .lagging import catch_up
 from .validation import validate
 
 
 class Reference:
     name, sweeps = "reference", False
+    catch_up = staticmethod(catch_up)
 
     def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
         return None

@@ -11,9 +11,11 @@ from torch import Tensor
 from .. import torch_internals
 from ..kernels import reference
 from ..kernels.interface import Bags
+from ..optim.lagging import up_to_date
 from ..torch_internals import dynamo
 from ..torch_internals.hooks import hooks_on, hooks_registered, is_wanted
 from ..torch_internals.ownership import with_ownership
+from ..utils.devices import is_capturing
 from .delivery import deliver, deliver_at_once, have_no_hooks, hooks_of, require_plain_backward
 from .spec import LookupPlan
 
@@ -25,13 +27,15 @@ def pool_rows(
     plan: LookupPlan, bags: Bags, tables: Sequence[Tensor], weights: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """A call's outputs from its packed inputs, through autograd if that is on."""
+    for status in plan.statuses if is_capturing(plan.layout.device) else ():
+        status.is_in_cuda_graph = True
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-        return plan.backend.lookup(bags, plan.rows_of(tables))
+        return plan.backend.lookup(bags, up_to_date(bags, plan.rows_of(tables)))
     inputs: Any = [*tables, *[weights[at] for at in plan.weighted]] if plan.weighted else tables
     if len(plan.layout.shapes) == 1 or len(groups := _independent_outputs(plan, inputs)) < 2:
         return _apply(plan, bags, None, *inputs)
     with torch.no_grad():
-        outputs = plan.backend.lookup(bags, plan.rows_of(tables))
+        outputs = plan.backend.lookup(bags, up_to_date(bags, plan.rows_of(tables)))
     apart = frozenset().union(*groups)
     for own, places in groups.items():
         attached = [x.detach() if at in apart and at not in own else x for at, x in enumerate(inputs)]
@@ -81,7 +85,7 @@ class _PoolRows(torch.autograd.Function):
         count = len(plan.statuses)
         tables, weights = tensors[:count], tensors[count:]
         rows = plan.rows_of(tables)
-        outputs = share or plan.backend.lookup(bags, rows)
+        outputs = share or plan.backend.lookup(bags, up_to_date(bags, rows))
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
         # the gradient of per-sample weights needs its table to stay as it is.
         ctx.plan, ctx.bags, ctx.tables, ctx.rows, ctx.weights = plan, bags, tables, rows, weights
@@ -123,7 +127,7 @@ class _PoolRows(torch.autograd.Function):
         gradients = plan.backend.gather(bags, output_gradients, bool(owned))
         of_weights: list[Tensor | None] = [None] * (len(needed) - len(tables))
         if weights:
-            flat = plan.backend.weight_gradients(gradients, rows).to(plan.layout.dtype)
+            flat = plan.backend.weight_gradients(gradients, up_to_date(bags, rows)).to(plan.layout.dtype)
             for at, (index, like) in enumerate(zip(plan.weighted, weights)):
                 if needed[len(tables) + at] and plan.layout.features[index].output in given:
                     of_weights[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)

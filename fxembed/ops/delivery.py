@@ -16,7 +16,7 @@ from ..tables.gradient import ALL_REDUCED, RowGradient, add_to_weight, add_to_wr
 from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
 from ..tables.recipients import Recipients
 from ..tables.table import Table, TableStatus
-from ..tables.watch import WatchedWeight, after_backward
+from ..tables.watch import WATCHED, after_backward
 from ..tables.weight import is_wrapped, local_of
 from ..torch_internals.hooks import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
 from ..utils.reasons import Reason
@@ -98,7 +98,7 @@ def deliver(
         for at, table, status, shape, sparse, pieces, need in zip(
             range(own), tables, plan.statuses, plan.shapes, all_sparse, all_pieces, needed
         ):
-            if type(table) is WatchedWeight:
+            if type(table) in WATCHED:
                 after_backward(table, status)
             if not (pieces and need and table.requires_grad):
                 continue

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import kernels
 from ..kernels.interface import ID_DTYPES, Pooling
@@ -43,7 +43,7 @@ def look_up(
     lookup: Lookup, weight: Tensor, ids: Any, offsets: Any = None, weights: Any = None
 ) -> Tensor | None:
     """None if torch is to do it."""
-    if type(weight) is not nn.Parameter or not weight.requires_grad or why_not_weight(weight):
+    if type(weight) not in watch.UNWATCHED or not weight.requires_grad or why_not_weight(weight):
         return None
     if type(ids) is not Tensor or not {type(offsets), type(weights)} <= {Tensor, type(None)}:
         return None
@@ -120,10 +120,12 @@ def _is_list_of_ids(index: Any) -> bool:
 
 
 def _read_rows(func: Any, args: Any, kwargs: Any) -> Tensor | None:
-    weight, ids = indexed_by(name := func.__name__, args, kwargs) or (None, None)
-    if name == "__getitem__" and type(weight) is nn.Parameter and _is_list_of_ids(ids):
+    if (found := indexed_by(name := func.__name__, args, kwargs)) is None:
+        return None
+    weight, ids = found
+    if name == "__getitem__" and type(weight) in watch.UNWATCHED and _is_list_of_ids(ids):
         ids = torch.tensor(ids, device=weight.device)
-    if type(ids) is not Tensor or not are_indices(name, ids) or type(weight) is not nn.Parameter:
+    if type(ids) is not Tensor or not are_indices(name, ids) or type(weight) not in watch.UNWATCHED:
         return None
     _register_bare(weight)
     return look_up(INDEXED, weight, ids if name == "index_select" else from_the_start(ids, len(weight)))

@@ -60,7 +60,7 @@ def _gradient(ctx: Any, gradient: Tensor) -> Tensor | None:
         weight = before[0].values.detach().requires_grad_()
     else:
         (weight,) = ctx.saved_tensors
-    if (table := table_of(weight)) is not None and type(weight) is watch.WatchedWeight:
+    if (table := table_of(weight)) is not None and type(weight) in watch.WATCHED:
         watch.after_backward(weight, table.status)
     plain = torch_internals.backward_fills_every_grad() and torch_internals.has_memory(gradient)
     lazily = table and ctx.slopes and plain and not create_graph and not hooks_of(weight, table.status)

@@ -16,9 +16,11 @@ from ..kernels.validation import require_memory
 from ..tables import watch
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.table import DENSE_ELSEWHERE, TableStatus, table_of
+from ..torch_internals.traps import behind, spring
 from ..utils.format import named
 from ..utils.reasons import Reason
 from ..utils.source import caller
+from . import lagging
 
 Update = tuple[LazyGradient, Target]
 Unfused = tuple[Tensor, Reason | None]  # a parameter with no row update, and why; None: its gradient is dense
@@ -32,24 +34,28 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
 
     `all_rows`: also to the rows that do not occur.
     """
-    batches: dict[tuple[Any, ...], list[Target]] = defaultdict(list)
+    batches: dict[tuple[Any, ...], list[Update]] = defaultdict(list)
     written: list[Tensor] = []
     for lazy, target in updates:
         state = target.state
-        batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append(target)
+        batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append((lazy, target))
         if target.dense is None:
             note_fused([lazy.status])
         written += target.weight, *state
-    addresses = tuple(map(torch_internals.address_to_read, written))
-    if not all(addresses):
-        for target in chain(*batches.values()):
+    values = list(map(behind if all_rows else spring, written))
+    if not all(addresses := tuple(map(torch_internals.address_to_read, values))):
+        for _, target in chain(*batches.values()):
             table = table_of(target.weight)
-            require_memory(repeat(table.name if table else "?"), (target.weight, *target.state))
-    one_by_one = overlap(addresses, tuple([tensor.nbytes for tensor in written]))  # or threads would race
-    for (backend, *_), targets in batches.items():
+            require_memory(repeat(table.name if table else "?"), map(behind, (target.weight, *target.state)))
+    one_by_one = overlap(addresses, tuple([tensor.nbytes for tensor in values]))  # or threads would race
+    for (backend, *_), batch in batches.items():
         with torch_internals.profiled("fxembed::update"):
-            for together in [[target] for target in targets] if one_by_one else [targets]:
-                (backend.sweep if all_rows else backend.update)(rule, together)
+            for together in [[update] for update in batch] if one_by_one else [batch]:
+                targets = [target for _, target in together]
+                if all_rows:
+                    lagging.sweep(backend, rule, targets, [lazy.status for lazy, _ in together])
+                else:
+                    backend.update(rule, targets)
     torch.autograd.graph.increment_version(written)
 
 
@@ -62,6 +68,7 @@ def overlap(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
 def note_fused(statuses: Iterable[TableStatus]) -> None:
     for status in statuses:
         status.update_fused, status.update_reason, status.dense_steps = True, None, 0
+        status.lags, status.lag_reason = False, None
 
 
 def note_unfused(parameters: Iterable[Unfused]) -> None:
@@ -70,7 +77,9 @@ def note_unfused(parameters: Iterable[Unfused]) -> None:
     for p, why in parameters:
         if (table := table_of(p)) is None:
             continue
-        if (status := table.status).trains_as_written:
+        status = table.status
+        status.lags, status.lag_reason = False, None
+        if status.trains_as_written:
             status.update_fused = False
             continue
         if status.update_fused is not False:

@@ -13,6 +13,7 @@ from ..tables.gradient import RowGradient, materialize_gradients
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.table import table_of
 from ..tables.weight import is_wrapped, local_of
+from ..torch_internals.traps import TrappedTensor
 from ..utils.reasons import Reason
 from .apply import Unfused, Update, note_unfused, run_updates
 from .rules import Group, OptimizerRule, parameters_of
@@ -147,7 +148,7 @@ def _why_no_sweep(optimizer: Optimizer, lazy: LazyGradient, gradient: Tensor) ->
 
 
 def _fits(lazy: LazyGradient, tensor: Any) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided and lazy.fits(tensor)
+    return type(tensor) in (Tensor, TrappedTensor) and tensor.layout == torch.strided and lazy.fits(tensor)
 
 
 def _why_unfit(

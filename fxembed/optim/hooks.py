@@ -62,8 +62,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if torch.compiler.is_dynamo_compiling() or dry_run.get():
         return None
     kinds = set(map(type, parameters := parameters_of(optimizer)))
-    for p in parameters if watch.WatchedWeight in kinds else ():
-        if type(p) is watch.WatchedWeight and (table := table_of(p)):
+    for p in parameters if not kinds.isdisjoint(watch.WATCHED) else ():
+        if type(p) in watch.WATCHED and (table := table_of(p)):
             watch.after_backward(p, table.status)
     if TableWeight not in kinds:
         return _fuse_step(optimizer, parameters, args, kwargs)

@@ -190,7 +190,9 @@ def _adam_settings(group: Group, lr: Any, betas: Sequence[Any], step: Any, eps_f
     """From numbers, or from tensors."""
     root = (1 - betas[1] ** step) ** 0.5
     rate, eps = lr * root / (1 - betas[0] ** step), group["eps"] * (1 if eps_first else root)
-    return with_decay(Settings(rate, eps, 1 - betas[0], 1 - betas[1], sign=_sign(group)), group, lr)
+    return with_decay(
+        Settings(rate, eps, 1 - betas[0], 1 - betas[1], sign=_sign(group), step=step), group, lr
+    )
 
 
 def with_decay(settings: Settings, group: Group, lr: float) -> Settings:

@@ -23,6 +23,8 @@ from ..tables.gradient import RowGradient, gradients_of
 from ..tables.lazy_gradient import CallGradient, LazyGradient
 from ..tables.weight import TableWeight, local_of
 from ..torch_internals import guards
+from ..torch_internals.traps import behind
+from . import lagging
 from .apply import note_fused, overlap
 from .rules import Group, OptimizerRule, State
 
@@ -120,7 +122,7 @@ class _Launch:
         lazies: Any = [_as_rows(rule, local_of(p.grad)) for p in self.tables]
         self._gradient_kinds = list(map(_kind_of_gradient, lazies))
         self._backend, self._statuses = lazies[0].backend, [lazy.status for lazy in lazies]
-        tensors = list(chain(*self._tensors(optimizer)[1]))
+        tensors = self._values(self._tensors(optimizer)[1])
         self._are_alike, self._addresses = guards.alike(tensors), list(map(Tensor.data_ptr, tensors))
         self.would_race = overlap(tuple(self._addresses), tuple(tensor.nbytes for tensor in tensors))
         # The last step's pieces; and if its gradients may be used again, their `id`s and what they share.
@@ -138,7 +140,7 @@ class _Launch:
                 states, columns = self._tensors(optimizer)
             except (KeyError, TypeError):  # some state is gone
                 return None
-            tensors = list(chain(*columns))
+            tensors = self._values(columns)
             if not self._are_alike(tensors) or list(map(Tensor.data_ptr, tensors)) != self._addresses:
                 return None
         return (
@@ -153,11 +155,17 @@ class _Launch:
         targets.settings = settings = []
         for at, span in self._groups:
             settings += self._rule.advance(groups[at], self.tables[span], states[span])
-        with torch_internals.profiled("fxembed::update"):
-            (self._backend.sweep if self._sweeps else self._backend.update)(self._kernel, targets)
-        torch.autograd.graph.increment_version(list(chain(targets.weights, *targets.states)))
         if not all(map(_is_fused, self._statuses)):
             note_fused(self._statuses)
+        with torch_internals.profiled("fxembed::update"):
+            if self._sweeps:
+                lagging.sweep(self._backend, self._kernel, targets, self._statuses)
+            else:
+                self._backend.update(self._kernel, targets)
+        torch.autograd.graph.increment_version(list(chain(targets.weights, *targets.states)))
+
+    def _values(self, columns: list[list[Tensor]]) -> list[Tensor]:
+        return list(map(behind, chain(*columns)) if self._sweeps else chain(*columns))
 
     def _tensors(self, optimizer: Optimizer) -> tuple[list[Any], list[list[Tensor]]]:
         """The tables' states; and the tensors to write to: the weights, then each kind of state."""

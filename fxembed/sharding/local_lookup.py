@@ -15,6 +15,7 @@ from ..kernels.id_map import Ids
 from ..kernels.interface import Backend, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling
 from ..ops.resolve import resolve
 from ..optim.hooks import install_hooks
+from ..optim.lagging import up_to_date
 from ..tables.gradient import add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.weight import TableWeight
@@ -96,7 +97,7 @@ class LocalLookups:
         calls.append(_Call(bags, [(asked.rank, asked.place, asked.part) for asked in group]))
         for at, asked in enumerate(group):
             asked.weight.store.pin(bags, at)
-        return backend.lookup(bags, [asked.weight.local for asked in group])[0][:answered]
+        return backend.lookup(bags, up_to_date(bags, [asked.weight.local for asked in group]))[0][:answered]
 
     def pieces(self, own: Tensor, others: Tensor, present: Sequence[Sequence[int]]) -> dict[int, list[Piece]]:
         """By table, given the trained parts' gradients end to end, and whether each part really has one."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.interface import BagGradients
 from ..torch_internals.ownership import references
@@ -16,6 +16,7 @@ from ..utils.traverse import picker
 from .gradient import RowGradient, gradients_of, set_gradients
 from .lazy_gradient import CallGradient, LazyGradient, adding
 from .table import Table
+from .watch import UNWATCHED
 
 _MOST_KEPT = 1 << 21  # values of a call's gradient, which spare tensors keep alive after `zero_grad`
 _requires_grad = operator.attrgetter("requires_grad")
@@ -35,7 +36,7 @@ class Recipients:
 
     def take(self, weights: Sequence[Tensor], gradients: BagGradients) -> bool:
         """False, with nothing changed, unless they are plain parameters that have no gradient yet."""
-        if set(map(type, weights)) != {nn.Parameter} or not all(map(_requires_grad, weights)):
+        if not UNWATCHED.keys() >= set(map(type, weights)) or not all(map(_requires_grad, weights)):
             return False
         with adding:
             if (first := self._first()) is None or any(

@@ -43,6 +43,13 @@ class TableStatus:
     is_stepped: bool = False  # whether an optimizer that has it has taken a step
     update_fused: bool | None = None  # None until its first step with a gradient
     update_reason: Reason | None = None
+    # Under a rule that moves every row: whether its last step left rows behind; if not, why; how many steps
+    # are to pass before it tries again, and how many that was at first. See `optim/lagging.py`.
+    lags: bool = False
+    lag_reason: str | None = None
+    lag_pause: int = 0
+    lag_paused: int = 0
+    is_in_cuda_graph: bool = False
     dense_because: Reason = DENSE_ELSEWHERE  # or why its gradient was materialized
     read_whole: Reason | None = (
         None  # by what, if something has read the weight so that its gradient is dense

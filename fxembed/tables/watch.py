@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
+from ..torch_internals.traps import TrappedParameter, trapped_class
 from ..utils.reasons import Reason
 from ..utils.source import Source, caller, source_in
 from .table import TableStatus, table_of
@@ -44,11 +45,14 @@ class WatchedWeight(nn.Parameter):
 
 
 torch_internals.PLAIN_TYPES.add(WatchedWeight)
+# The classes of a plain weight, also while its table lags: from the one to the other, and back.
+UNWATCHED: dict[type, type] = {nn.Parameter: WatchedWeight, TrappedParameter: trapped_class(WatchedWeight)}
+WATCHED = {watched: plain for plain, watched in UNWATCHED.items()}
 
 
 @torch_internals.outside_dynamo
 def _read_as_plain(name: str, func: Any, args: Any, kwargs: Any) -> Any:
-    weights = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if type(leaf) is WatchedWeight]
+    weights = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if type(leaf) in WATCHED]
     stop(weights)
     try:
         return _read(name, func, args, kwargs, weights)
@@ -81,15 +85,15 @@ def note_whole_read(weight: Tensor, by: str, where: Source | None = None) -> Non
 
 def start(weights: Iterable[Any]) -> None:
     for weight in weights:
-        if type(weight) is nn.Parameter:
-            weight.__class__ = WatchedWeight
+        if type(weight) in UNWATCHED:
+            weight.__class__ = UNWATCHED[type(weight)]
             starts[0] += 1
 
 
 def stop(weights: Iterable[Any]) -> None:
     for weight in weights:
-        if type(weight) is WatchedWeight:
-            weight.__class__ = nn.Parameter  # type: ignore[assignment]
+        if type(weight) in WATCHED:
+            weight.__class__ = WATCHED[type(weight)]
 
 
 def after_forward(weights: Iterable[Any], is_training: bool) -> bool:
@@ -97,7 +101,7 @@ def after_forward(weights: Iterable[Any], is_training: bool) -> bool:
     chosen = []
     for weight in weights:
         if (
-            type(weight) in (nn.Parameter, WatchedWeight)
+            (type(weight) in UNWATCHED or type(weight) in WATCHED)
             and weight.requires_grad
             and (table := table_of(weight))
         ):

@@ -100,7 +100,7 @@ class TableWeight(Tensor):
         if isinstance(value, TableWeight) and value.store.placement == self.store.placement:
             local, redo = value.local, ReplacedByParts()
         else:
-            whole = value.detach() if type(value) in (Tensor, nn.Parameter) else value.detach().clone()
+            whole = value.detach() if type(value) in torch_internals.PLAIN_TYPES else value.detach().clone()
             local = self.store.part_of(whole).clone(memory_format=torch.contiguous_format)
             redo = Write(OperatorCall("aten.copy_.default", (whole,), {}))  # type: ignore[assignment]
         with self.store.writing(self, None, redo):

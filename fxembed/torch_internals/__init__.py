@@ -120,7 +120,7 @@ def in_memory(tensor: Tensor) -> Tensor:
     """With its values where a kernel looks for them. Autograd's zeros may have no memory at all."""
     if tensor._is_zerotensor():
         return torch.zeros_like(tensor)
-    if tensor.numel() and not address_to_read(tensor):
+    if tensor.numel() and not address_to_read(tensor) and not address_to_read(tensor.data):  # see `traps`
         raise RuntimeError(f"A tensor of shape {list(tensor.shape)} is used after its memory was freed.")
     return tensor.resolve_neg()
 
@@ -325,8 +325,11 @@ def under_another_tracer() -> bool:
 
 def runs_for_real() -> bool:
     """Whether gradients are being recorded for operators that no tracer or mode wants to see."""
-    watched = torch._C._len_torch_dispatch_stack() or is_exporting() or under_another_tracer()
-    return torch.is_grad_enabled() and not watched and not torch.is_inference_mode_enabled()
+    return torch.is_grad_enabled() and not is_watched() and not torch.is_inference_mode_enabled()
+
+
+def is_watched() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or is_exporting() or under_another_tracer())
 
 
 def saved_tensors_are_hooked() -> bool:

@@ -185,6 +185,15 @@ def in_our_call() -> bool:
     return _calls.running is not None
 
 
+def claim_compilation() -> None:
+    """Our backend has the graph that is being compiled, whoever called Dynamo."""
+    _calls.claimed = torch._guards.CompileContext.current_compile_id()
+
+
+def is_our_compilation() -> bool:
+    return in_our_call() or _calls.claimed == torch._guards.CompileContext.current_compile_id()
+
+
 def is_whole_call(gm: fx.GraphModule) -> bool:
     """Whether the graph being compiled is all that a `Captured` function does."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -242,6 +251,7 @@ class _Calls(threading.local):
         self.running: Any = None  # a `Captured`
         self.failure: Interruption | None = None  # why Dynamo last gave up in that call
         self.progress = Progress()
+        self.claimed: object = object()
         self.crash: str | None = None  # from its log, for the frame that it is compiling
 
 

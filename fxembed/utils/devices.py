@@ -36,12 +36,15 @@ def pinned(size: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def upload(numbers: Sequence[Any], device: torch.device) -> Tensor:
-    """As `torch.tensor` for integers, which would wait for the device."""
-    values = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """As `to`, which would wait for the device."""
     if runtime_of(device) is not None:
         values = pinned(values.numel(), values.dtype).view(values.shape).copy_(values)
     return values.to(device, non_blocking=True)
+
+
+def upload(numbers: Sequence[Any], device: torch.device) -> Tensor:
+    return send(torch.tensor(numbers, dtype=torch.int64, device="cpu"), device)
 
 
 def repeated(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:

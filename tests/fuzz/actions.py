@@ -193,6 +193,7 @@ ACTIONS = {
         "optimizer.param_groups[0]['lr'] *= 0.5",
         "optimizer = $optimizer",
         "torch.optim.SGD([$w], lr=0.1).step()",
+        "for b in ($batch, $batch): model.zero_grad(); loss_of(*model(*b)).backward(); optimizer.step()",
     ],
     "zero_grad": [ZERO, "model.zero_grad()", "optimizer.zero_grad(set_to_none=False)", "$t.zero_grad(False)"],
 }

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fxembed
 
+from ..lagging import always_lagging
 from ..sharded import KINDS
 from .batches import draw_batch
 from .loops import Loop, draw_loop, train
@@ -32,6 +33,11 @@ class Case:
     sharding: dict[str, str]
     pipelined: bool
 
+    @property
+    def lags(self):
+        """Whether its tables may, tiny as they are. Their weights are then seen only at the end."""
+        return self.model.exact and self.seed % 3 > 0
+
     def __str__(self):
         plan = f"sharding={self.sharding}, pipelined={self.pipelined}" * (self.ranks > 1)
         return (
@@ -43,7 +49,10 @@ class Case:
         tables = {name for name in named if name.startswith("t")}
         names = {"sparse": self.sparse, "tables": tables - self.sparse, "layers": named.keys() - tables}
         torch.manual_seed(self.seed)
-        train(self.loop, run, {key: [named[name] for name in sorted(these)] for key, these in names.items()})
+        with always_lagging() if self.lags else contextlib.nullcontext():
+            train(
+                self.loop, run, {key: [named[name] for name in sorted(these)] for key, these in names.items()}
+            )
         return run
 
 
@@ -135,6 +144,6 @@ def _tally(model):
     found |= {f"captured {graph.method}" for graph in report.graphs}
     found |= {f"regroup by {entry['done_by']}" for entry in facts["regroups"]}
     for table in facts["tables"].values():
-        found |= {key for key in ("fused", "update_fused", "overlapped") if table[key]}
+        found |= {key for key in ("fused", "update_fused", "overlapped", "lags") if table[key]}
         found |= {table["sharding"], table["dtype"]} - {None}
     return Counter(found)

@@ -75,7 +75,8 @@ class Run:
         self.seen.append((f"step {len(self.weights)}: {what}", _copied(value)))
 
     def see_weights(self):
-        self.see("weights", self.module.state_dict())
+        is_early = self.case.lags and len(self.weights) + 1 < len(self.case.loop.steps)
+        self.see("weights", {} if is_early else self.module.state_dict())
         self.weights.append(self.seen[-1][1])
 
     def first_difference(self, other, tolerance):

@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
+from contextlib import nullcontext
 
 import hypothesis
 import torch
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 import fxembed
 
 from ..helpers import assert_close
+from ..lagging import always_lagging, peek
 from . import actions, user
 from .actions import BACKWARD, STEP, ZERO
 
@@ -22,22 +24,25 @@ from .actions import BACKWARD, STEP, ZERO
 class DifferenceError(AssertionError):
     def __init__(self, twins, what):
         super().__init__(
-            f"{what}\n\nreplay({twins.sparse}, [\n" + "".join(f"    {x!r},\n" for x in twins.lines) + "])"
+            f"{what}\n\nreplay({twins.sparse}, [\n"
+            + "".join(f"    {x!r},\n" for x in twins.lines)
+            + f"], {twins.lags})"
         )
-        self.sparse, self.lines = twins.sparse, twins.lines
+        self.sparse, self.lines, self.lags = twins.sparse, twins.lines, twins.lags
 
 
 class Twins:
     """Nothing here reads a gradient unasked, since that would change how it is kept."""
 
-    def __init__(self, sparse):
-        self.sparse, self.lines = sparse, []
+    def __init__(self, sparse, lags=False):
+        self.sparse, self.lines, self.lags = sparse, [], lags
         self.scopes = [user.new_scope(sparse, transform) for transform in (lambda m: m, fxembed.transform)]
 
     def run(self, line):
         """Returns whether torch takes the line. If not, the transformed model must refuse it too."""
         self.lines.append(line)
-        (expected, refusal), (actual, error) = (_run(line, scope) for scope in self.scopes)
+        with always_lagging() if self.lags else nullcontext():
+            (expected, refusal), (actual, error) = (_run(line, scope) for scope in self.scopes)
         if (refusal is None) != (error is None):
             who = "The plain" if error is None else "The transformed"
             raise DifferenceError(self, f"{who} model alone raises {refusal or error!r}") from (
@@ -66,7 +71,10 @@ def _run(line, scope):
             exec(line, scope)
     except Exception as error:
         return None, error
-    return {**seen, "weights": scope["model"].state_dict()}, None
+    return {
+        **seen,
+        "weights": {k: peek(v) for k, v in scope["model"].state_dict(keep_vars=True).items()},
+    }, None
 
 
 def _snapshot(tensor):
@@ -87,8 +95,8 @@ def filled(line, table, optimizer, next_seed):
     return re.sub(r"\$batch", lambda _: f"batch({next_seed()})", line)
 
 
-def replay(sparse, lines):
-    twins = Twins(sparse)
+def replay(sparse, lines, lags=False):
+    twins = Twins(sparse, lags)
     for line in lines:
         twins.run(line)
 
@@ -115,7 +123,7 @@ class _Machine(RuleBasedStateMachine):
 
     @initialize(data=st.data(), sparse=st.sampled_from([False, False, True]))
     def begin(self, data, sparse):
-        self.twins = Twins(sparse)
+        self.twins = Twins(sparse, not sparse and data.draw(st.sampled_from([True, True, False])))
         self.table = data.draw(st.sampled_from(user.TABLES))
         self.twins.run(self.fill(data, "optimizer = $optimizer"))
 
@@ -153,7 +161,7 @@ def shortened(error):
     while size := size // 2:
         for end in range(len(error.lines) - 1, 1, -size):
             try:
-                replay(error.sparse, error.lines[: max(end - size, 1)] + error.lines[end:])
+                replay(error.sparse, error.lines[: max(end - size, 1)] + error.lines[end:], error.lags)
             except DifferenceError as shorter:
                 error = shorter
     return error

@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import fxembed
+from fxembed.optim.lagging import _lag_of
 
 from .actions import ACTIONS, BACKWARD, DENSE_OPTIMIZERS, STEP, ZERO
 from .stateful import DifferenceError, Twins, check, filled, shortened
@@ -20,6 +21,25 @@ def test_each_action_between_backward_and_step():
     for action in ["optimizer = $optimizer", *itertools.chain(*ACTIONS.values())]:
         for line in (BACKWARD, action, STEP, ZERO, *ACTIONS["remove_hooks"], "pending.clear()"):
             assert twins.run(filled(line, "item", DENSE_OPTIMIZERS[0], seeds.__next__)), line
+
+
+def test_each_action_on_a_table_that_is_behind():
+    twins, seeds, behind = Twins(sparse=False, lags=True), itertools.cycle(range(4)), 0
+    for action in itertools.chain(*ACTIONS.values()):
+        start = (
+            "model.float().requires_grad_(); $w.data = $w.data.contiguous().clone(); optimizer = $optimizer"
+        )
+        for line in (
+            start,
+            *(ZERO, BACKWARD, STEP) * 2,
+            action,
+            ZERO,
+            *ACTIONS["remove_hooks"],
+            "pending.clear()",
+        ):
+            behind += line is action and _lag_of(twins.scopes[1]["model"].item.weight) is not None
+            assert twins.run(filled(line, "item", DENSE_OPTIMIZERS[0], seeds.__next__)), line
+    assert behind > 90
 
 
 def drop_gradients(model, keys):

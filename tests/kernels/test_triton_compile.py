@@ -19,6 +19,7 @@ import torch
 from fxembed import kernels
 from fxembed.kernels.id_map import IdMap, Ids, Refill
 from fxembed.kernels.interface import ROW_RULES, SWEEP_RULES, Pooling, Rule, Settings, Target
+from fxembed.kernels.lagging import Behind, CatchUp, MissedSteps
 
 from .cases import Case, Spec
 
@@ -62,6 +63,7 @@ def test_every_kernel_compiles(compiled):
         "admit",
         "map",
         "refill",
+        "catch_up",
     }
 
 
@@ -143,13 +145,18 @@ def compile_all(target, calls):
         for rule in rules:
             states = [(torch.zeros(table.shape),) * min((rule + 1) // 2, 3) for table in case.tables]
             targets = [Target(t, p, Settings(1), s) for t, p, s in zip(case.tables, pieces, states)]
-            if rule in ROW_RULES:
+            if rule in (*ROW_RULES, Rule.AMSGRAD) and (dtype is F32 or rule in ROW_RULES):
                 backend.update(rule, targets)
             if rule in SWEEP_RULES:
                 backend.sweep(rule, targets)
 
     from fxembed.kernels.triton import remap
 
+    rows = [torch.zeros(9, 128) for _ in range(3)]
+    table = Behind(*rows, rows[2:], torch.zeros(9, dtype=torch.int32), 0)
+    backend.catch_up(
+        [CatchUp(table, table.described(), MissedSteps(1, rows[0].double(), rows[0].double()), None)]
+    )
     state = torch.zeros(9, dtype=torch.int32), torch.zeros(4, dtype=torch.int32), torch.zeros(8).long()
     (change,) = remap.remap([IdMap(*state, -1, True, [Ids(torch.arange(3), True)])])
     remap.refill([Refill(torch.zeros(4, 8), 0, change, torch.zeros(1, 8))])

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import descriptors
-from ..interface import BagGradients, Bags, Inputs, Layout, Rule, Target, Targets
+from .. import descriptors, lagging
+from ..interface import ROW_RULES, BagGradients, Bags, Inputs, Layout, Rule, Target, Targets
 from ..validation import validate
-from . import lookup, sweep, update
+from . import catching_up, lookup, sweep, update
 from .pages import prefer_huge_pages
 from .runtime import LINE, address, launch, launch_each
 from .simd import ELEMENT, variant_for
@@ -59,6 +59,8 @@ class Cpu:
         return result
 
     def update(self, rule: Rule, targets: Sequence[Target]) -> None:
+        if rule not in ROW_RULES:
+            return self.sweep(rule, targets, all_rows=False)
         weight, _, _, state, *_ = targets[0]
         constants = int(rule), ELEMENT[weight.dtype], ELEMENT[state[0].dtype if state else torch.float32]
         records, pieces = descriptors.targets(targets)
@@ -71,10 +73,18 @@ class Cpu:
             targets.cache["huge pages"] = True
             prefer_huge_pages(chain(targets.weights, *targets.states))
 
-    def sweep(self, rule: Rule, targets: Sequence[Target]) -> None:
+    def sweep(self, rule: Rule, targets: Sequence[Target], all_rows: bool = True) -> None:
         records, pieces = descriptors.targets(targets)
-        compiled = sweep.sweep(int(rule), ELEMENT[targets[0].weight.dtype])
-        launch_each(compiled, records, "rows", int(records["rows"] @ records["width"]), address(pieces))
+        compiled, rows = (
+            sweep.sweep(int(rule), ELEMENT[targets[0].weight.dtype], all_rows),
+            "rows" if all_rows else "count",
+        )
+        launch_each(compiled, records, rows, int(records[rows] @ records["width"]), address(pieces))
+
+    def catch_up(self, jobs: Sequence[lagging.CatchUp]) -> None:
+        records = lagging.records(jobs)
+        each = 1 if jobs[0].steps else 3 * (records["width"] + LINE)  # before a step, few rows are behind
+        launch(catching_up.catch_up(), records, int((records["count"] * each).sum()))
 
 
 class _Uncopied(BagGradients):

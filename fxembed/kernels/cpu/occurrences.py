@@ -70,7 +70,9 @@ def by_row(t: Any, found: Occurrences, scratch: int) -> Occurrences:
 @jit
 def settings_of(t: Any) -> Settings:
     f: Any = np.float32
-    return Settings(f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign), f(t.momentum))
+    return Settings(
+        f(t.lr), f(t.eps), f(t.rate1), f(t.rate2), f(t.l2), f(t.shrink), f(t.sign), f(t.momentum), f(0)
+    )
 
 
 @jit

@@ -20,7 +20,9 @@ _LANES, _RUN = 16, 32
 
 
 @kernel
-def sweep(rule: int, element: type) -> Callable[[Any], None]:
+def sweep(rule: int, element: type, all_rows: bool) -> Callable[[Any], None]:
+    """Unless it is for `all_rows`, it moves those that occur."""
+
     def run(job: Any) -> None:
         for index, part, parts in tasks(job):
             t = record(job[RECORDS], index, TARGET)
@@ -34,15 +36,16 @@ def sweep(rule: int, element: type) -> Callable[[Any], None]:
             scratch = allocate(scratch_size(t))
             if not scratch:
                 return
-            found = by_row(t, occurrences(t, job[EXTRA], 0, 1, scratch), scratch)
-            _sweep_rows(rule, t, found, share(t.rows, part, parts), tensors)
+            own, rows = ((0, 1), share(t.rows, part, parts)) if all_rows else ((part, parts), (0, t.rows))
+            found = by_row(t, occurrences(t, job[EXTRA], own[0], own[1], scratch), scratch)
+            _sweep_rows(rule, t, found, rows, tensors, all_rows)
             free(scratch)
 
     return run
 
 
 @jit
-def _sweep_rows(rule: int, t: Any, found: Any, rows: Any, tensors: Any) -> None:
+def _sweep_rows(rule: int, t: Any, found: Any, rows: Any, tensors: Any, all_rows: bool) -> None:
     count, shift, keys, sources, weights = found
     f: Any = np.float32
     slopes = f(t.sign * t.slope0), f(t.sign * t.slope1 + t.l2), f(t.sign * t.slope2), f(t.sign * t.slope3)
@@ -52,7 +55,7 @@ def _sweep_rows(rule: int, t: Any, found: Any, rows: Any, tensors: Any) -> None:
         start += 1
     while row < end:
         occurs = min(keys[start] >> shift, end) if start < count else end
-        at = row * width
+        at = (row if all_rows else occurs) * width
         while at + _RUN <= occurs * width:  # whole vectors, so with no test of what is left
             _move(rule, numbers, tensors, at, _RUN, zeros(_RUN))
             at += _RUN

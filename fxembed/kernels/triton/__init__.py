@@ -6,6 +6,7 @@ import torch
 
 from ..interface import TABLE_DTYPES
 from ..reference import Reference
+from .catching_up import catch_up
 from .faults import check
 from .lookups import gather, lookup, weight_gradients
 from .packing import pack
@@ -24,6 +25,7 @@ class Triton(Reference):
     weight_gradients = staticmethod(weight_gradients)
     update = staticmethod(update)
     sweep = staticmethod(sweep)
+    catch_up = staticmethod(catch_up)
 
     def why_unsupported(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if dtype not in TABLE_DTYPES:

@@ -18,9 +18,17 @@ SGD, ADAGRAD, ADAM, MOMENTUM, NESTEROV, AMSGRAD, RMSPROP, CENTERED_RMSPROP = (
 )
 
 
-def sweep(rule: Rule, targets: Sequence[Target]) -> None:
+def sweep(rule: Rule, targets: Sequence[Target], all_rows: bool = True) -> None:
+    """Unless it is for `all_rows`, it moves those that occur."""
     matrices = TARGET.weight, TARGET.first_state, TARGET.second_state, TARGET.third_state, TARGET.dense
-    Runs(targets).apply(_sweep_kernel, TARGET.rows, SWEEP, matrices, RULE=int(rule))
+    Runs(targets).apply(
+        _sweep_kernel,
+        TARGET.rows if all_rows else TARGET.count,
+        SWEEP,
+        matrices,
+        RULE=int(rule),
+        ALL_ROWS=all_rows,
+    )
 
 
 @kernel(do_not_specialize=["span"])
@@ -32,23 +40,26 @@ def _sweep_kernel(
     span: int,
     flag: tl.tensor,
     RULE: tl.constexpr,
+    ALL_ROWS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DTYPE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    target, row = locate(plan, ROWS)
-    live = row < tl.where(tl.load(flag) == 0, tl.load(target + TARGET.rows), 0)
+    target, at = locate(plan, ROWS)
     width, count = tl.load(target + TARGET.width), tl.load(target + TARGET.count)
-    mask = live[:, None] & within(width, BLOCK, VECTOR)
+    if ALL_ROWS:
+        row = at
+        at = first_at_least(
+            keys + tl.load(target + TARGET.start), count, tl.load(target + TARGET.first_key) + row
+        )
+    key, source, found, starts_run = read_entries(target, keys, sources, at)
+    if not ALL_ROWS:
+        row = tl.where(starts_run, found, -1)
+    live = (row >= 0) & (row < tl.where(tl.load(flag) == 0, tl.load(target + TARGET.rows), 0))
+    mask, occurs = live[:, None] & within(width, BLOCK, VECTOR), live & (found == row)
     weight_at = table_rows(target + TARGET.weight, row * width, BLOCK, DTYPE, VECTOR > 1)
     w = load_float(weight_at, mask)
-
-    at = first_at_least(
-        keys + tl.load(target + TARGET.start), count, tl.load(target + TARGET.first_key) + row
-    )
-    key, source, found, _ = read_entries(target, keys, sources, at)
-    occurs = live & (found == row)
     g = walk(target, keys, sources, scales, key, source, at, count, occurs, span, True, BLOCK, VECTOR)
     if tl.load(target + TARGET.dense) != 0:
         g += load_float(table_rows(target + TARGET.dense, row * width, BLOCK, DTYPE, VECTOR > 1), mask)

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from ..interface import Rule, Target
+from ..interface import ROW_RULES, Rule, Target
 from .launch import DTYPES, Tiling, kernel
 from .primitives import load_float, locate, store_float, within
 from .runs import TARGET, Runs, read_entries, setting, table_rows, walk
+from .sweep import sweep
 
 APPLY = Tiling(warps=1, elements=16)
 
@@ -18,6 +19,8 @@ APPLY = Tiling(warps=1, elements=16)
 def update(rule: Rule, targets: Sequence[Target]) -> None:
     if not any(target.pieces for target in targets):
         return
+    if rule not in ROW_RULES:
+        return sweep(rule, targets, all_rows=False)
     row_wise = rule in (Rule.ROW_WISE_ADAGRAD, Rule.ROW_WISE_ADAM)
     *moment, squares = [DTYPES[state.dtype] for state in targets[0].state] or [None]
     states = {"MOMENT": moment[0] if moment else None, "SQUARES": squares, "ROW_WISE": row_wise}

@@ -13,6 +13,7 @@ from ... import torch_internals
 from ...kernels.id_map import Change, Ids, Refill
 from ...kernels.interface import NO_PADDING, Bags
 from ...kernels.remap import refill, remap
+from ...optim.lagging import overwriting
 from ...optim.state import first_values
 from ...tables.init import Init, seeded
 from ...tables.placement import Block, Placement
@@ -62,7 +63,7 @@ class PrunedStore(Store):
             store._awaits_backward |= any(ids.counted for ids in batch)
             if change is not None:
                 refills += store._refills(weight, change)
-        refill(refills, plain)
+        refill(overwriting(refills), plain)
 
     def padding_row(self, padding: int) -> int:
         if padding not in (NO_PADDING, self.pruner.padding):
@@ -84,7 +85,8 @@ class PrunedStore(Store):
             self._optimizers.add(optimizer)
             while self._unreset:
                 refill(
-                    self._resets(weight, optimizer, self._unreset.pop()), weight.table.kernel == "reference"
+                    overwriting(self._resets(weight, optimizer, self._unreset.pop())),
+                    weight.table.kernel == "reference",
                 )
 
     def after_step(self, weight: TableWeight) -> None:
@@ -93,7 +95,7 @@ class PrunedStore(Store):
         if counts and self.pruner.count_step() >= self.pruner.interval * (1 + self._awaits_backward):
             with torch_internals.profiled("fxembed::prune"):
                 change = self.pruner.reassign(plain := weight.table.kernel == "reference")
-                refill(self._refills(weight, change), plain)
+                refill(overwriting(self._refills(weight, change)), plain)
                 moved = torch.zeros(self.placement.shape[0], dtype=torch.bool, device=weight.device)
                 moved = F.pad(self.block.of(moved.index_fill_(0, change.rows, True)), (0, 1))
                 for bags, features in list(self._pinned.items()):
@@ -189,7 +191,9 @@ class PrunedStore(Store):
         refills = []
         for state, value in first_values(optimizer, weight):
             if (key := (value, state.shape[1:], state.dtype, state.device)) not in self._sources:
-                self._sources[key] = state.new_full((1, *state.shape[1:]), value)
+                self._sources[key] = torch.full(
+                    (1, *state.shape[1:]), value, dtype=state.dtype, device=state.device
+                )
             refills.append(Refill(state, self.block.rows.start, change, self._sources[key]))
         return refills
 

@@ -21,7 +21,7 @@ from . import collectives, operators, streams
 from .streams import DEVICE
 
 launches = []  # the names of Triton's kernels
-_library = torch.library.Library("_", "IMPL")
+_library, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _interpreter = threading.Lock()
 
 
@@ -58,6 +58,8 @@ class Runtime(backend_registration._DummyBackendModule):
 def install():
     backend_registration._setup_privateuseone_for_python_backend("sim", Runtime())
     _library.fallback(torch._disable_dynamo(operators.run), "PrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # as for CUDA, whatever other dispatch keys there are
+        _aten.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
     torch.Tensor.record_stream, torch.Tensor._lazy_clone = operators.record_stream, operators.lazy_clone
     dist.Backend.register_backend("strict", collectives.Group, extended_api=True, devices=[DEVICE.type])
     dist.Backend.backend_capability["gloo"].append(DEVICE.type)

@@ -133,6 +133,9 @@ class CUDAGraph:
     def __init__(self):
         self.work = []
 
+    def capture_begin(self):
+        _program.graph = self
+
     def replay(self):
         for work in self.work:
             current_stream().put(work)
@@ -142,7 +145,7 @@ class CUDAGraph:
 def graph(captured):
     synchronize()
     with stream(Stream()):
-        _program.graph = captured
+        captured.capture_begin()
         try:
             yield
         finally:
