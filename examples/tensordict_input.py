@@ -57,6 +57,6 @@ def train(model: nn.Module, batches: list[TensorDict]) -> float:
 if __name__ == "__main__":
     torch.manual_seed(0)
     batches, plain = [make_batch() for _ in range(150)], Ranker()
-    fused = fxembed.transform(copy.deepcopy(plain))
+    fused = fxembed.transform(copy.deepcopy(plain), strict=True)  # or tables so small would run as written
     print(f"Last loss: {train(plain, batches):.4f} plain, {train(fused, batches):.4f} with fxembed")
     print(fxembed.explain(fused))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ..tables.table import check_ids, tables_of
 from ..utils.files import user_path
 from ..utils.format import differences
 from . import background as threads
@@ -53,6 +54,7 @@ def save(
         with group.together():
             path = _local(path).absolute() if background else _local(path)
             tensors, values = _contents(model, NamedOptimizers(model, optimizer), extra)
+            check_ids(table.status for table in tables_of(model))
             writer = chunks.Writer(tensors, group.rank, group.size)
             if group.rank == 0:
                 fresh = stack.enter_context(folder.fresh_save(path))

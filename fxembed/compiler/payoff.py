@@ -16,6 +16,7 @@ from ..ops.eager import probe
 from ..ops.tally import Tally, counting
 from ..optim.optimizers import has_row_optimizer, optimizers_made
 from ..tables import watch
+from ..tables.gradient import keep_by_row
 from ..tables.modules import table_modules, why_not_weight
 from ..tables.table import dry_run, table_of
 from ..tables.weight import is_wrapped
@@ -48,12 +49,16 @@ class Payoff:
         self.tables: dict[int, Any] = {}  # while it runs as written: its table modules' `id`s, and statuses
         self._trains, self._left = trains, INTERVAL
         self._batched, self._merged = Tally(), 0  # of the last batched call; and the lookups that it spared
-        self._optimizers = 0
+        self._optimizers, self._has_dense_gradients = 0, False
 
     def is_due(self, model: nn.Module, log: CompileLog) -> bool:
         """Whether this call is to be counted."""
         if self.tables and self._optimizers != optimizers_made[0]:
             self._switch(model, log, True)
+        if self._has_dense_gradients:  # and the last call that ran as written has had its backward
+            self._has_dense_gradients = False
+            for weight in model.parameters():
+                keep_by_row(weight)
         self._left -= 1
         return self._left <= 0 and counting.get() is None
 
@@ -89,6 +94,7 @@ class Payoff:
                 status.trains_as_written, status.update_reason, status.dense_steps = True, None, 0
             if self.tables:
                 watch.stop(model.parameters())
+            self._has_dense_gradients = bool(before and not self.tables)
 
     def _covered(self, model: nn.Module) -> dict[int, Any]:
         """Nothing, unless torch's lookups and updates give the same results, and cannot be far slower."""
@@ -103,6 +109,8 @@ class Payoff:
                 return {}
         if self._trains:  # a call may yet take another branch, to a table that this one did not read
             all_values = sum(p.numel() for p in model.parameters() if table_of(p))
+            if any(m.sparse or table_of(w).status.needs_batching for m, w in zip(modules, weights)):  # type: ignore[union-attr]
+                return {}
             if has_row_optimizer(weights) or saving(True, Tally(table_values=all_values), 1) > 0:
                 return {}
         return {id(module): table_of(weight).status for module, weight in zip(modules, weights)}  # type: ignore[union-attr]

@@ -6,14 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import kernels
 from ..compiler.backend import Options
 from ..compiler.capture import UNCAPTURED, captured_methods
 from ..compiler.history import CompileLog
 from ..planner import Plan
 from ..tables.discovery import like_computed
 from ..tables.modules import table_modules, why_not_module
-from ..tables.table import Table, table_of, tables_of
+from ..tables.table import Table, check_ids, table_of, tables_of
 from ..tables.weight import local_of
 from ..torch_internals import own_weight
 from ..utils.reasons import Reason
@@ -62,8 +61,7 @@ def report_on(
 
     calls: dict[object, int] = {}
     tables = {path: _describe(subject, calls) for path, subject in subjects.items()}
-    for kernel in () if what_if else {table["kernel"] for table in tables.values()} - {None}:
-        kernels.load(kernel).check()  # a GPU may not have told of a bad id yet
+    check_ids(subject.table.status for subject in subjects.values() if not what_if)
     plan = plan or next((subject.table.plan for subject in subjects.values() if subject.table.plan), None)
     planned = plan and plan.to_dict()
     ranks = _ranks(plan, planned, subjects)

@@ -176,6 +176,8 @@ def _differentiable_backward(
 ) -> list[Tensor | None]:
     """For `create_graph` and unusual gradients: redo the lookup in plain PyTorch, and differentiate that."""
     create_graph = torch.is_grad_enabled()
+    for status in plan.statuses:
+        status.needs_batching = True
     with torch.enable_grad():
         outputs, aliases = _lookup_in_torch(bags, tables, dict(zip(plan.weighted, weights)))
     given = {at: g.to_dense() if g.is_sparse else g for at, g in given.items() if outputs[at].requires_grad}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import Backend, BagGradients, Piece
+from ..tables import graphed
 from ..tables.gradient import ALL_REDUCED, RowGradient, add_to_weight, add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
 from ..tables.recipients import Recipients
@@ -19,6 +20,7 @@ from ..tables.table import Table, TableStatus
 from ..tables.watch import WATCHED, after_backward
 from ..tables.weight import is_wrapped, local_of
 from ..torch_internals.hooks import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
+from ..utils.devices import is_capturing
 from ..utils.reasons import Reason
 from .spec import Lookup, LookupPlan
 
@@ -65,6 +67,7 @@ def deliver_at_once(recipients: Recipients, weights: Sequence[Tensor], gradients
     return (
         torch_internals.backward_fills_every_grad()
         and not (torch.is_anomaly_enabled() or torch.is_inference_mode_enabled())
+        and not is_capturing(gradients.bags.layout.device)
         and not (recipients.has_sparse and torch_internals.is_distributed())
         and have_no_hooks(recipients, weights)
         and recipients.take(recipients.among(weights), gradients)
@@ -91,7 +94,7 @@ def deliver(
     if not (plain := torch_internals.backward_fills_every_grad()):
         needed = [need and is_wanted(edge[0]) for need, edge in zip(needed, node.next_functions)]
     distributed, registered = torch_internals.is_distributed(), hooks_registered()
-    checks_for_nan = torch.is_anomaly_enabled()
+    checks_for_nan, captures = torch.is_anomaly_enabled(), is_capturing(device)
     own = len(tables) - len(plan.fetched)
     results: list[Tensor | None] = [None] * own
     with adding:
@@ -105,6 +108,10 @@ def deliver(
             lazy = LazyGradient(status, backend, shape, dtype, device, sparse, pieces)
             if plan.implicit and any(index in plan.implicit for _, index in pieces):
                 lazy.listed = [piece for piece in pieces if piece[1] not in plan.implicit]
+            if captures:
+                graphed.note(lazy)
+                if type(present := table.grad) is RowGradient:
+                    graphed.note_addition(present.lazy, plan.layout.names[at])
             hooks = hooks_of(table, status, registered)
             if plan.has_wrappers and is_wrapped(table):
                 add_to_wrapper(table, replace(lazy, shape=local_of(table).shape, sparse=False))

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from .. import kernels
-from ..tables.table import TableStatus
+from ..tables.table import TableStatus, check_ids
 from ..torch_internals import profiled
 from ..torch_internals.graphs import GraphCall
 from ..utils.reasons import Reason
@@ -90,8 +89,8 @@ class Prefetcher:
         if prefetched is not None and prefetched.fits(stage, inputs):
             self._misses = 0
             _report(stage, None)
-            for kernel in {status.kernel for status, _ in stage.reasons if stage.routes} - {None}:
-                kernels.load(kernel).check()  # an earlier bad id must not be raised amid the exchange
+            if stage.routes:  # an earlier bad id must not be raised amid the exchange
+                check_ids(status for status, _ in stage.reasons)
             return prefetched.outputs
         self.work = stage.operations * max(
             (t.numel() for t in inputs if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)),

@@ -28,7 +28,7 @@ from ..tables.table import is_looked_up, store_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..torch_internals import guards
 from ..torch_internals.parallel import is_dtensor
-from ..utils.devices import refuse_capture
+from ..utils.devices import is_capturing, refuse_capture
 from ..utils.reasons import Reason
 from . import rules
 from .apply import Update, note_unfused, run_updates
@@ -70,7 +70,7 @@ class _RowRule(OptimizerRule):
     def settings(self, group: Group, step: int) -> Settings:
         if self.dense is Rule.ADAM:
             return rules.adam_settings(group, step)
-        return rules.with_decay(Settings(lr := float(group["lr"]), group["eps"]), group, lr)
+        return rules.with_decay(Settings(lr := float(group["lr"]), float(group["eps"])), group, lr)
 
 
 class _RowOptimizer(Optimizer):
@@ -232,11 +232,11 @@ class _RowOptimizer(Optimizer):
 
     def _check_capture(self) -> None:
         for group in self.param_groups:
-            if group["params"] and (self._rule.dense is Rule.ADAM or group["stochastic_rounding"]):
-                why = "stochastic rounding takes each step's seed from the host"
-                refuse_capture(
-                    group["params"][0].device, why if self._rule.dense is not Rule.ADAM else rules.HOST_COUNTS
-                )
+            if group["params"] and is_capturing(device := group["params"][0].device):
+                if self._rule.dense is Rule.ADAM:
+                    refuse_capture(device, rules.HOST_COUNTS)
+                if group["stochastic_rounding"] or isinstance(group["lr"], Tensor):
+                    refuse_capture(device, "the host reads fxembed.optim's tensor lr, and seeds its rounding")
 
     def _make_state(self, group: Group, p: Tensor, in_table_module: bool) -> None:
         is_table = p.dim() == 2 and (in_table_module or is_looked_up(p) or p.grad.is_sparse)  # type: ignore[union-attr]

@@ -121,7 +121,7 @@ class _Adagrad(OptimizerRule):
 
     def advance(self, group: Group, tables: Sequence[Tensor], states: Sequence[State]) -> list[Settings]:
         steps, settings = count_a_step(states), _settings(group, tables, eps=group["eps"])
-        if not (decay := group["lr_decay"]):
+        if not (decay := float(group["lr_decay"])):
             return [settings] * len(tables)
         return [settings._replace(lr=settings.lr / (1 + (float(step) - 1) * decay)) for step in steps]
 
@@ -178,7 +178,8 @@ def _number(value: Any, tables: Sequence[Tensor]) -> Any:
 
 def _settings(group: Group, tables: Sequence[Tensor], **numbers: float) -> Settings:
     lr = _number(group["lr"], tables)
-    return Settings(lr, l2=float(group["weight_decay"]), sign=_sign(group), **numbers)
+    others = {name: float(number) for name, number in numbers.items()}  # any may be a tensor
+    return Settings(lr, l2=float(group["weight_decay"]), sign=_sign(group), **others)
 
 
 def adam_settings(group: Group, step: float, eps_first: bool = False) -> Settings:
@@ -189,7 +190,7 @@ def adam_settings(group: Group, step: float, eps_first: bool = False) -> Setting
 def _adam_settings(group: Group, lr: Any, betas: Sequence[Any], step: Any, eps_first: bool) -> Settings:
     """From numbers, or from tensors."""
     root = (1 - betas[1] ** step) ** 0.5
-    rate, eps = lr * root / (1 - betas[0] ** step), group["eps"] * (1 if eps_first else root)
+    rate, eps = lr * root / (1 - betas[0] ** step), float(group["eps"]) * (1 if eps_first else root)
     return with_decay(
         Settings(rate, eps, 1 - betas[0], 1 - betas[1], sign=_sign(group), step=step), group, lr
     )
@@ -198,8 +199,8 @@ def _adam_settings(group: Group, lr: Any, betas: Sequence[Any], step: Any, eps_f
 def with_decay(settings: Settings, group: Group, lr: float) -> Settings:
     """It is decoupled unless the group says otherwise."""
     if group.get("decoupled_weight_decay", True):
-        return settings._replace(shrink=1 - lr * group.get("weight_decay", 0))
-    return settings._replace(l2=group["weight_decay"])
+        return settings._replace(shrink=1 - lr * float(group.get("weight_decay", 0)))
+    return settings._replace(l2=float(group["weight_decay"]))
 
 
 def _sign(group: Group) -> float:

@@ -21,7 +21,7 @@ from .. import torch_internals
 from ..kernels.interface import BagGradients, Targets
 from ..tables.gradient import RowGradient, gradients_of
 from ..tables.lazy_gradient import CallGradient, LazyGradient
-from ..tables.weight import TableWeight, local_of
+from ..tables.weight import is_wrapped, local_of
 from ..torch_internals import guards
 from ..torch_internals.traps import behind
 from . import lagging
@@ -39,7 +39,7 @@ class Replay(NamedTuple):
     """The part of this step that a plan has taken on. It may be none."""
 
     rest: list[Numbered]  # by group
-    launches: Sequence[tuple[_Launch, list[Tensor], list[State], Targets]] = ()
+    launches: Sequence[tuple[_Batch, list[Tensor], list[State], Targets]] = ()
 
     def run(self, optimizer: Optimizer) -> None:
         for launch, _, states, targets in self.launches:
@@ -87,7 +87,7 @@ class StepPlan:
                 if id(p) in chosen and (lazy := _as_rows(rule, local_of(p.grad))) is not None:
                     state_dtypes = tuple(optimizer.state[p][name].dtype for name in kind[2])
                     batches[kind, lazy.backend, lazy.device, lazy.dtype, state_dtypes, type(p)][at].append(p)
-        launches = (_Launch(optimizer, rule, key[0], by_group) for key, by_group in batches.items())
+        launches = (_Batch(optimizer, rule, key[0], by_group) for key, by_group in batches.items())
         self._launches = [launch for launch in launches if not launch.would_race]
         planned = {id(p) for launch in self._launches for p in launch.tables}
         self._rest = [
@@ -108,7 +108,7 @@ class StepPlan:
         return None if None in launches else Replay(self._rest, launches)
 
 
-class _Launch:
+class _Batch:
     """Tables that one call of a kernel updates."""
 
     def __init__(
@@ -118,7 +118,7 @@ class _Launch:
         self.tables = list(chain(*by_group.values()))
         ends = pairwise(accumulate(map(len, by_group.values()), initial=0))
         self._groups = [(at, slice(*span)) for at, span in zip(by_group, ends)]
-        self._is_wrapped = type(self.tables[0]) is TableWeight
+        self._is_wrapped = is_wrapped(self.tables[0])
         lazies: Any = [_as_rows(rule, local_of(p.grad)) for p in self.tables]
         self._gradient_kinds = list(map(_kind_of_gradient, lazies))
         self._backend, self._statuses = lazies[0].backend, [lazy.status for lazy in lazies]

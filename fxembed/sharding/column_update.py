@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_internals
 from ..kernels.interface import NO_PADDING, Rule, Target
 from ..kernels.reference import apply_rule
 from ..tables.gradient import RowGradient
+from ..tables.lazy_gradient import LazyGradient
 from ..tables.weight import TableWeight, local_of
 from .collectives import AllToAll
 
@@ -48,11 +50,17 @@ def _rows(gradient: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     if lazy and lazy.is_lazy():
         if gradient.is_cpu:
             return (rows := lazy.ids().unique()), lazy.at_rows(rows), None
-        # Dropping repeats would take a wait. So they all get the same values, and padding repeats the last.
-        rows = lazy.ids_in_place().sort().values
-        first = torch.searchsorted(rows, torch.where(rows == NO_PADDING, rows[-1:], rows))
-        return rows[first], lazy.at_rows(rows)[first], None
+        rows = _with_repeats(lazy)
+        return rows, lazy.at_rows(rows)[torch.searchsorted(rows, rows)], None
     occurring = gradient.ne(0).any(1)
     if lazy:
         occurring[lazy.ids()] = True
     return torch.arange(len(gradient), device=gradient.device), gradient.float(), occurring
+
+
+def _with_repeats(lazy: LazyGradient) -> Tensor:
+    """Its distinct rows, then repeats of the last, up to a number that all holders know with no wait."""
+    ids = F.pad(lazy.ids_in_place(), (0, 1), value=NO_PADDING)
+    ordered = torch.where(ids == NO_PADDING, ids.max(), ids).sort().values
+    places = (ordered.diff(prepend=ordered[:1]) != 0).cumsum(0).clamp_(max=lazy.shape[0] - 1)
+    return ordered[-1].repeat(min(len(ids) + lazy.dropped, lazy.shape[0])).scatter_(0, places, ordered)

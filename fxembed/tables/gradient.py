@@ -17,14 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import torch_internals
+from .. import kernels, torch_internals
 from ..torch_internals import operators, tree_map_only
 from ..torch_internals.wrappers import wrapper
 from ..utils.reasons import Reason
 from ..utils.source import caller, source_in
 from . import edits
 from .lazy_gradient import CallGradient, LazyGradient, adding, materialize_all
-from .table import DENSE_ELSEWHERE
+from .table import DENSE_ELSEWHERE, table_of
 from .weight import TableWeight, local_of
 
 aten = torch.ops.aten
@@ -295,6 +295,18 @@ def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:
     return None
 
 
+def keep_by_row(weight: Tensor) -> None:
+    """Make a table's dense gradient a row gradient, or `zero_grad` might keep it dense for good."""
+    dense, table = weight.grad, table_of(weight)
+    if type(dense) is not Tensor or table is None or table.status.kernel is None or dense.requires_grad:
+        return
+    if dense.layout == torch.strided and dense.dtype is torch.float32 and dense.is_cpu:
+        backend, ids = kernels.load(table.status.kernel), dense.ne(0).any(1).nonzero()[:, 0]
+        lazy = LazyGradient(table.status, backend, dense.shape, dense.dtype, dense.device, False, [])
+        lazy.pieces = [lazy.piece(ids, dense[ids])]
+        weight.grad = RowGradient.of(lazy)
+
+
 def add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
     """Add a gradient of its local rows to a `TableWeight`'s `.grad`."""
     TableWeight.writes[0] += 1
@@ -327,5 +339,5 @@ def materialize_gradients(parameters: Iterable[Any]) -> None:
     for p, lazy in pending:
         if isinstance(p.grad, TableWeight):
             p.grad.local = lazy.materialize()
-        else:
+        elif not lazy.is_graphed:  # a replay must find it in its place
             p.grad = lazy.materialize()

@@ -15,7 +15,9 @@ from torch.linalg import vector_norm
 from .. import torch_internals
 from ..kernels.interface import ADD, NO_PADDING, Backend, BagGradients, Piece, Rule, Target, sum_of_bags
 from ..kernels.reference import occurrences
+from ..utils.devices import is_capturing, refuse_capture
 from ..utils.reasons import Reason
+from . import graphed
 from .penalty import Penalty
 from .table import TableStatus
 
@@ -51,6 +53,8 @@ class LazyGradient:
     # Since its pieces were last summed: how many gradients were added, and how many values those keep alive.
     passes: int = 0
     kept: int = 0
+    dropped: int = 0  # ids that summing has taken out of its pieces
+    is_graphed: bool = False  # see `graphed`
 
     def is_lazy(self) -> bool:
         return self.materialized is None and not self.is_filled
@@ -71,11 +75,13 @@ class LazyGradient:
         if self.listed is not None or other.listed is not None:
             self.listed = [*self.listed_pieces(), *other.listed_pieces()]
         self.pieces, self.sparse, self.summed = self.pieces + other.pieces, self.sparse and other.sparse, None
-        self.passes += 1
+        self.passes, self.dropped = self.passes + 1, self.dropped + other.dropped
         self.kept += _VALUES_TO_A_PASS + sum(
             g.bags.layout.sizes[1] + 2 * g.bags.ids.numel() for g in dict(other.pieces)
         )
         if self.passes < _FEW_PASSES or self.kept < max(self.shape.numel(), _FEW_VALUES):
+            return False
+        if is_capturing(self.device):
             return False
         if self.listed is not None:  # only its ids are read
             ids = self.ids(only_listed=True).unique()
@@ -89,7 +95,9 @@ class LazyGradient:
 
     def clear(self) -> None:
         self.pieces, self.listed, self.penalty, self.summed = [], None, None, None
-        self.passes = self.kept = 0
+        self.passes = self.kept = self.dropped = 0
+        if is_capturing(self.device):
+            graphed.note(self)
 
     def fits(self, tensor: Tensor) -> bool:
         """Whether a kernel may write to the tensor as to one like this gradient."""
@@ -138,7 +146,9 @@ class LazyGradient:
         """The sum of its pieces, which from now on is its only piece."""
         if self.summed is None:
             self.backend.check()
-            ids = self.ids().unique()
+            refuse_capture(self.device, "editing a table's gradient needs its number of rows. Clip by norm")
+            ids = (given := self.ids_in_place())[given != NO_PADDING].unique()
+            self.dropped += len(given) - len(ids)
             values = self.at_rows(torch.cat([ids, ids.new_full((1,), self.shape[0])]))
             self.summed, self.pieces = Rows(ids, values), [self.piece(ids, values[:-1])]
         return self.summed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels import Choice
+from ..kernels import Choice, load
 from ..utils.reasons import Reason
 from .store import PLAIN, Store
 
@@ -40,6 +41,7 @@ class TableStatus:
     stepped_at: str | None = None
     log: Any = None  # of its last graph under the "fxembed" backend
     trains_as_written: bool = False  # since it is too small to gain
+    needs_batching: bool = False  # for something that torch's own lookups would refuse
     is_stepped: bool = False  # whether an optimizer that has it has taken a step
     update_fused: bool | None = None  # None until its first step with a gradient
     update_reason: Reason | None = None
@@ -147,3 +149,9 @@ def store_of(weight: Tensor) -> Store:
 def group_of(model: nn.Module) -> Any:
     """The `ShardGroup` that its lookups go through, or None."""
     return next((table.store.group for table in tables_of(model) if table.store.group), None)
+
+
+def check_ids(statuses: Iterable[TableStatus]) -> None:
+    """Wait for the checks that a GPU may still be running, and raise what they found."""
+    for kernel in {status.kernel for status in statuses} - {None}:
+        load(kernel).check()

@@ -21,6 +21,7 @@ from .table import TableStatus, table_of
 # By the name of a function. Each takes that, its arguments and its keywords, and gives its result or None.
 READERS: dict[str, Callable[[Any, Any, Any], Tensor | None]] = {}
 starts = [0]  # how often a weight has come to be watched
+_LOOKUPS = "__getitem__", "index_select", "embedding", "embedding_bag"
 _AFTER_A_FIND, _AFTER_A_MISS = 100, 2  # backward passes
 
 
@@ -66,6 +67,7 @@ def _read(name: str, func: Any, args: Any, kwargs: Any, weights: list[Any]) -> A
     if can_read and (result := READERS[name](func, args, kwargs)) is not None:
         for table in filter(None, map(table_of, weights)):
             _renew(table.status, _AFTER_A_FIND, not table.status.is_after_forward)
+            table.status.needs_batching |= name in _LOOKUPS  # whose ids may be refilled before backward
         return result
     result = func(*args, **kwargs)
     if is_training and isinstance(result, Tensor) and result.grad_fn is not None and "embedding" not in name:

@@ -40,13 +40,16 @@ def outside_dynamo(function: Callable[..., Any]) -> Any:
     def run(*args: Any, **kwargs: Any) -> Any:
         return (function if eval_frame.get_eval_frame_callback() is None else disabled)(*args, **kwargs)
 
-    vars(run)["_torchdynamo_disable"], skip, go_on = (
-        True,
-        eval_frame._FrameAction.SKIP,
-        eval_frame._FrameAction.DEFAULT,
-    )
-    eval_frame.set_code_exec_strategy(run.__code__, eval_frame._FrameExecStrategy(skip, go_on))  # type: ignore[attr-defined]
+    vars(run)["_torchdynamo_disable"] = True
+    skip_frames_of(run)
     return run
+
+
+def skip_frames_of(function: Any) -> None:
+    """Dynamo is not to trace them, though it may trace what they call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def add_one_to_each(counters: list[Tensor]) -> None:

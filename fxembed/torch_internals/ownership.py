@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import without_torch_function
+from . import skip_frames_of, without_torch_function
 
 _SLACK = 2  # how much larger than a gradient the memory may be that it would keep alive
 
@@ -21,21 +21,6 @@ def references(tensors: Sequence[Tensor]) -> tuple[object, ...]:
         below = list(map(Tensor._use_count, tensors))  # type: ignore[attr-defined]
     weak = any(map(weakref.getweakrefcount, tensors))
     return list(map(sys.getrefcount, tensors)), below, weak, any(map(vars, tensors))
-
-
-def with_ownership(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives a `backward` of `ctx, owned, gradients`. It must be the outermost decorator.
-
-    `owned`: nothing else can reach the gradients' memory. That is looked into only if `ctx.wants_to_own`.
-    """
-
-    def counting(ctx: Any, *gradients: Tensor | None) -> Any:
-        counts = set(map(_holders, gradients)) - {None} if ctx.wants_to_own else None
-        return backward(
-            ctx, counts if ctx.wants_to_own is _Probe else counts and counts <= _unshared(), gradients
-        )
-
-    return counting
 
 
 def _holders(gradient: Any) -> Any:
@@ -53,10 +38,27 @@ def _holders(gradient: Any) -> Any:
     return counts, of_base, sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata)
 
 
-class _Probe(torch.autograd.Function):
+def with_ownership(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a `backward` of `ctx, owned, gradients`. It must be the outermost decorator.
+
+    `owned`: nothing else can reach the gradients' memory. That is looked into only if `ctx.wants_to_own`.
+    """
+
+    def counting(ctx: Any, *gradients: Tensor | None) -> Any:
+        counts = set(map(_holders, gradients)) - {None} if ctx.wants_to_own else None
+        return backward(
+            ctx, counts if ctx.wants_to_own is _Counting else counts and counts <= _unshared(), gradients
+        )
+
+    for function in (counting, _holders):
+        skip_frames_of(function)
+    return counting
+
+
+class _Counting(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, seen: set[Any], tensor: Tensor) -> Tensor:
-        ctx.seen, ctx.wants_to_own = seen, _Probe
+        ctx.seen, ctx.wants_to_own = seen, _Counting
         return tensor.clone()
 
     @staticmethod
@@ -74,7 +76,7 @@ def _unshared() -> set[Any]:
         seen: set[Any] = set()
         for use in (lambda x: x, Tensor.flatten):
             leaf = torch.ones(2, 2, dtype=torch.float32, device="cpu", requires_grad=True)
-            use(_Probe.apply(seen, leaf)).exp().sum().backward()
+            use(_Counting.apply(seen, leaf)).exp().sum().backward()
         return seen - {()}
 
     with ThreadPoolExecutor(1) as pool:  # a new thread is in none of the caller's modes

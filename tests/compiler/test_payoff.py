@@ -219,3 +219,44 @@ def test_lookups_that_graph_breaks_leave_in_frames_of_their_own_run_as_written()
 
     with torch.no_grad():
         assert lookups(settled(small(in_a_loop), ids := torch.tensor([3])), ids) == (0, 2)
+
+
+def clipped(model, ids):
+    model(ids).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+def twice(model, ids):
+    torch.autograd.grad(model(ids).square().sum(), model.parameters(), create_graph=True)[0].sum().backward()
+
+
+def refilled(model, ids):
+    loss = model(ids).sum() + model[0].weight[ids].sum()
+    ids.zero_()
+    loss.backward()
+
+
+@pytest.mark.parametrize("backward", [clipped, twice, refilled])
+def test_what_torch_would_refuse_goes_on_working(backward):
+    model = fxembed.transform(nn.Sequential(nn.EmbeddingBag(50, 8, sparse=backward is clipped)))
+    optimizer = torch.optim.SGD(model.parameters())
+    for number in range(40):
+        optimizer.zero_grad()
+        backward(model, torch.tensor([[number, 2]]))
+        optimizer.step()
+    assert fxembed.explain(model).to_dict()["tables"]["0"]["fused"]
+
+
+def test_a_gradient_that_is_kept_goes_back_to_rows():
+    plain = nn.Sequential(nn.EmbeddingBag(2000, 8))
+    for model in (plain, fused := fxembed.transform(copy.deepcopy(plain))):
+        optimizer, generator = torch.optim.SGD(model.parameters(), 1.0), torch.Generator().manual_seed(0)
+        for number in range(90):
+            if number % 3 == 0:
+                optimizer.zero_grad(set_to_none=False)
+            model(
+                torch.randint(2000, (4 if number < 20 else 20_000, 2), generator=generator)
+            ).mean().backward()
+            optimizer.step()
+    assert fxembed.explain(fused).to_dict()["tables"]["0"]["update_fused"]
+    torch.testing.assert_close(fused[0].weight, plain[0].weight)

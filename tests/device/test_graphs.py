@@ -138,3 +138,40 @@ def sharded(rank):
 
 def test_a_sharded_step_is_refused():
     on_device(sharded, ranks=1)
+
+
+def backward_alone():
+    """As torch's manual does under `GradScaler`, the step is left out of the graph."""
+
+    def backward(model, optimizer, ids):
+        (model(ids) - 1).square().mean().backward()
+
+    def clip(model):
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.05)
+
+    model = moved(plain := Many(1))
+    for make, between in ((optim.SGD, clip), (partial(optim.NAdam, eps=1e-3), id)):
+        own, its = make(plain.parameters(), lr=0.05), make(model.parameters(), lr=0.05)
+        graph, _ = capture(model, its, ids := there(plain.draw(0)), [plain.draw(0)], backward)
+        for seed in range(3):
+            own.zero_grad()
+            backward(plain, own, plain.draw(seed))
+            ids.copy_(plain.draw(seed))
+            graph.replay()
+            for each, optimizer in ((plain, own), (model, its)):
+                between(each)
+                optimizer.step()
+        assert_matches(model.state_dict(), plain.state_dict())
+
+    its.zero_grad()
+    backward(model, its, ids)
+    its.zero_grad(set_to_none=False)
+    with (
+        pytest.raises(RuntimeError, match="adds to the earlier gradients"),
+        runtime().graph(runtime().CUDAGraph()),
+    ):
+        backward(model, its, ids)
+
+
+def test_a_graph_of_forward_and_backward():
+    on_device(backward_alone)

@@ -184,3 +184,20 @@ def one_reader(rank):
 
 def test_one_rank_reads_while_the_other_is_at_a_barrier():
     on_device(one_reader, ranks=2, timeout=90)
+
+
+def summed_on_one_holder(rank):
+    """Holders sum their pieces at different times, since that depends on what else each has."""
+    model = sharded(plain := Many(1, padding=2), {"*": "column_wise"})
+    own, its = (fxembed.optim.RowWiseAdagrad(each.parameters(), eps=1e-3) for each in (plain, model))
+    for each, ids in ((plain, plain.draw(0)), (model, there(plain.draw(0)))):
+        each(ids).sum().backward()
+    if rank:
+        model.module.tables[0].weight.grad.local.lazy.rows()
+    own.step()
+    its.step()
+    assert_matches(fxembed.full_state_dict(model), plain.state_dict())
+
+
+def test_a_row_wise_rule_on_columns():
+    on_device(summed_on_one_holder, ranks=2)

@@ -172,6 +172,42 @@ def test_a_bad_id_changes_no_count():
     on_device(bad_id_in_a_pruned_table)
 
 
+def bad_id_at_the_end_of_an_interval():
+    model = pruned(plain := Many(2), DEVICE)
+    step(model, optimizer := ADAGRAD(model.parameters()), there(plain.draw(0)))
+    before, bad = model.tables[0].weight.local.cpu(), there(plain.draw(1).fill_(60))
+    with pytest.raises(IndexError):
+        step(model, optimizer, bad)
+    assert torch.equal(model.tables[0].weight.local.cpu(), before)
+    with pytest.raises(IndexError), tempfile.TemporaryDirectory() as folder:
+        model(bad)
+        fxembed.save(folder, model)
+
+
+def test_a_bad_id_moves_no_row_and_is_not_saved():
+    on_device(bad_id_at_the_end_of_an_interval)
+
+
+def options_on_the_device():
+    model = moved(plain := Many(1))
+    for kind, fixed, options in (
+        (optim.Adam, {"capturable": True}, {"weight_decay": 0.1}),
+        (optim.RMSprop, {"capturable": True}, {"eps": 0.01}),
+        (optim.SGD, {}, {"momentum": 0.9}),
+    ):
+        tensors = {
+            name: torch.tensor(value, device=DEVICE) for name, value in (options | {"lr": 0.05}).items()
+        }
+        own, its = kind(plain.parameters(), lr=0.05, **options), kind(model.parameters(), **fixed, **tensors)
+        for seed in range(2):
+            assert_matches(step(model, its, there(plain.draw(seed))), step(plain, own, plain.draw(seed)))
+        assert_matches(model.state_dict(), plain.state_dict())
+
+
+def test_options_that_are_tensors():
+    on_device(options_on_the_device)
+
+
 def checkpoints():
     def build():
         parts = {"table": nn.EmbeddingBag(60, 4), "temperature": nn.Parameter(torch.tensor(2.0))}

@@ -184,3 +184,15 @@ def test_a_gradient_that_nothing_else_can_reach_is_not_copied(monkeypatch):
             model(torch.randint(50, (300, 3))).tanh().sum().backward()
             optimizer.step()
     assert_close(models[1].state_dict(), models[0].state_dict())
+
+
+def test_an_option_that_is_a_tensor_may_change_in_place():
+    plain = torch.nn.EmbeddingBag(50, 8)
+    for model in (models := (plain, fxembed.transform(copy.deepcopy(plain), strict=True))):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=(momentum := torch.tensor(0.9)))
+        for number in range(6):
+            momentum.fill_(0.9 - 0.1 * number)
+            optimizer.zero_grad()
+            model(torch.tensor([[number, 2]])).sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(models[1].weight, plain.weight)

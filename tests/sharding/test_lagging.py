@@ -27,7 +27,7 @@ def sharded(rank, folder):
             for each, optimizer in zip((plain, model), optimizers):
                 train(each, optimizer, 6, sizes=[1, 2])
             assert not has_compiled or _lag_of(model.module.user.weight.local).history.now == 6
-            assert tables(model)["clicks"]["lag_reason"] in ("its gradient is dense", "it is replicated")
+            assert not tables(model)["clicks"]["lags"]  # which is replicated
             dist.barrier()
             if rank == 0:
                 with torch.no_grad():

@@ -47,7 +47,7 @@ def editing(line, scale=1.0):
 
 @pytest.fixture(scope="module")
 def models():
-    return twins(nn.Embedding(ROWS, 4, padding_idx=0))
+    return twins(nn.Embedding(ROWS, 4, padding_idx=0), strict=True)
 
 
 @pytest.mark.parametrize("line", ON_ROWS + DENSE)

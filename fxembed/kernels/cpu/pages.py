@@ -9,6 +9,7 @@ import mmap
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -25,11 +26,12 @@ def prefer_huge_pages(tensors: Iterable[Tensor]) -> None:
     """It takes about a second for each GB, on a thread of its own."""
     spans = _spans(tensors)
     size = sum(end - start for start, end in spans)
-    if size < _LEAST or not _SETTING.exists() or "[never]" in _SETTING.read_text():
-        return
-    # Pages that are shared with forked workers get copied.
-    if 2 * size < available_memory(torch.device("cpu"), int(os.environ.get("WORLD_SIZE", 1))):
-        threading.Thread(target=_collapse, args=(spans,), name="fxembed huge pages", daemon=True).start()
+    with suppress(OSError, ValueError):
+        if size < _LEAST or "[never]" in _SETTING.read_text():
+            return
+        # Pages that are shared with forked workers get copied.
+        if 2 * size < available_memory(torch.device("cpu"), int(os.environ.get("WORLD_SIZE", 1))):
+            threading.Thread(target=_collapse, args=(spans,), name="fxembed huge pages", daemon=True).start()
 
 
 def _spans(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:

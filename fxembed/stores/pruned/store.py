@@ -18,9 +18,9 @@ from ...optim.state import first_values
 from ...tables.init import Init, seeded
 from ...tables.placement import Block, Placement
 from ...tables.store import Store
-from ...tables.table import dry_run
+from ...tables.table import check_ids, dry_run
 from ...tables.weight import TableWeight, is_wrapped, wrap_like
-from ...utils.devices import refuse_capture
+from ...utils.devices import is_capturing, refuse_capture
 from .plain import as_plain_module
 from .pruner import Pruner
 
@@ -59,6 +59,9 @@ class PrunedStore(Store):
         stores: list[Any] = [getattr(weight.store, "shard", weight.store) for weight, _ in batches]
         maps, refills = [store.pruner.for_kernels(batch) for store, (_, batch) in zip(stores, batches)], []
         plain = batches[0][0].table.kernel == "reference"
+        if is_capturing(device := maps[0].entries.device):
+            for store in (store for store, m in zip(stores, maps) if any(ids.counted for ids in m.batch)):
+                refuse_capture(device, f"table {store.name!r} is pruned, and the host ends its intervals")
         for store, (weight, batch), change in zip(stores, batches, remap(maps, plain)):
             store._awaits_backward |= any(ids.counted for ids in batch)
             if change is not None:
@@ -79,7 +82,6 @@ class PrunedStore(Store):
         self._awaits_backward = False
 
     def before_step(self, weight: TableWeight, optimizer: Optimizer) -> None:
-        refuse_capture(weight.device, f"table {self.name!r} is pruned, and the host ends its intervals")
         self._is_stepping = True
         if optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
@@ -93,6 +95,7 @@ class PrunedStore(Store):
         counts, self._is_stepping = self._is_stepping and weight.grad is not None, False
         # A forward pass that is still open gets a further interval to close, and then loses those gradients.
         if counts and self.pruner.count_step() >= self.pruner.interval * (1 + self._awaits_backward):
+            check_ids([weight.table.status])  # a step with a bad id must move no row
             with torch_internals.profiled("fxembed::prune"):
                 change = self.pruner.reassign(plain := weight.table.kernel == "reference")
                 refill(overwriting(self._refills(weight, change)), plain)
@@ -101,9 +104,7 @@ class PrunedStore(Store):
                 for bags, features in list(self._pinned.items()):
                     for index in features:
                         ids = bags.of(index)[0]
-                        ids.masked_fill_(
-                            moved[ids.clamp(-1, len(moved) - 1)], bags.layout.features[index].padding
-                        )
+                        ids.masked_fill_(moved[ids], bags.layout.features[index].padding)
 
     def row_of_each_id(self) -> Tensor:
         return self.pruner.row_of_each_id()

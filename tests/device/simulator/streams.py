@@ -136,6 +136,9 @@ class CUDAGraph:
     def capture_begin(self):
         _program.graph = self
 
+    def capture_end(self):
+        _program.graph = None
+
     def replay(self):
         for work in self.work:
             current_stream().put(work)
@@ -149,7 +152,7 @@ def graph(captured):
         try:
             yield
         finally:
-            _program.graph = None
+            captured.capture_end()
 
 
 _free = defaultdict(list)  # by pool and size: memory, and the events that must pass before it is used again
