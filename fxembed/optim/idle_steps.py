@@ -79,8 +79,10 @@ class IdleSteps:
         self._series[now, CENTRE] = s.eps * max(growth, decay ** (-4 * ahead)) ** 0.5
         e, centre = s.eps / root, self._series[self._open : now + 1, CENTRE]
         sums = np.empty((MOST_TERMS + 1, len(a)))
-        sums[0], sums[1:] = s.lr * (1 - s.rate1) / s.shrink * d / (a * root), (e - centre) / (e + centre)
-        np.multiply.accumulate(sums, out=sums)
+        sums[0], power = s.lr * (1 - s.rate1) / s.shrink * d / (a * root), (e - centre) / (e + centre)
+        for done in (1 << k for k in range(MOST_TERMS.bit_length())):  # each round doubles the powers of z
+            np.multiply(sums[: min(done, len(sums) - done)], power, out=sums[done : 2 * done])
+            power = power * power
         sums[:, :-1] += self._sums
         return sums if (sums[-1] <= _TOLERATED * sums[0]).all() else None
 

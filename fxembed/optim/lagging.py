@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,7 +48,10 @@ class Lag:
         elif rule in (Rule.RMSPROP, Rule.CENTERED_RMSPROP):
             decaying = list(state)
             moment = decaying.pop(1) if target.settings.momentum else None
-        last = torch.zeros(len(weight), dtype=torch.int32, device=self.device)
+        if weight.is_cpu:  # NumPy asks for huge pages
+            last = torch.from_numpy(np.zeros(len(weight), np.int32))
+        else:
+            last = torch.zeros(len(weight), dtype=torch.int32, device=self.device)
         self._rows: Any = Behind(weight, moment, root, decaying, last, history.now)
         self._described = self._rows.described()
         history.members.add(self)

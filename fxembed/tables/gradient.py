@@ -298,6 +298,7 @@ def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:
 def keep_by_row(weight: Tensor) -> None:
     """Make a table's dense gradient a row gradient, or `zero_grad` might keep it dense for good."""
     dense, table = weight.grad, table_of(weight)
+    dense = dense.lazy.materialized if type(dense) is RowGradient else dense
     if type(dense) is not Tensor or table is None or table.status.kernel is None or dense.requires_grad:
         return
     if dense.layout == torch.strided and dense.dtype is torch.float32 and dense.is_cpu:

@@ -1,11 +1,12 @@
 """Keeping a tensor's values out of everyone's reach until their owner has had a turn.
 
 A trapped tensor is the same object, with the same autograd node and hooks. But it has no memory, so nothing
-can read it unnoticed, and it has a dispatch key that torch leaves unused, whose fallback sees every operator.
+can read it unnoticed, and it has dispatch keys that torch leaves unused, whose fallback sees every operator.
 Its class sees the few methods that are no operators. The first use springs the trap, and it is plain again.
 """
 
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -18,8 +19,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import PLAIN_TYPES, no_torch_function, outside_dynamo, tree_leaves
 
-_KEY = "TESTING_ONLY_GenericWrapper"  # it comes before autograd, which so never sees a trapped tensor
-_KEYS = torch._C.DispatchKeySet(torch._C._parse_dispatch_key(_KEY))  # type: ignore[arg-type]
+# The first comes before autograd, which so never sees a trapped tensor. But torch turns it off within a
+# `__torch_dispatch__`, where the second is left.
+_KEY_NAMES = "TESTING_ONLY_GenericWrapper", "CustomRNGKeyId"
+_KEYS = functools.reduce(
+    operator.or_, (torch._C.DispatchKeySet(torch._C._parse_dispatch_key(n)) for n in _KEY_NAMES)
+)  # type: ignore[arg-type]
 _METHODS = (
     "data_ptr const_data_ptr untyped_storage numpy tolist apply_ map_ map2_ __dlpack__ __reduce_ex__ "
     "__deepcopy__ __repr__ as_subclass"
@@ -121,21 +126,24 @@ def _spring(tensor: Tensor) -> Tensor:
 @functools.cache
 def _catch_operators() -> Any:
     @outside_dynamo
-    def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(function: Any, *args: Any, **kwargs: Any) -> Any:
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and (torch._C._dispatch_keys(leaf) & _KEYS) == _KEYS:
                 _spring(leaf)
         with torch._C.DisableTorchFunction():  # which has had its turn
-            return operator(*args, **kwargs)
+            return function(*args, **kwargs)
 
     # It makes an alias, and refuses one that has been through Python.
     make = Tensor._make_subclass
     Tensor._make_subclass = staticmethod(  # type: ignore[method-assign]
         lambda cls, data, *args, **kwargs: make(cls, spring(data), *args, **kwargs)
     )
-    library = torch.library.Library("_", "IMPL")
-    library.fallback(run, _KEY)
-    return library
+    library, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    for key in _KEY_NAMES:
+        library.fallback(run, key)
+    # Under the second key, torch's own composite kernels come before a fallback, and this one reads memory.
+    aten.impl("copy_", functools.partial(run, torch.ops.aten.copy_.default), _KEY_NAMES[1])
+    return library, aten
 
 
 def _holders(tensor: Tensor) -> tuple[int, int]:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxembed
 from fxembed.compiler.capture import captured_methods
@@ -176,7 +177,23 @@ def in_a_list(w):
     return other
 
 
+def within_a_mode(read):
+    def run(w):
+        class Reading(TorchDispatchMode):
+            def __torch_dispatch__(self, *_):
+                return read(w)
+
+        with torch.no_grad(), Reading():
+            return torch.ones(1)
+
+    return run
+
+
 READS = {
+    "sum within a mode": within_a_mode(torch.sum),
+    "product within a mode": within_a_mode(lambda w: w.T @ w.mul(2)),
+    "clone within a mode": within_a_mode(torch.clone),
+    "rows within a mode": within_a_mode(lambda w: w[torch.arange(9)] + w[7]),
     "data": lambda w: w.data,
     "index": lambda w: w[torch.arange(ROWS)],
     "T": lambda w: w.T,

@@ -8,9 +8,22 @@ import numpy as np
 from ..lagging import CATCH_UP, CENTRE, ROW, SERIES, TERMS
 from .compiling import jit, kernel
 from .runtime import COUNT, RECORDS, share, tasks
-from .simd import advance, allocate, free, load, pointer, prefetch, record, sqrt, store, zeros
+from .simd import (
+    absolute,
+    advance,
+    allocate,
+    free,
+    load,
+    pointer,
+    prefetch,
+    record,
+    sqrt,
+    store,
+    total,
+    zeros,
+)
 
-_BLOCK, _AHEAD, _LANES = 1024, 12, 16  # ids, rows and columns
+_BLOCK, _AHEAD, _LANES = 2048, 16, 16  # ids, rows and columns
 
 
 @kernel
@@ -26,11 +39,7 @@ def catch_up() -> Callable[[Any], None]:
                 first, end = (0, j.count) if j.ids else share(j.count, part, parts)
                 for start in range(first, end, _BLOCK):
                     count = _find(j, start, min(start + _BLOCK, end), part, parts, rows, since)
-                    for at in range(-_AHEAD, count):
-                        if at + _AHEAD < count:
-                            _prefetch(j, rows[at + _AHEAD] * j.width)
-                        if at >= 0:
-                            _move(j, rows[at] * j.width, since[at])
+                    _move_rows(j, rows, since, count)
         free(scratch)
 
     return run
@@ -55,35 +64,42 @@ def _find(j: Any, start: int, end: int, part: int, parts: int, rows: Any, since:
 
 
 @jit
-def _prefetch(j: Any, start: int) -> None:
-    for column in range(0, j.width, _LANES):
-        for address in (j.weight, j.moment, j.decaying):
-            prefetch(advance(pointer(address, np.float32), start + column), j.width - column, zeros(_LANES))
-
-
-@jit
-def _move(j: Any, start: int, since: int) -> None:
+def _move_rows(j: Any, rows: Any, since: Any, count: int) -> None:
     f32: Any = np.float32
-    factors, step, zero = advance(pointer(j.factors, np.float64), since), j.stride, zeros(_LANES)
-    series, a = advance(pointer(j.series, np.float64), since * ROW), f32(factors[0])
-    for at in range(start, start + j.width, _LANES):
-        left, weight = start + j.width - at, advance(pointer(j.weight, np.float32), at)
-        w, moment = load(weight, left, zero), advance(pointer(j.moment, np.float32), at)
-        if j.root:
-            m = load(moment, left, zero)
-            w = a * (w - m * _sum(series, load(advance(pointer(j.root, np.float32), at), left, zero)))
-            store(moment, left, f32(factors[3 * step]) * m)
-        elif j.moment:
-            m = load(moment, left, zero)
-            store(moment, left, f32(factors[2 * step]) * w + f32(factors[3 * step]) * m)
-            w = a * w + f32(factors[step]) * m
-        else:
-            w = a * w
-        store(weight, left, w)
-        for address in (j.decaying, j.also_decaying):
-            if address:
-                state = advance(pointer(address, np.float32), at)
-                store(state, left, f32(factors[4 * step]) * load(state, left, zero))
+    weight, moment, root = pointer(j.weight, f32), pointer(j.moment, f32), pointer(j.root, f32)
+    decaying, also_decaying = pointer(j.decaying, f32), pointer(j.also_decaying, f32)
+    has_moment, has_root, decays, decays_too = (
+        j.moment != 0,
+        j.root != 0,
+        j.decaying != 0,
+        j.also_decaying != 0,
+    )
+    all_factors, all_series = pointer(j.factors, np.float64), pointer(j.series, np.float64)
+    width, step, zero = j.width, j.stride, zeros(_LANES)
+    for index in range(count):
+        start, coming = rows[index] * width, rows[min(index + _AHEAD, count - 1)] * width
+        factors, series = advance(all_factors, since[index]), advance(all_series, since[index] * ROW)
+        a, d, f = f32(factors[0]), f32(factors[3 * step]), f32(factors[4 * step])
+        for column in range(0, width, _LANES):
+            at, left = start + column, width - column
+            prefetch(advance(weight, coming + column), left, zero)
+            prefetch(advance(moment if has_moment else weight, coming + column), left, zero)
+            prefetch(advance(decaying if decays else weight, coming + column), left, zero)
+            w = load(advance(weight, at), left, zero)
+            moved = a * w
+            if has_moment:
+                m = load(advance(moment, at), left, zero)
+                if not has_root:
+                    store(advance(moment, at), left, f32(factors[2 * step]) * w + d * m)
+                    moved = moved + f32(factors[step]) * m
+                elif total(absolute(m)):  # in a large table, many rows have never had a gradient
+                    moved = a * (w - m * _sum(series, load(advance(root, at), left, zero)))
+                    store(advance(moment, at), left, d * m)
+            store(advance(weight, at), left, moved)
+            if decays:
+                store(advance(decaying, at), left, f * load(advance(decaying, at), left, zero))
+            if decays_too:
+                store(advance(also_decaying, at), left, f * load(advance(also_decaying, at), left, zero))
 
 
 @jit
@@ -91,6 +107,7 @@ def _sum(series: Any, v: Any) -> Any:
     centre, rest = np.float32(series[CENTRE]), zeros(_LANES)
     inverse = np.float32(1) / (sqrt(v) + centre)
     gap = inverse * (centre + centre)
+    y = np.float32(1) - gap
     for k in range(np.int64(series[TERMS]) - 1, 0, -1):
-        rest = rest - rest * gap + np.float32(series[SERIES + k])
+        rest = rest * y + np.float32(series[SERIES + k])
     return inverse * (np.float32(series[SERIES]) - gap * rest)

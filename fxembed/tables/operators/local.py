@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import torch_internals
 from ...torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
 from ...torch_internals.parallel import plain_scalar
+from ...torch_internals.traps import spring
 from ..callers import is_clipping, is_initialising
 from ..recipes import Computed, OperatorCall, ReplacedByParts, Write
 from ..store import serving
@@ -39,10 +40,12 @@ _LOOKUPS = {aten.embedding, *operators.bag_lookups}
 
 def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     if func.overloadpacket in _ALIASES:
-        alias = TableWeight(func(args[0].local), args[0].table, args[0].is_gradient)
+        alias = TableWeight(func(spring(args[0].local)), args[0].table, args[0].is_gradient)
         alias.origin = args[0].origin
         return alias
     packet, leaves = func.overloadpacket, tree_leaves((args, kwargs))
+    for leaf in leaves:
+        spring(local_of(leaf))
     name, first = packet.__name__, next(leaf for leaf in leaves if isinstance(leaf, TableWeight))
     is_local, is_real = packet in _LOCAL or torch.Tag.pointwise in func.tags, not is_fake(first.local)
     if name in ("new_empty", "new_full", "new_ones", "new_zeros"):
