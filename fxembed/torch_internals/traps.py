@@ -22,9 +22,8 @@ from . import PLAIN_TYPES, no_torch_function, outside_dynamo, tree_leaves
 # The first comes before autograd, which so never sees a trapped tensor. But torch turns it off within a
 # `__torch_dispatch__`, where the second is left.
 _KEY_NAMES = "TESTING_ONLY_GenericWrapper", "CustomRNGKeyId"
-_KEYS = functools.reduce(
-    operator.or_, (torch._C.DispatchKeySet(torch._C._parse_dispatch_key(n)) for n in _KEY_NAMES)
-)  # type: ignore[arg-type]
+_PARSED: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
+_KEYS = functools.reduce(operator.or_, map(torch._C.DispatchKeySet, _PARSED))
 _METHODS = (
     "data_ptr const_data_ptr untyped_storage numpy tolist apply_ map_ map2_ __dlpack__ __reduce_ex__ "
     "__deepcopy__ __repr__ as_subclass"
