@@ -30,6 +30,7 @@ from ..utils import devices
 MOST_STEPS = 8192  # then all rows catch up, and the history starts afresh
 ADAMS = Rule.ADAM, Rule.AMSGRAD
 _NEGLIGIBLE = 1e-10  # what is left of a moment, over its root, when it has stopped moving its row
+_LEAST_LEFT = 1e-12  # of a weight, while it is still moving
 # Of `T[0]`: where a series ends, and the most that it may then lack. The error is under a third of that.
 _ENOUGH, _TOLERATED = 1e-7, 5e-6
 
@@ -71,6 +72,8 @@ class IdleSteps:
         if self.rule not in ADAMS:
             return self._sums
         a, _, _, d, f = self._factors[:, self._open : now + 1]
+        if a[0] < _LEAST_LEFT:  # a decay that outruns the moment's would take the sums out of float32's range
+            return None
         decay = 1 - s.rate2 if self.rule is Rule.ADAM else 1.0  # AMSGrad's maximum stays as it is
         root = np.sqrt(f * decay) if self.rule is Rule.ADAM else 1.0
         # The centre is `e` in the midst of the row's movement, for which bias correction is carried forward.

@@ -41,6 +41,7 @@ class Lag:
     def __init__(self, backend: Backend, target: Target, status: TableStatus, history: IdleSteps) -> None:
         self.backend, self.status, self.history = backend, status, history
         self.tensors = weight, *state = [traps.set_trap(t, self) for t in (target.weight, *target.state)]
+        self._state = [weakref.ref(trap_of(tensor)) for tensor in target.state[:1]]
         self.device, rule = weight.device, history.rule
         moment, root, decaying = state[0] if state else None, None, []
         if rule in ADAMS:
@@ -60,6 +61,10 @@ class Lag:
 
     def job(self, ids: Tensor | None, *options: Any) -> CatchUp:
         return CatchUp(self._rows, self._described, self.history.missed, ids, *options)
+
+    def has_lost_its_optimizer(self) -> bool:
+        """It would then keep the state's memory for good."""
+        return any(trap() is None for trap in self._state)
 
     def before_use(self) -> None:
         self.status.is_in_cuda_graph |= devices.is_capturing(self.device)
@@ -102,6 +107,9 @@ def up_to_date(bags: Bags, tables: Sequence[Tensor]) -> Sequence[Tensor]:
         return tables
     with traps.lock:
         lags, starts = list(map(_lag_of, tables)), bags.id_starts.tolist()
+        for at, lag in enumerate(lags):
+            if lag and lag.has_lost_its_optimizer():
+                lags[at] = _lag_of(spring(tables[at]))
         features = zip(bags.layout.features, starts, starts[1:])
         jobs = [
             lag.job(bags.ids[start:end])

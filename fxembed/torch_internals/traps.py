@@ -6,11 +6,14 @@ Its class sees the few methods that are no operators. The first use springs the 
 """
 
 import functools
+import gc
 import operator
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.utils.dlpack
@@ -18,6 +21,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import PLAIN_TYPES, no_torch_function, outside_dynamo, tree_leaves
+from .parallel import call_around
 
 # The first comes before autograd, which so never sees a trapped tensor. But torch turns it off within a
 # `__torch_dispatch__`, where the second is left.
@@ -26,8 +30,13 @@ _PARSED: list[Any] = [torch._C._parse_dispatch_key(name) for name in _KEY_NAMES]
 _KEYS = functools.reduce(operator.or_, map(torch._C.DispatchKeySet, _PARSED))
 _METHODS = (
     "data_ptr const_data_ptr untyped_storage numpy tolist apply_ map_ map2_ __dlpack__ __reduce_ex__ "
-    "__deepcopy__ __repr__ as_subclass"
+    "__deepcopy__ __repr__ as_subclass new"
 )
+_TORCHSCRIPT = {  # these read tensors that they are not given, or would record the catching up
+    torch._C: "_create_function_from_trace _create_function_from_trace_with_dict _create_graph_by_tracing",
+    torch._C.ScriptModule: "save save_to_buffer _save_for_mobile _save_to_buffer_for_mobile __deepcopy__ "
+    "_create_method_from_trace _create_method_from_trace_with_dict",
+}
 _DATA: Any = Tensor.data
 _storage = Tensor.untyped_storage
 
@@ -36,7 +45,8 @@ TRAPPED: dict[type, type] = {}  # each class that a trapped tensor may have, and
 _classes: dict[type, type] = {}
 
 
-class Trap(NamedTuple):
+@dataclass(eq=False)
+class Trap:
     values: Tensor
     owner: Any  # its `before_use()` is called, perhaps once for each of its tensors
 
@@ -78,6 +88,7 @@ class _NoMemory(Tensor):
 
 def set_trap(tensor: Tensor, owner: Any) -> Tensor:
     """Returns its values, which from now on only the owner can reach. See `is_unshared` first."""
+    _catch_other_readers()
     _catch_operators()
     with lock, torch.inference_mode(False), torch._C.DisableTorchFunction():
         values = _DATA.__get__(tensor)
@@ -86,9 +97,9 @@ def set_trap(tensor: Tensor, owner: Any) -> Tensor:
         )
         torch._C._set_throw_on_mutable_data_ptr(blank)
         vars(_storage(blank))["trap"] = Trap(values, owner)
+        tensor.__class__ = trapped_class(type(tensor))  # first, so that other threads wait for the lock
         with torch._C._ExcludeDispatchKeyGuard(_KEYS), torch._C._DisableTorchDispatch():
             _DATA.__set__(tensor, blank)
-        tensor.__class__ = trapped_class(type(tensor))
     return values
 
 
@@ -122,27 +133,68 @@ def _spring(tensor: Tensor) -> Tensor:
     return tensor
 
 
-@functools.cache
-def _catch_operators() -> Any:
-    @outside_dynamo
-    def run(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _spring_all() -> None:
+    for each in gc.get_objects():
+        spring(each)
+
+
+@outside_dynamo
+def _run(function: Any, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
         for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor) and (torch._C._dispatch_keys(leaf) & _KEYS) == _KEYS:
-                _spring(leaf)
+            if _has_the_keys(leaf) and _has_the_keys(_spring(leaf)):  # it wraps one, as in `functionalize`
+                _spring_all()
+                stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_KEYS))
         with torch._C.DisableTorchFunction():  # which has had its turn
             return function(*args, **kwargs)
 
+
+def _has_the_keys(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and (torch._C._dispatch_keys(leaf) & _KEYS) == _KEYS
+
+
+def _run_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    space, packet, overload = (*name.replace("::", ".").split("."), "default")[:3]
+    return _run(getattr(getattr(getattr(torch.ops, space), packet), overload), *args, **kwargs)
+
+
+@functools.cache
+def _library(namespace: str) -> Any:
+    return torch._C._dispatch_library("IMPL", namespace, "")
+
+
+_caught: set[str] = set()
+
+
+def _catch_operators() -> None:
+    """One by one, since torch cannot call a fallback under a mode, or beside a tensor subclass."""
+    for name in set(torch._C._dispatch_get_all_op_names()) - _caught:
+        _caught.add(name)
+        # For these, a kernel under the second key would break sparse and quantized tensors.
+        decomposes = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+        for key in _PARSED[: 1 if decomposes else 2]:
+            _library(name.split("::")[0]).impl(name, key, functools.partial(_run_by_name, name), False)
+
+
+@functools.cache
+def _catch_other_readers() -> Any:
     # It makes an alias, and refuses one that has been through Python.
     make = Tensor._make_subclass
     Tensor._make_subclass = staticmethod(  # type: ignore[method-assign]
         lambda cls, data, *args, **kwargs: make(cls, spring(data), *args, **kwargs)
     )
-    library, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    for key in _KEY_NAMES:
-        library.fallback(run, key)
-    # Under the second key, torch's own composite kernels come before a fallback, and this one reads memory.
-    aten.impl("copy_", functools.partial(run, torch.ops.aten.copy_.default), _KEY_NAMES[1])
-    return library, aten
+
+    def after_springing(original: Any, *args: Any, **kwargs: Any) -> Any:
+        _spring_all()
+        return original(*args, **kwargs)
+
+    for owner, names in _TORCHSCRIPT.items():
+        for name in filter(functools.partial(hasattr, owner), names.split()):
+            call_around(owner, name, after_springing)
+    library = torch.library.Library("_", "IMPL")
+    for key in _KEY_NAMES:  # for operators that are defined later
+        library.fallback(_run, key)
+    return library
 
 
 def _holders(tensor: Tensor) -> tuple[int, int]:
@@ -170,8 +222,12 @@ def is_unshared(tensor: Tensor) -> bool:
         return True
 
 
-def _to_dlpack(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    return torch._C._to_dlpack(spring(tensor), *args, **kwargs)
+def _by_an_alias(export: Any) -> Any:
+    """A capsule holds the very tensor that it is given, which `is_unshared` would not notice."""
+    return lambda tensor, *args, **kwargs: export(
+        tensor.detach() if type(tensor) in PLAIN_TYPES else tensor, *args, **kwargs
+    )
 
 
-torch.to_dlpack = torch.utils.dlpack.to_dlpack = _to_dlpack  # type: ignore[assignment]
+torch._C._to_dlpack_versioned = _by_an_alias(torch._C._to_dlpack_versioned)
+torch._C._to_dlpack = torch.to_dlpack = torch.utils.dlpack.to_dlpack = _by_an_alias(torch._C._to_dlpack)

@@ -1,9 +1,11 @@
 """Rules that move every row give torch's results at the cost of the batch, and no one sees a row behind."""
 
 import copy
+import gc
 import io
 import pickle
 import threading
+import weakref
 from functools import partial
 
 import numpy as np
@@ -12,7 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import fxembed
 from fxembed.compiler.capture import captured_methods
@@ -189,7 +193,25 @@ def within_a_mode(read):
     return run
 
 
+def under_a_mode(w):
+    with FlopCounterMode(display=False):
+        return torch.ones(20) @ w.T
+
+
+def traced(w):
+    fxembed.tables.watch.stop([w])  # or the two traces would name different source lines
+    return torch.jit.trace(lambda x: x * 2, w)(w)
+
+
 READS = {
+    "under a mode": under_a_mode,
+    "beside a subclass": lambda w: (w * TwoTensor(torch.ones(20), torch.ones(20))).a,
+    "jagged": lambda w: F.embedding(
+        torch.nested.nested_tensor([torch.arange(99)], layout=torch.jagged), w
+    ).values(),
+    "functionalize": torch.func.functionalize(torch.sin),
+    "new": lambda w: w.new(1).fill_(1) * behind(w),
+    "trace": traced,
     "sum within a mode": within_a_mode(torch.sum),
     "product within a mode": within_a_mode(lambda w: w.T @ w.mul(2)),
     "clone within a mode": within_a_mode(torch.clone),
@@ -414,3 +436,52 @@ def test_a_checkpoint_resumes_without_fxembed(tmp_path):
     fxembed.load(tmp_path, pair.fused, pair.optimizers[1])
     assert pair.train(5).is_behind()
     pair.check()
+
+
+def test_a_weight_and_its_state_can_be_used_with_the_gradient():
+    def perturb(model, optimizer, number):
+        if number % 5 == 4:
+            with torch.no_grad():
+                weight = model.item.weight
+                weight.add_(
+                    optimizer.state[weight]["exp_avg"] * weight.grad + weight * weight.grad, alpha=0.05
+                )
+
+    Pair().train(12, perturb).check()
+
+
+@pytest.mark.parametrize("export", [np.from_dlpack, lambda t: torch.from_dlpack(torch.to_dlpack(t))])
+def test_a_dlpack_view_stays_current(export):
+    pair = Pair().train()
+    views = [export(o.state[m.item.weight]["exp_avg"]) for m, o in zip(pair.models, pair.optimizers)]
+    pair.train(9)
+    assert_close(*views)
+
+
+def test_a_traced_model_is_saved_as_it_is_now():
+    pair = Pair().train()
+    script = torch.jit.trace(pair.fused, draw(0))
+    assert pair.train(9).is_behind()
+    torch.jit.save(script, file := io.BytesIO())
+    assert_close(torch.jit.load(io.BytesIO(file.getvalue())).state_dict(), pair.plain.state_dict())
+
+
+def test_a_decay_that_outruns_the_moment():
+    Pair(partial(optim.AdamW, lr=0.1, betas=(0.99, 0.999), weight_decay=4)).train(220).check()
+
+
+def test_it_goes_on_after_a_read_of_the_weight_alone_and_under_a_hook():
+    pair = Pair(plain=build(lambda self, ids: self.item(ids[:, 0]).sum() + self.tags(ids).sum()))
+    pair.fused.item.weight.register_post_accumulate_grad_hook(lambda _: None)
+    pair.train().fused.item.weight.sum()
+    assert all(all(lags(pair.train(1).fused)) for _ in range(5))
+    pair.check()
+
+
+def test_the_state_goes_with_its_optimizer():
+    pair = Pair().train()
+    state = weakref.ref(behind(pair.optimizers[1].state[pair.fused.item.weight]["exp_avg"]).untyped_storage())
+    pair.optimizers = []
+    gc.collect()
+    assert_close(pair.fused(draw(0)), pair.plain(draw(0)))
+    assert state() is None
