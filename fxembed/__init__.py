@@ -7,6 +7,7 @@ from .inspection.explaining import explain
 from .inspection.report import Report
 from .inspection.verification import MismatchError, verify
 from .jagged import KeyedJagged, td_to_kjt
+from .ops.topk import topk
 from .pipelining.loop import pipeline
 from .planner import Plan, plan
 from .stores.pruned.options import Prune
@@ -14,7 +15,7 @@ from .utils.compat import install_aliases
 
 __all__ = [
     "KeyedJagged", "MismatchError", "Plan", "Prune", "Report", "explain", "full_state_dict", "load", "optim",
-    "passes", "pipeline", "plan", "restore", "save", "td_to_kjt", "transform", "verify",
+    "passes", "pipeline", "plan", "restore", "save", "td_to_kjt", "topk", "transform", "verify",
 ]  # fmt: skip
 
 install_aliases()

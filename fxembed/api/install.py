@@ -21,7 +21,6 @@ from ..stores.pruned.install import pruned_store
 from ..stores.pruned.options import Prune
 from ..tables.discovery import TableSpec, find_tables
 from ..tables.init import Init, on_meta
-from ..tables.modules import table_modules
 from ..tables.placement import Placement
 from ..tables.store import PLAIN, Store
 from ..tables.table import Table, set_table, store_of, unregister
@@ -117,10 +116,12 @@ def place_tables(
 
 def gather_tables(model: nn.Module) -> nn.Module:
     """Give every rank all the rows of each table again, in plain modules. All must call it."""
-    stores = {m: store_of(m.weight) for _, m in table_modules(model) if is_wrapped(own_weight(m))}
+    stores = {m: store_of(own_weight(m)) for m in model.modules() if is_wrapped(own_weight(m))}
     for weight in wrapped_weights(model):
         whole = gather(weight)
         weight.store.detach()
+        while weight.table.hooks:
+            weight.table.hooks.pop().remove()
         refill(weight, whole)
         unregister(weight)
     plain: dict[nn.Module, nn.Module] = {}
@@ -156,12 +157,22 @@ def _make_stores(
 def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
     weight_functions.install()
     refill(spec.weight, TableWeight(local, table))
-    table.store.attach(next(iter(spec.modules.values())))
-    for module in spec.modules.values():
+    first, *tied = dict.fromkeys([*spec.modules.values(), *spec.layers])
+    table.store.attach(first)
+    table.hooks += [module.register_load_state_dict_pre_hook(_load_tied) for module in tied]
+    for module in (first, *tied):
         vars(module)[torch_internals.CONVERSION] = InstanceMethod(_convert, module)
     watch_for_ddp()
     install_store_hooks()
     adapt_dcp()
+
+
+def _load_tied(module: Any, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
+    """A pruned table's rows come with its mapping, under the name of its first module."""
+    if is_wrapped(weight := module.weight):
+        options["assign_to_params_buffers"] = False
+        if weight.store.maps_ids and f"{prefix}weight" in state:
+            state[f"{prefix}weight"] = weight.detach()
 
 
 def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:
@@ -175,10 +186,14 @@ def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:
 
 def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
     """What `module.to()` and the like do to a wrapped weight. torch's own way fails once it has been run."""
+    as_usual = getattr(type(module), torch_internals.CONVERSION)
     if not is_wrapped(weight := module.weight):  # in a copy of the model
-        return getattr(type(module), torch_internals.CONVERSION)(module, function, recurse)
-    for child in module.children() if recurse else ():  # such as a store's buffers
-        getattr(child, torch_internals.CONVERSION)(function)
+        return as_usual(module, function, recurse)
+    (parameters := torch_internals.own_parameters(module))["weight"] = None
+    try:
+        as_usual(module, function, recurse)  # for a store's buffers, and a tied layer's bias
+    finally:
+        parameters["weight"] = weight
     with torch.no_grad():
         if (local := function(weight.local)) is not weight.local:
             gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))

@@ -97,6 +97,8 @@ def compile_graph(
     try:
         gm = _run_passes(gm, context, options.all_passes(), history)
     except Exception as error:
+        if graphs.asks_for_retrace(error):
+            raise
         return _raising(error)
     if options.strict and context.left_alone:
         return _raising(NotFusedError.of({name: reason for name, reason, *_ in context.left_alone}))

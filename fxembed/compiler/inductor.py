@@ -8,11 +8,13 @@ import networkx as nx
 import torch
 from torch import Tensor, fx, nn
 
+from ..ops.full_softmax import FullSoftmaxLoss
 from ..ops.input_stage import InputStage
 from ..ops.lookup import TableBatchedLookup
 from ..ops.regroup import Permute, Regroup
+from ..ops.topk import TopK
 from ..passes.effects import Effects
-from ..passes.nodes import example, name_of, reshaped_in_place
+from ..passes.nodes import calls_of, example, name_of, reshaped_in_place
 from ..passes.penalties import Deferred
 from ..passes.subgraph import outline
 from ..sharding.lookup import wait_rows
@@ -29,8 +31,10 @@ def compile_dense_stage(
     behind the graph's inputs. If Inductor raises, what it was given is as it was.
     """
     early, plain = _sparse_stage(gm)
-    nodes = list(gm.graph.nodes)
-    dense = [node for node in nodes if node not in early and node.op not in ("placeholder", "output")]
+    for node in (late := _after_scoring(gm, early)):
+        gm.graph.output_node().prepend(node)
+    nodes = list(gm.graph.nodes)[: -len(late) or None]  # up to the one that the stage comes before
+    dense = [node for node in nodes[:-1] if node not in early and node.op != "placeholder"]
     sizes = [n for n in gm.graph.find_nodes(op="placeholder") if isinstance(example(n), torch.SymInt)]
 
     def compiled(subgraph: fx.GraphModule, inputs: list[fx.Node]) -> nn.Module:
@@ -91,6 +95,18 @@ def _sparse_stage(gm: fx.GraphModule) -> tuple[set[fx.Node], bool]:
     return early, not any(effects.region[node] or effects.contested(node) for node in effects.nodes)
 
 
+def _after_scoring(gm: fx.GraphModule, early: set[fx.Node]) -> list[fx.Node]:
+    """The products with whole tables and all that must follow them, in order. These stay out as well."""
+    if not (late := set(calls_of(gm, FullSoftmaxLoss | TopK)) - early):
+        return []
+    effects = Effects(gm, late)
+    if any(effects.region[node] for node in late):  # a mode that ends here must also begin here
+        late |= {node for node in effects.nodes if effects.region[node]}
+    order = effects.order()
+    late = late.union(*(nx.descendants(order, node) for node in late)) - early
+    return [node for node in effects.nodes[:-1] if node in late and node.op != "placeholder"]
+
+
 def is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
     if node.op == "call_function":
         if getattr(node.target, "__module__", "").startswith("fxembed."):
@@ -103,5 +119,6 @@ def is_ours(gm: fx.GraphModule, node: fx.Node) -> bool:
     target = operator.attrgetter(str(node.target))(gm)
     return isinstance(target, nn.Module) and any(
         isinstance(m, TableBatchedLookup | Regroup | Permute | InputStage | Deferred)
+        or (m is not target and isinstance(m, FullSoftmaxLoss | TopK))
         for m in target.modules()
     )

@@ -34,6 +34,7 @@ REASONS = {
 # Likewise, in microseconds, fitted on the CPU: what a batched call costs; and what it saves for a lookup,
 # an id, a value that is read and a value of the table. docs/benchmarks.md has the method.
 _COSTS = {True: (650, 40, 0.04, 0.0007, 0.0036), False: (130, 7, 0.0005, 0.00005, 0)}
+_FEW_LOGITS = 2**18
 
 
 def saving(trains: bool, tally: Tally, calls: int) -> float:
@@ -75,7 +76,9 @@ class Payoff:
             self._batched = tally
             tally.has_bare_lookups |= any(history.has_bare_lookups for history in log.histories)
         merged = 0 if self.tables else self._merged * _COSTS[self._trains][1]
-        is_small = saving(self._trains, tally, self._batched.calls) + merged < 0
+        is_small = (
+            saving(self._trains, tally, self._batched.calls) + merged < 0 and tally.logits <= _FEW_LOGITS
+        )
         self._switch(model, log, may_stay and is_small and not tally.has_bare_lookups)
         self._left = INTERVAL * (WHILE_AS_WRITTEN if self.tables else 1)
         return result

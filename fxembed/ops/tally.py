@@ -11,6 +11,7 @@ class Tally:
     ids: int = 0
     values: int = 0  # in the rows that are read
     table_values: int = 0  # in each lookup's table
+    logits: int = 0  # of products with whole tables, which the graphs never make
     has_bare_lookups: bool = False  # that no table module makes
 
     def add(self, ids: int, rows: int, width: int) -> None:
@@ -21,3 +22,8 @@ class Tally:
 
 
 counting = ContextVar[Tally | None]("counting", default=None)
+
+
+def count_logits(count: int) -> None:
+    if (tally := counting.get()) is not None:
+        tally.logits += count

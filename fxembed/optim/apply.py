@@ -15,7 +15,7 @@ from ..kernels.interface import Rule, Target
 from ..kernels.validation import require_memory
 from ..tables import watch
 from ..tables.lazy_gradient import LazyGradient
-from ..tables.table import DENSE_ELSEWHERE, TableStatus, table_of
+from ..tables.table import DENSE_ELSEWHERE, SCORED, TableStatus, table_of
 from ..torch_internals.traps import behind, spring
 from ..utils.format import named
 from ..utils.reasons import Reason
@@ -48,6 +48,7 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
             table = table_of(target.weight)
             require_memory(repeat(table.name if table else "?"), map(behind, (target.weight, *target.state)))
     one_by_one = overlap(addresses, tuple([tensor.nbytes for tensor in values]))  # or threads would race
+    del values  # or a table that is to begin lagging would seem to share its memory
     for (backend, *_), batch in batches.items():
         with torch_internals.profiled("fxembed::update"):
             for together in [[update] for update in batch] if one_by_one else [batch]:
@@ -71,8 +72,8 @@ def note_fused(statuses: Iterable[TableStatus]) -> None:
         status.lags, status.lag_reason = False, None
 
 
-def note_unfused(parameters: Iterable[Unfused]) -> None:
-    """Tell the report, and once the user, of the tables among them."""
+def note_unfused(parameters: Iterable[Unfused], swept: bool = False) -> None:
+    """Tell the report, and once the user, of the tables among them. `swept`: by a kernel of ours."""
     slow: dict[Reason, list[str]] = defaultdict(list)
     for p, why in parameters:
         if (table := table_of(p)) is None:
@@ -81,6 +82,10 @@ def note_unfused(parameters: Iterable[Unfused]) -> None:
         status.lags, status.lag_reason = False, None
         if status.trains_as_written:
             status.update_fused = False
+            continue
+        if swept and status.dense_because is SCORED:  # no less could have been done
+            note_fused([status])
+            status.dense_because = DENSE_ELSEWHERE
             continue
         if status.update_fused is not False:
             status.stepped_at = caller()

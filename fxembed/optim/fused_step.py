@@ -83,7 +83,9 @@ def update_tables(optimizer: Optimizer, rule: OptimizerRule) -> tuple[list[Tenso
 
 def _refuses(rule: OptimizerRule, p: Tensor) -> bool:
     """Whether torch is about to raise for this parameter's gradient."""
-    return p.grad is not None and p.grad.is_sparse != rule.sparse and not is_wrapped(p)
+    if is_wrapped(p):  # a shard's gradient is never sparse, but that of lookups alone could be
+        return bool(rule.sparse) and type(local_of(p.grad)) is Tensor
+    return p.grad is not None and p.grad.is_sparse != rule.sparse
 
 
 def _choose(
@@ -188,4 +190,4 @@ def _update(optimizer: Optimizer, rule: OptimizerRule, chosen: list[tuple[Group,
         if updates:
             run_updates(kernel, updates, all_rows)
     if dense:
-        note_unfused(dense)
+        note_unfused(dense, swept=True)

@@ -13,6 +13,7 @@ from .prune import prune
 from .read_features import read_features
 from .regroup import regroup
 from .schedule import schedule
+from .scoring import scoring
 from .shard import shard
 from .stage import stage
 
@@ -37,11 +38,12 @@ ALL: tuple[Pass, ...] = (
     fuse_lookups,
     regroup,  # while each of the batched calls' outputs is still one lookup
     join_outputs,
-    # These follow whatever `passes=` is, and but for the first, do nothing to plain tables in one process.
+    # These follow whatever `passes=` is, and from `prune` on, do nothing to plain tables in one process.
+    scoring,
     penalties,
     prune,
     shard,
     stage,  # once the ids' routing is a node that it can take along
     schedule,
 )
-DEFAULT, REQUIRED = ALL[: ALL.index(penalties)], ALL[ALL.index(penalties) :]
+DEFAULT, REQUIRED = ALL[: ALL.index(scoring)], ALL[ALL.index(scoring) :]

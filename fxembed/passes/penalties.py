@@ -76,7 +76,7 @@ def _is_trained(node: fx.Node) -> bool:
 def _chain(node: fx.Node) -> list[fx.Node] | None:
     """The node and the steps that follow from it, if they all end in totals."""
     if node.op == "call_module":
-        return [] if str(node.target).startswith("deferred_") else None
+        return [] if str(node.target).startswith(("deferred_", "scored_")) else None
     name = step_name(name_of(node))
     if name in TOTALS:
         return [node] if example(node).dim() == 0 else None

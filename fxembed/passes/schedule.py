@@ -3,9 +3,11 @@ from itertools import pairwise
 import networkx as nx
 from torch import fx
 
+from ..ops.full_softmax import FullSoftmaxLoss
 from ..sharding import lookup as steps
 from .context import context_of
 from .effects import Effects
+from .nodes import calls_of
 
 
 def schedule(gm: fx.GraphModule) -> fx.GraphModule:
@@ -23,6 +25,11 @@ def schedule(gm: fx.GraphModule) -> fx.GraphModule:
     effects = Effects(gm, {unit[0] for unit in units if len(unit) > 1})
     order = effects.order()
     order.add_edges_from((before[-1], after[min(1, len(after) - 1)]) for before, after in pairwise(units))
+    for loss in calls_of(gm, FullSoftmaxLoss):  # it has an exchange of its own, and ends the forward pass
+        later = nx.descendants(order, loss)
+        order.add_edges_from(
+            (loss, u[min(1, len(u) - 1)]) if u[-1] in later else (u[-1], loss) for u in units
+        )
     order.add_edges_from((unit[-2], "sent") for unit in units if len(unit) > 1)
     urgency = dict.fromkeys(nx.ancestors(order, "sent"), 0) | {unit[-1]: 2 for unit in units if len(unit) > 1}
     order.remove_node("sent")

@@ -22,6 +22,11 @@ STEP_PASSES = 4  # over a table with a dense gradient: to form that, and for the
 SWEEP_PASSES = 2  # over a table whose rows all move, with no dense gradient: to read it and write it
 BUCKET_PASSES = 4  # into DDP's bucket and out again
 BUFFER_PASSES = 4  # over what is exchanged: into a buffer and out again
+SCORING_FLOPS, FLOPS_TO_A_BYTE = (
+    8,
+    10,
+)  # for a query and a value; and in the time that memory takes for a byte
+SCORING_COLLECTIVES = 9
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Demand:
     unpooled_ids: int = 0  # the latter
     weighted_ids: int = 0
     swept: bool = False  # whether the optimizer, although fused, moves every row
+    queries: int = 0  # that are multiplied by the whole table
+    gathered: bool = False  # whether their logits are needed whole, so that a sharded table has to travel
 
 
 @dataclass(frozen=True)
@@ -111,7 +118,8 @@ class Costs:
     def bytes_in(self, rows: Any, columns: Any) -> Any:
         """From one rank to a part's holder, beyond `bytes_to_all`: ids, and gradients."""
         gradients = self.demand.trained * self._values(rows, columns) * (self.exchange_bytes or 4)
-        return gradients if self.to_all else gradients + self._id_bytes(self._share(rows))
+        scoring = self._scoring_bytes(rows, columns, 2)
+        return scoring + (gradients if self.to_all else gradients + self._id_bytes(self._share(rows)))
 
     @property
     def bytes_to_all(self) -> int:
@@ -120,7 +128,8 @@ class Costs:
 
     def bytes_out(self, rows: Any, columns: Any) -> Any:
         """From a part's holder to one rank."""
-        return self._values(rows, columns) * (self.exchange_bytes or self.demand.value_bytes)
+        looked_up = self._values(rows, columns) * (self.exchange_bytes or self.demand.value_bytes)
+        return looked_up + self._scoring_bytes(rows, columns, 1)
 
     def load(self, rows: Any, columns: Any) -> Any:
         """A holder's seconds for serving a part to all ranks."""
@@ -131,11 +140,12 @@ class Costs:
 
     def shared_seconds(self, holders: Any) -> Any:
         """What an exchange with so many holders costs every rank."""
-        if not self.to_all:
-            return HOST_SECONDS * self.demand.lookups * holders
         d, cluster = self.demand, self.cluster
+        scoring = bool(d.queries) * SCORING_COLLECTIVES * cluster.latency
+        if not self.to_all:
+            return scoring + HOST_SECONDS * d.lookups * holders
         for_each_rank = HOST_SECONDS * d.lookups + d.ids * cluster.id_seconds
-        return cluster.world_size * for_each_rank + self.bytes_to_all * cluster.exchange_seconds
+        return scoring + cluster.world_size * for_each_rank + self.bytes_to_all * cluster.exchange_seconds
 
     @property
     def is_all_reduced(self) -> bool:
@@ -179,7 +189,15 @@ class Costs:
     def _lookup_seconds(self, rows: Any, columns: Any) -> Any:
         d, cluster = self.demand, self.cluster
         row = columns * ((ROW_PASSES if d.trained else 1) * d.value_bytes + 2 * d.fused * d.state_per_value)
-        return d.ids * self._share(rows) * (cluster.id_seconds + row / cluster.memory_bandwidth)
+        scoring = d.queries * rows * columns * SCORING_FLOPS / (FLOPS_TO_A_BYTE * cluster.memory_bandwidth)
+        return scoring + d.ids * self._share(rows) * (cluster.id_seconds + row / cluster.memory_bandwidth)
+
+    def _scoring_bytes(self, rows: Any, columns: Any, trips: int) -> Any:
+        """Those trips of the queries. Or else the part, for forward and backward, or its gradient."""
+        if not (d := self.demand).queries:
+            return 0
+        part_travels = d.gathered | (columns < self.shape[1])
+        return columns * np.where(part_travels, 2 * rows * d.value_bytes, trips * d.queries * 4)
 
     def _update_seconds(self, rows: Any, columns: Any) -> Any:
         if self.demand.fused and not self.demand.swept:

@@ -16,6 +16,7 @@ from ..compiler.dry_run import captured_afresh, preserve_state
 from ..tables.discovery import TableSpec
 from ..tables.modules import TableModule
 from ..torch_internals import is_plain, tree_leaves, tree_map_only
+from .reads import Reads
 
 _LARGEST_STAND_IN = 2**24  # values; a larger tensor without data stays on `meta`
 _ATTRIBUTES = (
@@ -52,7 +53,7 @@ def expected_distinct(draws: int, rows: int) -> int:
 def measure(
     model: nn.Module, tables: Mapping[str, TableSpec], example: tuple[Any, ...]
 ) -> tuple[dict[str, Counter[str]], set[str]]:
-    """The traffic of each table that is looked up, and the names of those whose weight is read."""
+    """The traffic of each table that is looked up or scored, and the names of those read otherwise."""
     if not isinstance(example, tuple):
         raise TypeError(
             f"example= takes the tuple of the model's arguments, but got {type(example).__name__}. "
@@ -69,8 +70,8 @@ def measure(
         except Exception as error:
             error.add_note("This was raised while fxembed.plan ran the model on example=.")
             raise
-    watcher.note_reads(outputs)
-    return watcher.traffic, watcher.read
+    watcher.reads.note(outputs)
+    return watcher.traffic, watcher.reads.direct
 
 
 class _Watcher(TorchFunctionMode):
@@ -79,8 +80,8 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, model: nn.Module, tables: Mapping[str, TableSpec], inputs: list[Tensor]) -> None:
         super().__init__()
         self.traffic: dict[str, Counter[str]] = {}
-        self.read: set[str] = set()
         self._names = {id(table.weight): name for name, table in tables.items()}
+        self.reads = Reads({name: table.weight for name, table in tables.items()}, self.traffic)
         owned = (*inputs, *model.parameters(), *model.buffers())
         self._device = next((t.device for t in owned if not t.is_meta), torch.device("cpu"))
         self._has_ids = not any(t.is_meta for t in inputs)
@@ -97,15 +98,15 @@ class _Watcher(TorchFunctionMode):
         at = _TEMPLATES.get(func, len(args))
         if at < len(args) and id(args[at]) in self._names:
             args = (*args[:at], torch.empty(0, dtype=args[at].dtype, device=self._device), *args[at + 1 :])
-        self.note_reads((args, kwargs))
-        args, kwargs = tree_map_only(Tensor, self._stand_in, (args, kwargs))
+        result = self._run(func, *tree_map_only(Tensor, self._stand_in, (args, kwargs)))
+        self.reads.follow(func, args, kwargs, result)
+        return result
+
+    def _run(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))):
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(Tensor, lambda t: t.to("meta"), (args, kwargs))
         return tree_map_only(Tensor, self._stand_in, func(*args, **kwargs))
-
-    def note_reads(self, values: Any) -> None:
-        self.read.update(self._names[id(leaf)] for leaf in tree_leaves(values) if id(leaf) in self._names)
 
     def look_up(
         self,

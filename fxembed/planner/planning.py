@@ -133,8 +133,8 @@ def _require_positive(kind: Any, **options: Any) -> None:
 
 
 def _assumed(table: TableSpec, batch_size: int) -> Counter[str]:
-    """One id a sample, for each module."""
-    counts: Counter[str] = Counter()
+    """One id a sample, for each module; and one query, whose logits are needed whole, for a tied layer."""
+    counts = Counter(queries=batch_size, gathered=1) if table.layers else Counter[str]()
     for module in table.modules.values():
         pooled = isinstance(module, nn.EmbeddingBag)
         ids = batch_size if pooled else expected_distinct(batch_size, len(table.weight))
@@ -167,9 +167,11 @@ def _demand(table: TableSpec, optimizer: _Optimizer, device: torch.device, count
     per_row = sum(spec.per_row for spec in state) * state_size
     map_bytes = 4 * (len(weight) + table.shape[0]) * table.maps_ids
     all_rows = rule.moves_all_rows(group)
-    fused = rule.kernel is not None and not table.refusal and (not all_rows or sweeps_on(device))
+    is_dense = table.refusal or counts["queries"]
+    fused = rule.kernel is not None and not is_dense and (not all_rows or sweeps_on(device))
     per_value, swept = len(state) * state_size - per_row, fused and all_rows
-    return Demand(size, trained, fused, per_value, per_row, map_bytes, swept=swept, **counts)
+    measured: dict[str, Any] = {**counts, "gathered": bool(counts["gathered"]), "swept": swept}
+    return Demand(size, trained, fused, per_value, per_row, map_bytes, **measured)
 
 
 def _dense_memory(model: nn.Module, tables: Mapping[str, TableSpec], optimizer: _Optimizer) -> int:

@@ -30,6 +30,7 @@ class Phase(enum.Enum):
     EARLY = "fetching the pipeline's next batch"
     GRADIENTS = "in a backward pass"
     WEIGHT = "in the backward pass of a read of a sharded weight"
+    SCORES = "in a softmax over a sharded table"
 
 
 _PHASES = list(Phase)

@@ -6,6 +6,7 @@ DDP's buckets, since two of NCCL's communicators may deadlock if both have work 
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,14 @@ from .peers import FOREVER, Peers
 from .sockets import Sockets, connect
 
 _known: weakref.WeakKeyDictionary[dist.ProcessGroup, ShardGroup] = weakref.WeakKeyDictionary()
+
+
+class _OpenPasses(threading.local):
+    def __init__(self) -> None:
+        self.forwards: dict[ShardGroup, Any] = {}
+
+
+open_passes = _OpenPasses()
 
 
 class ShardGroup:
@@ -89,6 +98,11 @@ class ShardGroup:
         if not self._groups:
             raise RuntimeError("The process group that this model was transformed in has been destroyed.")
         return self._groups[index]
+
+    def open_forward(self) -> Any:
+        """The `ForwardPass` that this thread is in, if it may have further rounds."""
+        forward = open_passes.forwards.get(self)
+        return None if forward is None or forward.closed else forward
 
     def track(self, weight: Any, number: int) -> ShardHistory:
         """Let the other ranks read this one's part of a table."""

@@ -19,7 +19,7 @@ from ..utils.devices import refuse_capture
 from .exchange import ExchangeRound
 from .input_dist import InputDist
 from .lone_pass import LoneLookup
-from .schedule import ForwardPass, forward_pass, open_forward, reads_alone
+from .schedule import ForwardPass, forward_pass, reads_alone
 
 
 class RouteIds(CheckIds):
@@ -38,7 +38,7 @@ class Exchange(NamedTuple):
 
 def send_ids(request: InputDist, last: bool) -> Exchange:
     """`last`: no later lookup follows in this forward pass."""
-    forward = open_forward(request.group)
+    forward = request.group.open_forward()
     if forward is None and reads_alone(request.group):
         return Exchange(lone := LoneLookup(request), lone)
     alone, forward = forward is None, forward or ForwardPass(request.group)  # as when a checkpoint recomputes
@@ -89,7 +89,7 @@ def look_up_alone(
     first_step = functools.partial(table.calls[lookup], [weight], [ids], [offsets], [weights])
     if group is None:
         return resolve.look_up_rows(resolve.map_ids(first_step()))[0]
-    alone = open_forward(group) is None
+    alone = group.open_forward() is None
     with forward_pass(group) if alone and not reads_alone(group) else nullcontext():
         return wait_rows(send_ids(first_step(), alone), [weight])[0]
 

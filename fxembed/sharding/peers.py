@@ -147,6 +147,25 @@ def flatten(value: Any) -> tuple[bytes, list[Tensor]]:
     return text.getvalue(), pickler.tensors
 
 
+def to_bytes(value: Any) -> Tensor:
+    text, tensors = flatten(value)
+    head = torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8)
+    return torch.cat([head, *(tensor.view(-1).view(torch.uint8) for tensor in tensors)])
+
+
+def from_bytes(message: Tensor) -> Any:
+    stream = io.BytesIO(message.numpy().data)
+
+    def take(shape: Any, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        stream.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+        return tensor
+
+    unpickler = _MessageUnpickler(io.BytesIO(stream.read(int.from_bytes(stream.read(8), "little"))))
+    unpickler.take = take
+    return unpickler.load()
+
+
 class _MessagePickler(pickle.Pickler):
     tensors: list[Tensor]
 

@@ -8,7 +8,6 @@ In backward all ranks exchange the gradients of all those rounds, the latest fir
 from __future__ import annotations
 
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +23,7 @@ from ..torch_internals import profiled
 from ..torch_internals.hooks import hook_result
 from ..utils.traverse import tensors_in
 from .exchange import ExchangeRound, RankStatus
-from .group import ShardGroup
+from .group import ShardGroup, open_passes
 from .input_dist import InputDist
 
 
@@ -37,12 +36,6 @@ class PrefetchedRounds:
     abandoned: bool = False  # on this rank, which tells the others
 
 
-class _OpenPasses(threading.local):
-    def __init__(self) -> None:
-        self.forwards: dict[ShardGroup, ForwardPass] = {}
-
-
-_running = _OpenPasses()
 _ahead: weakref.WeakKeyDictionary[ShardGroup, PrefetchedRounds] = weakref.WeakKeyDictionary()
 _backwards: weakref.WeakValueDictionary[int, _BackwardPass] = weakref.WeakValueDictionary()
 _spent: list[weakref.ref[ExchangeRound]] = []  # by a backward pass that did not retain its graph
@@ -56,8 +49,8 @@ def prefetched_rounds(group: ShardGroup) -> PrefetchedRounds:
 @contextmanager
 def forward_pass(group: ShardGroup) -> Iterator[ForwardPass]:
     """Makes the lookups within one forward pass. If this rank raises before its last, all ranks do."""
-    outer = _running.forwards.get(group)
-    _running.forwards[group] = forward = ForwardPass(group)
+    outer = open_passes.forwards.get(group)
+    open_passes.forwards[group] = forward = ForwardPass(group)
     try:
         yield forward
     except Exception as error:
@@ -66,19 +59,14 @@ def forward_pass(group: ShardGroup) -> Iterator[ForwardPass]:
     else:
         forward.close()
     finally:
-        del _running.forwards[group]
+        del open_passes.forwards[group]
         if outer:
-            _running.forwards[group] = outer
+            open_passes.forwards[group] = outer
 
 
 def reads_alone(group: ShardGroup) -> bool:
     """Whether lookups are to ask nothing of the other ranks' programs, since those may not be evaluating."""
     return not torch.is_grad_enabled() and group.size > 1 and prefetched_rounds(group).ready is None
-
-
-def open_forward(group: ShardGroup) -> ForwardPass | None:
-    forward = _running.forwards.get(group)
-    return None if forward is None or forward.closed else forward
 
 
 class ForwardPass:

@@ -17,11 +17,12 @@ from ..tables.recipes import Recipe
 from ..tables.store import Store
 from ..tables.weight import ShardedReadError, TableWeight, is_wrapped, wrap_like
 from ..utils.traverse import live_objects
-from .collectives import MetadataAllToAll, Phase
+from .collectives import AllToAll, MetadataAllToAll, Phase
 from .column_update import update_across_columns
 from .ddp import retire_wrappers
 from .group import ShardGroup
 from .history import BLANK, GRADIENT, WEIGHT, ShardHistories, ShardHistory, Stored, checksum, unshared
+from .peers import from_bytes, to_bytes
 
 _CLONE_FIRST = "To keep such a tensor and read it later, copy it into a plain one at once, with `copy_`"
 
@@ -89,9 +90,31 @@ class ShardedStore(Store):
     def is_updating(self) -> bool:  # type: ignore[override]
         return self.history is not None and self.history.is_stepping
 
+    def meet_to_score(self, error: Exception | None) -> None:
+        if (forward := self.group.open_forward()) is not None:  # others may still need this rank's rows
+            forward.close()
+        if any(failed for (failed,) in self._meet(Phase.SCORES, [], [[error is not None]] * self.group.size)):
+            self.group.raise_together(error)
+
+    def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        """By way of the host, since in backward the ranks may be at different places among DDP's buckets."""
+        group, nothing = self.group, torch.empty(0, dtype=torch.uint8, device="cpu")
+        sent = [
+            to_bytes(values[r]) if r in values and r != group.rank else nothing for r in range(group.size)
+        ]
+        tag = 4 * group.metadata_sent  # the rounds of lookups have the three that follow
+        sizes = [size for (size,) in self._meet(Phase.SCORES, [], [[len(each)] for each in sent])]
+        transfer = AllToAll(group, tag, sizes, nothing.dtype, nothing.device)
+        parts = transfer.send(torch.cat(sent), list(map(len, sent))).result().split(sizes)
+        received = {rank: from_bytes(part) for rank, part in enumerate(parts) if len(part)}
+        return dict(sorted((received | {r: values[r] for r in values if r == group.rank}).items()))
+
     def meet_in_backward(self, alike: Sequence[int], own: Sequence[int] = ()) -> list[Sequence[int]]:
+        return self._meet(Phase.WEIGHT, alike, [own] * self.group.size)
+
+    def _meet(self, phase: Phase, alike: Sequence[int], each: Sequence[Sequence[int]]) -> list[Sequence[int]]:
         head = [self.number, *alike]
-        ranks = MetadataAllToAll(self.group, Phase.WEIGHT, [[*head, *own]] * self.group.size).result()
+        ranks = MetadataAllToAll(self.group, phase, [[*head, *own] for own in each]).result()
         if any(each[: len(head)] != head for each in ranks):
             raise RuntimeError(
                 f"The ranks' losses read the weight of table {self.name!r} in different ways. It is sharded, "
@@ -107,8 +130,7 @@ class ShardedStore(Store):
         results = self.group.gather(task(tensor).cpu() if self.group.rank in holders else None)
         return {rank: results[rank] for rank in holders}
 
-    def ask(self, tensors: Sequence[Any], tasks: Mapping[int, Callable[..., Tensor]]) -> dict[int, Tensor]:
-        """By rank: its task, run there on these tensors as they are at this point of the program."""
+    def ask(self, tensors: Sequence[Any], tasks: Mapping[int, Callable[..., Any]]) -> dict[int, Any]:
         group, results = self.group, {}
         if others := [rank for rank in tasks if rank != group.rank]:
             recipes: list[Any] = [tensor.store.recipe_of(tensor, searches=True) for tensor in tensors]

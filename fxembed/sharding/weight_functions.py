@@ -29,6 +29,7 @@ _LOOKUPS = {function: inspect.signature(function) for function in (F.embedding, 
 
 def install() -> None:
     TableWeight.functions, TableWeight.operators, TableWeight.read_whole = run, dispatch, read_whole
+    TableWeight.read_stored = _read_stored
 
 
 def run(func: Any, args: Any, kwargs: Any) -> Any:
@@ -108,19 +109,32 @@ def _looked_up(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     return func(**given)
 
 
+def _read_stored(weight: TableWeight) -> Tensor:
+    gathered = weight.table.status.gathered
+    whole = _Read.apply(
+        weight, None, "a softmax, which only row-wise and table-wise shards compute in place", False
+    )
+    if not weight.store.placement.ranks:  # nothing has travelled
+        weight.table.status.gathered = gathered
+    return whole
+
+
 class _Read(torch.autograd.Function):
     """Of some of a weight's rows, or of all of any sharded tensor. With no `use`, it gives a view."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: TableWeight, ids: Tensor | None, use: str | None) -> Tensor:
+    def forward(
+        ctx: Any, tensor: TableWeight, ids: Tensor | None, use: str | None, by_id: bool = True
+    ) -> Tensor:
         ctx.tensor, ctx.rows = tensor, None if ids is None else stored_rows(tensor, ids)
+        ctx.by_id = by_id
         if use is None:
             return WeightView.of(tensor.detach(), ids, (), torch.ops.aten.alias.default, (), {})  # type: ignore[arg-type]
-        return read_whole(tensor, use) if ids is None else read_rows(tensor, ids)
+        return read_whole(tensor, use, by_id) if ids is None else read_rows(tensor, ids)
 
     @staticmethod
     @torch_internals.outside_dynamo
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensor, store = ctx.tensor, ctx.tensor.store
         require_plain_backward([tensor])
         count = len(store.meet_in_backward([ctx.rows is None]))
@@ -136,18 +150,15 @@ class _Read(torch.autograd.Function):
                 tensor,
                 [sum_of_bags(len(tensor.local), rows, offsets, None, values.float().contiguous() / count)],
             )
-            return None, None, None
+            return None, None, None, None
         whole = (gradient.to_dense() / count).contiguous()
-        if (rows := store.row_of_each_id()) is not None:
+        if ctx.by_id and (rows := store.row_of_each_id()) is not None:
             whole = whole.new_zeros(stored_shape(tensor)).index_add_(0, rows, whole)
         if count > 1:  # by way of the host, since the ranks may be at different places among DDP's buckets
             store.all_reduce(on_host := whole.cpu(), torch.distributed.ReduceOp.SUM)
             whole = on_host.to(whole.device)
-        return (
-            _gradient_of(tensor, store.block.of(whole).clone(memory_format=torch.contiguous_format)),
-            None,
-            None,
-        )
+        own = store.block.of(whole).clone(memory_format=torch.contiguous_format)
+        return _gradient_of(tensor, own), None, None, None
 
 
 def _total(name: str, func: Any, tensor: TableWeight, rest: Any, kwargs: Any) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Protocol
 
@@ -29,11 +29,13 @@ class TableSpec:
     shape: tuple[int, int]  # after pruning
     refusal: str | None = None  # why it can only be replicated
     maps_ids: bool = False
+    layers: list[nn.Module] = field(default_factory=list)  # the `nn.Linear`s that are tied to it
 
 
 def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) -> dict[str, TableSpec]:
     by_weight: dict[int, TableSpec] = {}
     others: dict[int, str] = {}
+    layers: dict[int, list[nn.Module]] = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, TableModule):
             own = own_weight(module)
@@ -46,7 +48,13 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
             if reason := why_not_module(module, hooks_count=False):  # the module is still called
                 table.refusal = table.refusal or reason.text
         else:
-            others.update((id(p), name) for name, p in module.named_parameters(path, recurse=False))
+            tied = own_weight(module) if type(module).forward is nn.Linear.forward else None
+            layers[id(tied)].append(module)
+            others.update(
+                (id(p), n) for n, p in module.named_parameters(path, recurse=False) if p is not tied
+            )
+    for key in by_weight.keys() & layers.keys():
+        by_weight[key].layers = list(dict.fromkeys(layers[key]))
     for key in by_weight.keys() & others.keys():
         by_weight[key].refusal = by_weight[key].refusal or f"its weight is also {others[key]!r}"
     tables = {next(iter(table.modules)): table for table in by_weight.values()}

@@ -18,13 +18,14 @@ import torch
 from torch import Tensor
 
 from .. import kernels, torch_internals
+from ..kernels.interface import ADD, Rule, Target
 from ..torch_internals import operators, tree_map_only
 from ..torch_internals.wrappers import wrapper
 from ..utils.reasons import Reason
 from ..utils.source import caller, source_in
 from . import edits
 from .lazy_gradient import CallGradient, LazyGradient, adding, materialize_all
-from .table import DENSE_ELSEWHERE, table_of
+from .table import DENSE_ELSEWHERE, SCORED, table_of
 from .weight import TableWeight, local_of
 
 aten = torch.ops.aten
@@ -290,9 +291,46 @@ def add_to_weight(weight: Tensor, lazy: LazyGradient) -> Tensor | None:
     elif type(present) is RowGradient and present.lazy.can_take(lazy):
         present.lazy.add(lazy)
         torch.autograd.graph.increment_version(present)
-    else:
+    elif not _add_in_place(present, lazy):
         return lazy.materialize(lazy.status.read_whole or _ALREADY_DENSE)
     return None
+
+
+def _add_in_place(present: Tensor, lazy: LazyGradient) -> bool:
+    """Into the dense gradient of a table that is scored, so that there is no second one."""
+    if lazy.status.dense_because is not SCORED or type(present) is not Tensor or present.requires_grad:
+        return False
+    if present.is_sparse or present.dtype is not torch.float32 or not lazy.fits(present):
+        return False
+    if lazy.pieces:
+        lazy.backend.update(Rule.SGD, [Target(present, lazy.pieces, ADD)])
+    torch.autograd.graph.increment_version(present)
+    return True
+
+
+def dense_gradient(weight: Any) -> Tensor | None:
+    """This process's part of its `.grad`, as a matrix to add to in place. None if that cannot be one."""
+    own, present = local_of(weight), local_of(weight.grad)
+    if type(present) is RowGradient and not present.is_sparse:
+        present = present.lazy.materialize()
+    elif present is None and getattr(weight, "grad_dtype", None) in (None, weight.dtype):
+        present = torch.zeros(own.shape, dtype=own.dtype, device=own.device)
+    if (
+        type(present) is not Tensor
+        or present.is_sparse
+        or present.requires_grad
+        or present.shape != own.shape
+    ):
+        return None
+    if isinstance(weight, TableWeight):
+        TableWeight.writes[0] += 1
+        weight.store.after_backward()
+    if isinstance(weight.grad, TableWeight):
+        weight.grad.local = present
+    else:
+        weight.grad = TableWeight(present, weight.table, True) if isinstance(weight, TableWeight) else present
+    torch.autograd.graph.increment_version(present)
+    return present
 
 
 def keep_by_row(weight: Tensor) -> None:
@@ -329,7 +367,8 @@ def _add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
             weight.store.pin(present.local.lazy.pieces[0][0].bags, 0)
     if not is_lazy(present.local):
         present.is_gradient = True
-        present.local.add_(lazy.materialize(_ALREADY_DENSE))
+        if not _add_in_place(present.local, lazy):
+            present.local.add_(lazy.materialize(_ALREADY_DENSE))
 
 
 def materialize_gradients(parameters: Iterable[Any]) -> None:

@@ -4,7 +4,7 @@ All that differs between kinds of table is behind this class. A new kind overrid
 sharded table's store wraps that of the rank's own shard.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -108,11 +108,24 @@ class Store:
         """Every rank's `own` numbers. It raises unless all are at the same read, which `alike` describes."""
         return [own]
 
+    # Scoring against the whole table
+
+    def meet_to_score(self, error: Exception | None) -> None:
+        """All ranks are about to, with gradients. If any has an error, they all raise."""
+
+    def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        """An all-to-all of small objects: given those for each rank, it returns those from each."""
+        return dict(values)
+
     # Reads and writes outside lookups. The `tensor` is the weight, or any other that is stored as that is.
 
     def collect(self, tensor: Any, task: Callable[[Any], Tensor]) -> dict[int, Tensor]:
         """By the holder's rank: `task` of the tensor there. It needs no matching call."""
         return {0: task(tensor)}
+
+    def ask(self, tensors: Sequence[Any], tasks: Mapping[int, Callable[..., Any]]) -> dict[int, Any]:
+        """By rank: its task, run there on these tensors as they are at this point of the program."""
+        return {rank: task(*tensors) for rank, task in tasks.items()}
 
     def recipe_of(self, tensor: Any, blank: bool = False, searches: bool = False) -> Recipe | None:
         """None if no other rank can be told of it.

@@ -20,6 +20,7 @@ DENSE_ELSEWHERE = Reason(
     "its gradient came from something other than a lookup",
     "Read the weight only through lookups and penalties, and let zero_grad() set gradients to None",
 )
+SCORED = Reason("a softmax over all its rows makes its gradient dense", "Nothing: it has to be", cost_ms=0.0)
 # Whether the model runs only to be looked at, which must change nothing about its training.
 dry_run = ContextVar("dry_run", default=False)
 
@@ -86,6 +87,7 @@ class Table:
     plan: Any = None  # that placed it
     status: TableStatus = field(default_factory=TableStatus)
     calls: dict[Any, Any] = field(default_factory=dict)  # for lookups outside the batched calls
+    hooks: list[Any] = field(default_factory=list)  # the handles of ours on its modules
     snapshot: Any = None  # a weak reference to the last one
     spares: Any = None  # see `Recipients`
 

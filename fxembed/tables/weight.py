@@ -49,6 +49,7 @@ class TableWeight(Tensor):
     functions: ClassVar[Callable[..., Any]]
     operators: ClassVar[Callable[..., Any]]
     read_whole: ClassVar[Callable[..., Tensor]]
+    read_stored: ClassVar[Callable[..., Tensor]]  # all the stored rows, with a gradient that reaches them
 
     def __new__(cls, local: Tensor, table: Table, is_gradient: bool = False) -> TableWeight:
         if torch.is_inference_mode_enabled():  # views of a parameter share its version counter

@@ -35,7 +35,7 @@ _SETTINGS = {
 }
 # After so many, a size of 1 gets no graph of its own, or padded features would need one for each combination.
 _FEW_GRAPHS = 6
-# Tensor subclasses whose `__torch_function__` is not traced. All but a lookup in one breaks the graph.
+# Tensor subclasses whose `__torch_function__` is not traced. See `eager_types`.
 EAGER_TYPES: list[Any] = []
 _MOST_CHANGES = 16  # to the code, before it runs eagerly for good
 
@@ -47,6 +47,7 @@ class Captured:
         self._function, self._backend = function, backend
         self._compiled, self.traced, self._changes = self._compile(), TracedCode(function), 0
         self.blind_to: set[str] = set()  # see `forget_counts`
+        self.untraced: set[Any] = set()  # see `eager_types`
         self.values_seen: dict[str, dict[Any, None]] = defaultdict(dict)  # by their place; see `recompiling`
         self.graphs: Counter[tuple[str, int]] = Counter()  # by the frame's file and line
         for logger in ("_dynamo.convert_frame", "_dynamo.variables.tensor", "_subclasses.fake_tensor"):

@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 
-from . import tree_leaves
-from .dynamo import EAGER_TYPES, in_our_call
+from .dynamo import in_our_call
 
 _NOT_FROM_TENSORS = {
     "AttributeError",
@@ -26,7 +25,6 @@ _NOT_FROM_TENSORS = {
     "TypeError",
 }
 _PLAIN_ARRAY_METHODS = {"item", "tolist", "astype", "reshape", "size", "ndim", "shape"}
-_LOOKUPS_AND_FACTS = {"embedding", "embedding_bag", "detach", "_get_data_attr", "size", "dim", "numel"}
 _ARRANGING = {"array", "asarray", "tile", "repeat", "reshape", "stack", "concatenate", "expand_dims"}
 _STATELESS_MODULES = {"torch", "math", "numpy"}
 _OWN_PACKAGES = ("torch.", "fxembed.")
@@ -35,7 +33,7 @@ _OWN_FOLDERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).paren
 
 def install() -> None:
     from torch._dynamo import variables
-    from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+    from torch._dynamo.output_graph import OutputGraph
     from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
     _break_if(
@@ -58,7 +56,6 @@ def install() -> None:
     _break_if(
         OutputGraph, "create_proxy", "an `except` clause may catch a tensor operation's error", _may_be_caught
     )
-    _break_if(SubgraphTracer, "create_proxy", "it reads a sharded or pruned weight", _reads_eager_type)
     _break_if(WrapperUserFunctionVariable, "call_function", "it calls a cached function", _is_cached)
 
 
@@ -137,21 +134,6 @@ def _numpy_takes_data(function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
 
 def _array_computes(array: Any, tx: Any, name: str, *_: Any) -> bool:
     return not name.startswith("__") and name not in _PLAIN_ARRAY_METHODS
-
-
-def _reads_eager_type(
-    graph: Any, kind: str, target: Any, args: Any = (), kwargs: Any = None, *_: Any, **__: Any
-) -> bool:
-    if getattr(target, "__name__", target) in _LOOKUPS_AND_FACTS or isinstance(
-        target, torch._ops.HigherOrderOperator
-    ):
-        return False
-    if target is getattr and args[1] not in ("T", "mT", "H", "mH"):
-        return False
-    proxies = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.fx.Proxy))
-    return kind.startswith("call") and any(
-        type(p.node.meta.get("example_value")) in EAGER_TYPES for p in proxies
-    )
 
 
 def _may_be_caught(graph: Any, kind: str, *_: Any, **__: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import global_hooks, graph_breaks, recompiling
+from . import eager_types, global_hooks, graph_breaks, recompiling
 from .dynamo import running
 
 
@@ -19,6 +19,7 @@ def install(passes_through: Callable[[nn.Module], bool]) -> None:
     _fold_numpy_constants()
     _fold_numpy_scalars()
     graph_breaks.install()
+    eager_types.install()
     recompiling.install()
 
 

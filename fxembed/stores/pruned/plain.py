@@ -13,7 +13,24 @@ def as_plain_module(module: Any, row_of_id: Tensor) -> nn.Module:
     holder, graph = nn.Module(), fx.Graph()
     holder.weight = module.weight
     holder.register_buffer("row_of_id", row_of_id)
-    ids = fx.Proxy(graph.placeholder("input"))
+    given = graph.placeholder("input")
+    if isinstance(module, nn.Linear):  # that is tied to it
+        holder.bias, names = module.bias, ["in_features", "out_features"]
+        rows = graph.call_method("index_select", (graph.get_attr("weight"), 0, graph.get_attr("row_of_id")))
+        bias = None if module.bias is None else graph.get_attr("bias")
+        graph.output(graph.call_function(F.linear, (given, rows, bias)))
+    else:
+        names = ["num_embeddings", "embedding_dim", "padding_idx"]
+        _look_up(graph, given, module, row_of_id)
+    result = fx.GraphModule(holder, graph, f"Pruned{type(module).__name__}").train(module.training)
+    for name in names:
+        setattr(result, name, getattr(module, name))
+    torch_internals.copy_hooks(module, result)
+    return result
+
+
+def _look_up(graph: fx.Graph, given: fx.Node, module: Any, row_of_id: Tensor) -> None:
+    ids = fx.Proxy(given)
     bags = isinstance(module, nn.EmbeddingBag)
     rest = [graph.placeholder(name, default_value=None) for name in ("offsets", "per_sample_weights") if bags]
     rows = (
@@ -29,8 +46,3 @@ def as_plain_module(module: Any, row_of_id: Tensor) -> nn.Module:
             F.embedding_bag if bags else F.embedding, arguments, {**options, "sparse": module.sparse}
         )
     )
-    result = fx.GraphModule(holder, graph, f"Pruned{type(module).__name__}").train(module.training)
-    for name in ("num_embeddings", "embedding_dim", "padding_idx"):
-        setattr(result, name, getattr(module, name))
-    torch_internals.copy_hooks(module, result)
-    return result

@@ -26,6 +26,7 @@ from ..weight import (
 )
 from . import remote
 from .rows import fits
+from .views import TRANSPOSES
 
 aten = torch.ops.aten
 _BLANKS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
@@ -35,7 +36,7 @@ _LOCAL = {
     *_BLANKS,
 }
 _COPIES, _ALIASES = {aten.clone, operators.convert}, {aten.detach, aten.alias}
-_LOOKUPS = {aten.embedding, *operators.bag_lookups}
+_TRACED = {aten.embedding, *operators.bag_lookups, *TRANSPOSES, aten.slice}
 
 
 def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
@@ -78,8 +79,8 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     if func is aten.linalg_vector_norm.default and len(args) < 3 and _takes_one_collective(first):
         if (order := args[1] if len(args) > 1 else 2) > 0:
             return first.store.norm(first, order).to(kwargs.get("dtype") or first.dtype, copy=True)
-    elif packet in _LOOKUPS and not is_real and dynamo.in_our_call():
-        # Only the result's shape is wanted: the `shard` pass replaces this node.
+    elif packet in _TRACED and not is_real and dynamo.in_our_call():
+        # Only the result's shape is wanted: the `shard` or the `scoring` pass replaces this node.
         return func(first.local.new_empty(first.shape), *args[1:], **kwargs)
     elif (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result

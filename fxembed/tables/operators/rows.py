@@ -41,13 +41,31 @@ def read_whole(tensor: TableWeight, use: str, by_id: bool = True) -> Tensor:
 
 def read_rows(tensor: TableWeight, ids: Tensor, blank: bool = False) -> Tensor:
     """`blank`: they are about to be overwritten, so any values will do."""
-    store, rows = tensor.store, stored_rows(tensor, ids)
-    values = torch.empty((len(ids), *tensor.shape[1:]), dtype=tensor.dtype, device=tensor.device)
+    return read_stored_rows(tensor, stored_rows(tensor, ids), blank)
+
+
+def read_stored_rows(tensor: TableWeight, rows: Tensor, blank: bool = False) -> Tensor:
+    store = tensor.store
+    values = torch.empty((len(rows), *tensor.shape[1:]), dtype=tensor.dtype, device=tensor.device)
     for rank, part in {} if blank else store.collect(tensor, functools.partial(_some_rows, rows)).items():
         own, columns = store.placement.block(rank)
         place = values[:, columns.start : columns.stop] if values.dim() > 1 else values
         place[(rows >= own.start) & (rows < own.stop)] = part.to(tensor.device)
     return values
+
+
+def multiply(queries: Tensor, tensor: TableWeight, ids: Tensor | None) -> Tensor | None:
+    """`queries @ tensor[ids].T`, by the holders. None if the rows are smaller than those products."""
+    store, (rows, width) = tensor.store, stored_shape(tensor)
+    copies = len(store.placement.ranks) if store.splits_rows else 1
+    if copies * len(queries) * rows >= width * len(tensor if ids is None else ids):
+        return None
+    logits = queries.new_zeros(len(queries), rows)
+    for rank, part in store.collect(tensor, functools.partial(_products, queries)).items():
+        own = store.placement.block(rank).rows
+        logits[:, own.start : own.stop] += part.to(queries.device)
+    chosen = store.row_of_each_id() if ids is None else stored_rows(tensor, ids)
+    return logits if chosen is None else logits.index_select(1, chosen)
 
 
 def write_rows(tensor: TableWeight, ids: Tensor, values: Tensor) -> None:
@@ -92,3 +110,8 @@ def _all_rows(part: TableWeight) -> Tensor:
 def _some_rows(rows: Tensor, part: TableWeight) -> Tensor:
     own, rows = part.store.block.rows, rows.to(part.device)
     return part.local[rows[(rows >= own.start) & (rows < own.stop)] - own.start]
+
+
+def _products(queries: Tensor, part: TableWeight) -> Tensor:
+    columns = part.store.block.columns
+    return queries[:, columns.start : columns.stop].to(part.device) @ part.local.T

@@ -12,7 +12,7 @@ from ... import torch_internals
 from ...torch_internals import dynamo, tree_leaves, tree_map_only
 from ...torch_internals.wrappers import wrapper
 from ..weight import TableWeight
-from .rows import read_rows, read_whole, write_rows
+from .rows import multiply, read_rows, read_whole, write_rows
 
 aten = torch.ops.aten
 OVERWRITES = {aten.normal_, aten.uniform_, aten.bernoulli_, aten.random_, aten.exponential_, aten.log_normal_}
@@ -26,6 +26,8 @@ NEED_MEMORY = {
     "__repr__",
     "__format__",
 }
+TRANSPOSES = {aten.t, aten.transpose, aten.permute}
+_REORDERING = {*TRANSPOSES, aten.alias, aten.detach}
 _Step = tuple[Any, Any, Any, int | None]  # an operator, its further arguments, and which of its results
 
 
@@ -97,6 +99,12 @@ class WeightView(Tensor):
         kwargs, packet, first = kwargs or {}, func.overloadpacket, args[0]
         if func.is_view:
             return cls.of(first.source, first.ids, first.steps, func, args[1:], kwargs)
+        if packet in (aten.matmul, aten.linear):  # under `inference_mode`
+            return func.decompose(*args, **kwargs)
+        if func in (aten.mm.default, aten.addmm.default) and not kwargs and _is_scored(*args):
+            logits = multiply(args[-2].detach(), args[-1].source.detach(), args[-1].ids)
+            if logits is not None:
+                return logits if len(args) == 2 else logits.add_(first)
         targets = [t for t in torch_internals.written_by(func, args, kwargs) if isinstance(t, cls)]
         overwrites = packet in (aten.zero_, aten.fill_, aten.copy_, *OVERWRITES)
         matrices, values = {}, {}
@@ -116,6 +124,17 @@ class WeightView(Tensor):
 
 
 dynamo.EAGER_TYPES.append(WeightView)
+
+
+def _is_scored(*operands: Any) -> bool:
+    """Whether the last is some of a table's rows, transposed, and the others are plain tensors like it."""
+    *others, view = operands
+    return (
+        all(torch_internals.is_plain(t) and (t.dtype, t.device) == (view.dtype, view.device) for t in others)
+        and not any(other.is_sparse for other in others)
+        and all(step[0].overloadpacket in _REORDERING for step in view.steps)
+        and view.stride() == (1, view.source.shape[1]) != (1, 1)
+    )
 
 
 def read_only(result: Any) -> Any:

@@ -1,0 +1,221 @@
+"""Products with a whole table, fused with their loss or their top k."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxembed
+
+from ..helpers import (
+    assert_close,
+    assert_same,
+    assert_trains_alike,
+    descending,
+    gradients,
+    largest_allocation,
+    operators,
+    tables,
+    twins,
+)
+from ..scoring import ITEMS, Scorer, draw, small_tiles
+
+pytestmark = pytest.mark.usefixtures(small_tiles.__name__)
+ce = F.cross_entropy
+
+
+def last(m, h):
+    return h[:, -1] @ m.item.weight.T
+
+
+def in_place(m, h, y):
+    logits = last(m, h.mul_(2))
+    logits /= 0.3
+    logits.add_(m.bias)
+    return ce(logits, y[:, 0])
+
+
+def by_its_sizes(m, h, y):
+    logits = m.head(h)
+    return ce(logits.reshape(logits.size(0) * logits.size(1), logits.shape[-1]), y.flatten()) / len(logits)
+
+
+def twice(m, h, y):
+    logits = last(m, h) + m.bias
+    return ce(logits, y[:, 0]) + ce(2 * logits, y[:, 1]), logits.topk(3).indices
+
+
+def leading_rows(m, h, y):
+    logits = torch.matmul(h, m.item.weight[:70].transpose(0, 1)) + m.bias[:70]
+    each = nn.CrossEntropyLoss(reduction="none")(logits.view(-1, 70), y.clamp(max=69).view(-1))
+    return (each * (y > 5).view(-1)).sum()
+
+
+FUSED = {
+    "plain": lambda m, h, y: ce(last(m, h), y[:, 0]),
+    "one query": lambda m, h, y: ce(h[0, 0] @ m.item.weight.t(), y[0, 0].abs() % 7),
+    "tied": lambda m, h, y: ce(m.head(h).flatten(0, 1), y.flatten(), label_smoothing=0.1),
+    "linear": lambda m, h, y: ce(
+        F.linear(h, m.item.weight, bias=m.bias).transpose(1, 2), y, reduction="none"
+    ),
+    "temperature": lambda m, h, y: ce((m.bias[None] + last(m, h)) / m.temperature, y[:, 0], reduction="sum"),
+    "corrected": lambda m, h, y: ce(last(m, h) * 3 - m.bias.exp(), y[:, 0].clamp(min=0), ignore_index=0),
+    "log softmax": lambda m, h, y: F.nll_loss(m.head(h).log_softmax(-1).permute(0, 2, 1), y),
+    "both": lambda m, h, y: ce(F.log_softmax(h[:, 0].mm(m.item.weight.mT), dim=1), y[:, 0]),
+    "shifted": lambda m, h, y: ce(
+        m.head(h)[..., :-1, :].contiguous().view(-1, ITEMS).float(), y[:, 1:].flatten()
+    ),
+    "classes": lambda m, h, y: ce(last(m, h), y[:, 0], torch.linspace(0.1, 2, ITEMS)),
+    "later rows": lambda m, h, y: ce(h[:, 0] @ m.item.weight[1:].T, y[:, 0].clamp(max=50)),
+    "masked": lambda m, h, y: ce(last(m, h) + (torch.arange(ITEMS) > 63).log(), y[:, 0].abs() % 30 + 64),
+    "penalised": lambda m, h, y: ce(last(m, h), y[:, 0]) + 0.01 * m.item.weight.square().sum(),
+    "top": lambda m, h, y: tuple((m.head(h) / 2).topk(5)),
+    "top ids": lambda m, h, y: m.item(torch.topk(last(m, h), k=4, dim=1)[1]),
+} | {function.__name__: function for function in (in_place, by_its_sizes, twice, leading_rows)}
+
+
+def masked_in_place(m, h, y):
+    logits = last(m, h)
+    logits[:, 0] = -100
+    return ce(logits, y[:, 0])
+
+
+def written_through_a_view(m, h, y):
+    logits = m.head(h)
+    flat = logits.view(-1, ITEMS)
+    logits /= 2
+    return ce(flat, y.flatten())
+
+
+def frozen_product(m, h, y):
+    with torch.no_grad():
+        logits = last(m, h)
+    return ce(logits, y[:, 0]) + h.sum()
+
+
+LEFT = {
+    "leave the captured method": lambda m, h, y: (logits := last(m, h), ce(logits, y[:, 0])),
+    "`tanh` reads": lambda m, h, y: ce(last(m, h).tanh(), y[:, 0]),
+    "one number for each id": lambda m, h, y: ce(last(m, h) + m.bias * h[:, 0, :1], y[:, 0]),
+    "targets are not ids": lambda m, h, y: ce(last(m, h), m.bias.softmax(0).expand(len(h), -1)),
+    "`nll_loss` reads": lambda m, h, y: F.nll_loss(last(m, h), y[:, 0]),
+    "`log_softmax` reads": lambda m, h, y: F.nll_loss(last(m, h).log_softmax(0), y[:, 0]),
+    "classes are not": lambda m, h, y: ce(m.head(h), y[:, :1].abs().expand(-1, ITEMS) % 3),
+    "`topk` reads": lambda m, h, y: last(m, h).topk(3, largest=False).values,
+    "`view` reads": lambda m, h, y: ce(last(m, h).view(-1, ITEMS // 2), y[:, :2].flatten().clamp(max=9)),
+    "options": lambda m, h, y: ce(last(m, h), y[:, 0], torch.linspace(1, 2, ITEMS), label_smoothing=0.1),
+    "`setitem` reads": masked_in_place,
+    "`itruediv` reads": written_through_a_view,
+    "no_grad": frozen_product,
+}
+
+
+def scored(model, *args):
+    counts = operators(model, *args)
+    return counts["fxembed::full_softmax"] + counts["fxembed::topk"]
+
+
+def notes(model):
+    return " ".join(fxembed.explain(model).to_dict()["notes"])
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_product_is_fused_with_its_end(name):
+    plain, fused = twins(Scorer(FUSED[name]))
+    for size in (6, 9, 11):
+        assert_same(plain, fused, *draw(size, size))
+    assert scored(fused, *draw(0, 11)) and "logits" not in notes(fused)
+
+
+@pytest.mark.parametrize("why", LEFT)
+def test_other_uses_run_as_before_and_are_reported(why):
+    plain, fused = twins(Scorer(LEFT[why]))
+    assert_same(plain, fused, *draw(0))
+    assert not scored(fused, *draw(0)) and why in notes(fused)
+
+
+@pytest.mark.parametrize("name", ["tied", "penalised"])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad, fxembed.optim.RowWiseAdagrad])
+def test_training(name, kind):
+    models = twins(Scorer(FUSED[name]))
+    step = descending(lambda model: model(*draw(0)) + model(*draw(1)))
+    fused = assert_trains_alike(models, step, lambda model: kind(model.parameters(), 0.05, eps=1e-3))
+    assert fused["item"] or kind is fxembed.optim.RowWiseAdagrad
+
+
+def test_only_the_gradient_is_as_large_as_the_table(monkeypatch):
+    monkeypatch.setattr("fxembed.kernels.scoring.CPU_TILE", (64, 2**14))
+    model, batch = fxembed.transform(Scorer(FUSED["tied"], 20_000)), draw(0, 64)
+    model(*batch).backward()
+    assert largest_allocation(lambda: model(*batch).backward()) < model.item.weight.nbytes / 4
+    model.zero_grad()
+    assert largest_allocation(lambda: model(*batch).backward()) == model.item.weight.nbytes
+
+
+@pytest.mark.parametrize("target", [ITEMS, -1])
+def test_a_bad_target_raises_as_in_torch(target):
+    (ids, targets), models = draw(0), twins(Scorer(FUSED["plain"]))
+    targets[2] = target
+    for model in models:
+        with pytest.raises(IndexError, match=f"Target {target} is out of bounds."):
+            model(ids, targets)
+
+
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_batch_with_no_target(size):
+    (ids, targets), models = draw(0, size), twins(Scorer(FUSED["plain"]))
+    for model in models:
+        (loss := model(ids, targets.fill_(-100))).backward()
+        assert loss.isnan()
+    assert_close(*map(gradients, models))
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+def test_low_precision_is_as_near_to_float32_as_torch(autocast):
+    exact, found = Scorer(FUSED["tied"]), []
+    exact(*draw(0)).backward()
+    for model in twins(copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16)):
+        model.zero_grad()
+        with torch.autocast("cpu", enabled=autocast):
+            loss = model(*draw(0))
+        loss.backward()
+        found.append((loss.dtype, (model.item.weight.grad - exact.item.weight.grad).norm()))
+    assert found[0][0] == found[1][0] and found[1][1] < 1.5 * found[0][1]
+    assert "logits" not in notes(model)
+
+
+def test_hooks_and_second_derivatives():
+    found = []
+    for model in twins(Scorer(FUSED["tied"])):
+        model.item.weight.register_hook(lambda gradient: gradient * 2)
+        first = torch.autograd.grad(model(*draw(0)), [model.item.weight, model.mix.weight], create_graph=True)
+        (sum(each.square().sum() for each in first) + model(*draw(1))).backward()
+        found.append((first, gradients(model)))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("options", [{"sparse": True}, {"frozen": True}, {"checkpointed": True}])
+def test_kinds_of_table(options):
+    plain, fused = twins(Scorer(FUSED["linear"], **options))
+    assert_same(plain, fused, *draw(0))
+    assert scored(fused, *draw(0))
+
+
+def test_inductor_compiles_what_comes_before():
+    plain, fused = twins(Scorer(FUSED["twice"]), compile=True)
+    assert_same(plain, fused, *draw(0))
+    counts = operators(fused, *draw(0))
+    assert (
+        counts["fxembed::full_softmax"] == 2 and not counts["aten::tanh"] and tables(fused)["item"]["fused"]
+    )
+
+
+@pytest.mark.as_shipped
+def test_a_small_table_with_many_logits_stays_fused():
+    model, batch = fxembed.transform(Scorer(FUSED["tied"], 2000)), draw(0, 64)
+    with torch.no_grad():
+        for _ in range(20):
+            model(*batch)
+        assert scored(model, *batch)
