@@ -7,12 +7,15 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-all lint bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive" $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev

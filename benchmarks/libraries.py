@@ -68,18 +68,28 @@ def deepctr(name: str, prepare: Prepare, size: Size = SMALL, optimizer: str = "a
 
 def recbole(name: str, prepare: Prepare, size: Size = SMALL, **settings: Any) -> Training:
     """Its `Trainer`, which calls `calculate_loss` and steps Adam."""
+    model, trainer, data = recbole_parts(name, prepare, size, **settings)
+    return model, lambda: float(np.sum(trainer._train_epoch(data, 0)))
+
+
+def recbole_parts(name: str, prepare: Prepare, size: Size = SMALL, **settings: Any) -> tuple[Any, Any, Any]:
+    """The model, its trainer and its loader."""
     sys.modules.setdefault("torch.utils.tensorboard", mock.MagicMock())  # its logs are not wanted
     from recbole.config import Config
     from recbole.data import create_dataset, data_preparation
     from recbole.utils import get_model, get_trainer, init_seed
 
-    pairwise = "general" in get_model(name).__module__
+    family = get_model(name).__module__
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        _write_atomic_files(Path("shop"), size)
+        _write_atomic_files(Path("shop"), size, "sequential" in family)
         settings |= {"data_path": ".", "embedding_size": size.width, "train_batch_size": size.batch}
         settings |= {"load_col": None, "eval_args": {"split": {"RS": [1, 0, 0]}, "group_by": None}}
         settings |= {"use_gpu": False} | ({"embedding_size": 64} if name == "ConvNCF" else {})  # its least
-        if not pairwise:
+        if "sequential" in family:
+            settings |= {"hidden_size": size.width, "MAX_ITEM_LIST_LENGTH": 12, "selected_features": ["tags"]}
+            settings["eval_args"]["order"] = "TO"
+            settings |= {} if name in ("FPMC", "TransRec") else {"train_neg_sample_args": None}
+        elif "general" not in family:
             settings |= {"LABEL_FIELD": "label", "numerical_features": ["cost"], "metrics": ["AUC"]}
             settings["eval_args"]["mode"], settings["valid_metric"] = "labeled", "AUC"
         with _as_recbole_expects():
@@ -87,8 +97,7 @@ def recbole(name: str, prepare: Prepare, size: Size = SMALL, **settings: Any) ->
             init_seed(0, True)
             data = data_preparation(config, create_dataset(config))[0]
             prepare(model := get_model(name)(config, data._dataset))
-        trainer = get_trainer(config["MODEL_TYPE"], name)(config, model)
-    return model, lambda: float(np.sum(trainer._train_epoch(data, 0)))
+        return model, get_trainer(config["MODEL_TYPE"], name)(config, model), data
 
 
 @contextlib.contextmanager
@@ -116,7 +125,7 @@ def _as_recbole_expects() -> Iterator[None]:
         yield
 
 
-def _write_atomic_files(folder: Path, size: Size) -> None:
+def _write_atomic_files(folder: Path, size: Size, timed: bool) -> None:
     draw, count = np.random.default_rng(0), size.batch * size.steps
     ids, pairs = np.arange(size.rows), draw.integers(size.rows, size=(2, count))
     files = {
@@ -128,6 +137,11 @@ def _write_atomic_files(folder: Path, size: Size) -> None:
             "tags:token_seq": [f"{i % 3} {i % 4 + 3}" for i in ids],
         },
     }
+    if timed:  # a few users, so that each has a sequence
+        files["inter"] |= {
+            "user_id:token": pairs[0] % max(count // 12, 1),
+            "timestamp:float": np.arange(count),
+        }
     folder.mkdir()
     for suffix, columns in files.items():
         lines = ("\t".join(map(str, row)) for row in [columns, *zip(*columns.values())])

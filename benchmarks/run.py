@@ -23,6 +23,8 @@ BENCHMARKS = {
     "adam": "deepfm:adam",
     "lagging": "lagging:growth",
     "lagging-error": "lagging:accuracy",
+    "scoring": "scoring:speed",
+    "scoring-memory": "scoring:memory",
     "own-loops": "own_loops:libraries",
     "optimizers": "own_loops:optimizers",
     "readers": "own_loops:readers",

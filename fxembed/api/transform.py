@@ -88,7 +88,7 @@ def transform(
         place_tables(model, group, plan, chosen, kernel, init, device)
         watch_model(model, group, plan is not None)
     capture(model, list(dict.fromkeys(named)), options, group)
-    if methods is None and group is None and not wrapped_weights(model):
+    if methods is None:
         find_methods(model, options)
     return model
 

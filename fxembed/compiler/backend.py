@@ -11,8 +11,10 @@ from torch import Tensor, fx, nn
 
 from .. import kernels
 from ..jagged.convert import unpack_entries
+from ..ops.full_softmax import FullSoftmaxLoss
 from ..ops.input_stage import InputStage
 from ..ops.lookup import CheckIds, TableBatchedLookup
+from ..ops.topk import TopK
 from ..passes import DEFAULT, REQUIRED, Pass
 from ..passes.context import Context, Refusal
 from ..tables.table import dry_run, register, table_of
@@ -105,6 +107,7 @@ def compile_graph(
     for module in gm.modules():
         if isinstance(module, TableBatchedLookup):
             history.calls.add(id(module))
+        history.scores |= isinstance(module, FullSoftmaxLoss | TopK)
     dynamo.forget_counts(_id_lists(gm))
     separate_outputs(gm)
     if options.inductor is not None and not log.is_simulated:

@@ -290,7 +290,8 @@ class CapturedMethod(InstanceMethod):
     def _run_staged(self, captured: Captured, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         feeding = self.prefetcher.running(args, self.owner.training) if self.prefetcher else nullcontext()
         group, is_fed = self._exchanges_with, self.prefetcher and self.prefetcher.is_expecting()
-        exchanging = forward_pass(group) if group and (is_fed or not reads_alone(group)) else nullcontext()
+        is_shared = group and (is_fed or not reads_alone(group))
+        exchanging = forward_pass(group, self.log.is_found) if group and is_shared else nullcontext()
         with feeding, exchanging as forward:
             result, interruption = captured(self.owner, args, kwargs)
         if forward is not None:

@@ -73,6 +73,7 @@ class History:
         self.arguments: Sequence[str] = ()  # their names, if the graph is the whole method
         self.calls: set[int] = set()  # the `id` of each of its batched calls
         self.has_bare_lookups = False  # that no table module makes
+        self.scores = False  # whether it has a fused product with a whole table
         self._inputs: dict[str, dict[str, Any]] = {}
         self._seen: dict[fx.Node, tuple[Any, Any, Any, NodeRecord]] = {}
         self._since = time.perf_counter()

@@ -31,7 +31,7 @@ _WATCHED = Reason(
     "its weight has a gradient hook, or is computed",
     "Remove the hook from the weight, and make the weight a plain parameter",
 )
-_ANOMALY = Reason("anomaly detection checks the whole of its gradient", "Turn detect_anomaly off")
+_ANOMALY = Reason("anomaly detection checks the whole of a gradient that is not finite", "Find the NaN")
 _SPARSE_FOR_DDP = Reason("DistributedDataParallel needs a real sparse gradient", ALL_REDUCED.advice)
 
 
@@ -66,7 +66,7 @@ def deliver_at_once(recipients: Recipients, weights: Sequence[Tensor], gradients
     """As `deliver`, where all outputs have a gradient. False, with nothing done, if any table is special."""
     return (
         torch_internals.backward_fills_every_grad()
-        and not (torch.is_anomaly_enabled() or torch.is_inference_mode_enabled())
+        and not (torch.is_inference_mode_enabled() or _is_an_anomaly(gradients))
         and not is_capturing(gradients.bags.layout.device)
         and not (recipients.has_sparse and torch_internals.is_distributed())
         and have_no_hooks(recipients, weights)
@@ -94,7 +94,7 @@ def deliver(
     if not (plain := torch_internals.backward_fills_every_grad()):
         needed = [need and is_wanted(edge[0]) for need, edge in zip(needed, node.next_functions)]
     distributed, registered = torch_internals.is_distributed(), hooks_registered()
-    checks_for_nan, captures = torch.is_anomaly_enabled(), is_capturing(device)
+    checks_for_nan, captures = _is_an_anomaly(gradients), is_capturing(device)
     own = len(tables) - len(plan.fetched)
     results: list[Tensor | None] = [None] * own
     with adding:
@@ -130,6 +130,15 @@ def deliver(
     if plan.fetched:
         results += _of_fetched_rows(plan, tables[own:], all_pieces[own:], needed[own:])
     return results
+
+
+def _is_an_anomaly(gradients: BagGradients) -> bool:
+    """Whether anomaly detection might find a NaN in a table's gradient. Some libraries always have it on."""
+    if not torch.is_anomaly_enabled():
+        return False
+    bags = gradients.bags
+    values = (v for at in range(len(bags.layout.features)) for v in (gradients.of(at), bags.of(at)[2]))
+    return not all(each.isfinite().all() for each in values if each is not None)
 
 
 def hooks_of(weight: Tensor, status: TableStatus, registered: int | None = None) -> Hooks:

@@ -179,7 +179,7 @@ def _in_tiles(weight: Tensor, rows: range, asked: Queries, given: SoftmaxGradien
 
     with adding:
         if trains and weight.requires_grad:
-            is_plain = torch_internals.backward_fills_every_grad() and not torch.is_anomaly_enabled()
+            is_plain = torch_internals.backward_fills_every_grad()
             if table and (is_wrapped(weight) or (is_plain and not hooks_of(weight, table.status))):
                 into = dense_gradient(weight)
             if into is None:

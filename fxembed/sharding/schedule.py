@@ -47,17 +47,23 @@ def prefetched_rounds(group: ShardGroup) -> PrefetchedRounds:
 
 
 @contextmanager
-def forward_pass(group: ShardGroup) -> Iterator[ForwardPass]:
-    """Makes the lookups within one forward pass. If this rank raises before its last, all ranks do."""
+def forward_pass(group: ShardGroup, is_optional: bool = False) -> Iterator[ForwardPass]:
+    """Makes the lookups within one forward pass. If this rank raises before its last, all ranks do.
+
+    `is_optional`: if it has no lookup, the other ranks may not be making it.
+    """
     outer = open_passes.forwards.get(group)
     open_passes.forwards[group] = forward = ForwardPass(group)
+    before = group.metadata_sent
     try:
         yield forward
     except Exception as error:
-        forward.close(error)
+        if not is_optional or group.metadata_sent > before:
+            forward.close(error)
         raise
     else:
-        forward.close()
+        if not is_optional or group.metadata_sent > before:
+            forward.close()
     finally:
         del open_passes.forwards[group]
         if outer:

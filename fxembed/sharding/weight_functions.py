@@ -45,6 +45,10 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
             return read_only(func(whole, *args[1:], **kwargs))
         if name in ("data_ptr", "untyped_storage", "storage"):
             return _address(func, first)
+        if "dropout" in name and kwargs.get("training", True) and not kwargs.get("inplace"):
+            return func(
+                _Read.apply(first, None, f"`{name}`"), *args[1:], **kwargs
+            )  # each rank has its own mask
         if first.requires_grad and torch.is_grad_enabled():
             if name in ("view_as", "expand_as") and args[1] is first:  # the usual way to its accumulator node
                 return _Read.apply(first, None, None)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge, register_multi_grad_hook
 
 import fxembed
+from fxembed.tables.gradient import is_lazy
 
 from ..helpers import Model, assert_close, gradients, largest_allocation, lookups, loss_of, tables, twins
 
@@ -221,3 +222,10 @@ def test_a_hook_outlasts_a_time_that_its_table_is_frozen():
 def test_anomaly_detection_sees_a_tables_gradient():
     with pytest.warns(UserWarning), torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="nan"):
         towers(apart)[1]()[0].backward(torch.full((2, 4), torch.nan))
+
+
+def test_anomaly_detection_keeps_row_gradients_that_are_finite():
+    model = fxembed.transform(nn.Sequential(nn.Embedding(9, 4)))
+    with torch.autograd.set_detect_anomaly(True):
+        model(torch.arange(3)).sum().backward()
+    assert is_lazy(model[0].weight.grad)

@@ -219,3 +219,21 @@ def test_a_small_table_with_many_logits_stays_fused():
         for _ in range(20):
             model(*batch)
         assert scored(model, *batch)
+
+
+class Library(Scorer):
+    def forward(self, ids):
+        return self.head(self.mix(self.item(ids)))
+
+    def loss(self, ids, targets):
+        return ce(self.forward(ids).flatten(0, 1), targets.flatten())
+
+    def exported(self):
+        return self.item.weight.T.relu()
+
+
+def test_another_method_is_fused_from_its_first_call():
+    plain, fused = twins(Library(None))
+    assert scored(fused.loss, *draw(0)) == 1
+    for _ in range(3):
+        assert_close(*([model.loss(*draw(1)), model.exported()] for model in (plain, fused)))

@@ -20,6 +20,9 @@ from fxembed.optim.rules import RULES
 from fxembed.planner.planning import ShortOfMemoryError
 from fxembed.tables.placement import KINDS, Placement
 
+from ..passes.test_scoring import FUSED, LEFT
+from ..scoring import Scorer, draw
+
 PLENTY = 1e15
 
 
@@ -334,7 +337,7 @@ def hooked(module):
 
 
 def tied_to_a_layer():
-    model = Model(t=meta(10**6, 8), head=nn.Linear(8, 1))
+    model = Model(t=meta(10**6, 8), head=nn.Conv1d(8, 1, 1))
     model.head.weight = model.t.weight
     return model
 
@@ -565,3 +568,25 @@ def test_a_notebook_gets_the_same_text(saved, monkeypatch):
 def test_a_long_common_path_is_printed_once():
     text = repr(plan(Model(a_collection_of_embedding_bags=model_of((10, 4), (10, 4))), 2))
     assert text.count("a_collection_of_embedding_bags") == 1 and "\nt1 " in text
+
+
+def scorer(end):
+    with torch.device("meta"):
+        return Scorer(end, 10**6)
+
+
+def test_a_scored_table_is_cut_by_rows_if_only_queries_travel():
+    def planned(end, **options):
+        result = plan(scorer(end), 4, memory=PLENTY, **options).to_dict()
+        return result["tables"]["item"]["kind"], result["ranks"][0]
+
+    example = draw(0, 256)
+    kind, fused = planned(FUSED["tied"], example=example)
+    assert kind == "row_wise" and planned(FUSED["leading_rows"], example=example)[0] != "column_wise"
+    assert planned(FUSED["tied"])[0] == "replicated"  # its logits may be needed whole
+    for end in (LEFT["`tanh` reads"], lambda m, h, y: m.head(h)):
+        assert planned(end, example=example)[0] == "replicated"
+        assert (
+            planned(end, example=example, sharding={"item": "row_wise"})[1]["bytes_sent"]
+            > 50 * fused["bytes_sent"]
+        )

@@ -81,6 +81,11 @@ def check_lightning(folder):
     assert float(re.search(r"Test loss after 3 epochs: (\S+)", result.stdout)[1]) < 0.6
 
 
+def check_sasrec(output):
+    plain, fused = map(float, re.findall(r"recall@10 ([\d.]+)", output))
+    assert plain > 0.01 and fused == pytest.approx(plain, abs=0.002)  # one user's
+
+
 def check_pruning(output):
     lines = re.findall(r"^(?:full|pruned|hashed) .* ([\d,]+) kB  AUC (\S+)$", output, re.M)
     sizes, (full, pruned, hashed) = zip(*((int(size.replace(",", "")), float(auc)) for size, auc in lines))
@@ -98,11 +103,13 @@ def test_example_gives_its_result(script, tmp_path):
         "inspect_graphs.py": check_inspection,
         "multi_tower.py": check_multi_tower,
         "pruning.py": check_pruning,
+        "sasrec.py": check_sasrec,
         "tensordict_input.py": lambda output: check_losses(output, "2 of 2 have row updates"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
     }[script]
     arguments = {
         "multi_tower.py": ["--features=16", "--tables=4", "--rounds=6"],
+        "sasrec.py": ["--epochs=1"],
         "criteo.py": ["--checkpoint", tmp_path / "saved", "--rows=10000", "--batch-size=256"],
     }
     result = run(script, *arguments.get(script, []))

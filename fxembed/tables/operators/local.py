@@ -49,6 +49,8 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         spring(local_of(leaf))
     name, first = packet.__name__, next(leaf for leaf in leaves if isinstance(leaf, TableWeight))
     is_local, is_real = packet in _LOCAL or torch.Tag.pointwise in func.tags, not is_fake(first.local)
+    if name == "_is_any_true":  # for anomaly detection, which each rank does for its own part
+        return func(first.local)
     if name in ("new_empty", "new_full", "new_ones", "new_zeros"):
         return func(first.local, *args[1:], **kwargs)
     if name == "new_empty_strided" and tuple(args[1]) == first.shape:  # as autograd copies a gradient
