@@ -86,7 +86,7 @@ def _losses(
         asked = Queries(queries, row_of_id[targets].long(), *_by_row(bias, row_of_id, len(rows)))
     if store.splits_rows or (trains and is_shared and not holders.is_spread(weight)):
         weight = TableWeight.read_stored(weight)
-    top, sums, picked, total = _Softmax.apply(weight, rows, trains, *asked)
+    top, sums, picked, total = _FullSoftmax.apply(weight, rows, trains, *asked)
     losses = sums.log() - (1 - smoothing) * ((picked if bias is None else picked + bias[targets]) - top)
     if isinstance(smoothing, Tensor) or smoothing:
         losses = losses - smoothing * ((total if bias is None else total + bias.sum()) / len(ids) - top)
@@ -129,7 +129,7 @@ def _serve(weight: Tensor, requests: dict[int, Any], answer: Any) -> list[Any]:
     return tree_map_only(Tensor, lambda tensor: tensor.to(weight.device), list(answers.values()))
 
 
-class _Softmax(torch.autograd.Function):
+class _FullSoftmax(torch.autograd.Function):
     """Gives a `Softmax`."""
 
     @staticmethod

@@ -401,7 +401,9 @@ def test_check_names_the_table_that_differs():
 @pytest.mark.parametrize(
     ("use", "is_read"),
     [
-        (lambda w, x: x @ w.T, True),
+        (lambda w, x: x @ w.T, False),
+        (lambda w, x: x @ w.T @ w, True),
+        (lambda w, x: w.T.sum(), True),
         (lambda w, x: w.data.mul_(2), True),
         (lambda w, x: nn.functional.embedding(x[:, 0].long().clamp(0, 1), weight=w), True),
         (lambda w, x: torch.cat([w, x]), True),
