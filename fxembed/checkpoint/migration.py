@@ -5,7 +5,7 @@ copies, under the names and in the shapes that were saved.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -53,8 +53,8 @@ class SavedModel:
         )
         return differences(ours, "in the model", theirs, "in the checkpoint")
 
-    def room(self) -> dict[str, Tensor]:
-        """Tensors to read the entries into."""
+    def room(self, grown: Container[str]) -> dict[str, Tensor]:
+        """Tensors to read the entries into. Those that have `grown` are not read in full."""
         room = {}
         for name in self._values["weights"]:
             if name in self._changed:
@@ -62,6 +62,8 @@ class SavedModel:
             else:
                 own = self._tensors[name]
                 room[name] = torch.empty_like(own) if self._is_converted(name) else own
+                if name in grown and room[name] is not own:
+                    room[name].copy_(own)
         return room
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:

@@ -18,6 +18,7 @@ from ..utils.format import differences
 from . import background as threads
 from . import folder
 from .group import CheckpointGroup
+from .growth import Growth, grown_entries
 from .migration import SavedModel, facts_of
 from .weights import is_chunked, original_name, outline
 from .wrappers import NamedOptimizers, Optimizers
@@ -103,6 +104,7 @@ def load(
     optimizer: Optimizers = None,
     *,
     weights_only: bool = False,
+    grow: bool = False,
 ) -> dict[str, Any]:
     """Read what `save` wrote into the model and its optimizers, in place, and return its `extra`.
 
@@ -112,6 +114,7 @@ def load(
 
     optimizer: as given to `save`, with or without state of its own. With none, only the model is loaded.
     weights_only: run no code from the files, as in `torch.load`. Without it, load only what you trust.
+    grow: tables may have more rows than were saved. Those keep their values, and get fresh optimizer state.
     """
     from . import chunks, unpickling
 
@@ -132,11 +135,16 @@ def load(
         with group.together():
             reader = chunks.Reader(current := path / manifest.save, weights_only)
             values = unpickling.read_values(current, weights_only)
-            saved = SavedModel(model, values, reader.outlines)
-            if why := saved.why_unfit(optimizers.names) or optimizers.why_unfit(values):
-                raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.")
-            tensors = saved.room() | optimizers.room_for(values, reader.outlines)
+            grown = grown_entries(model, reader.outlines)
+            growth = Growth(grown if grow else {}, values, reader.outlines)
+            saved = SavedModel(model, values, growth.outlines)
+            why = saved.why_unfit(optimizers.names) or optimizers.why_unfit(values)
+            if why := why or (growth.why_unfit() if optimizers.names else ""):
+                hint = " To load into tables with more rows, pass grow=True." * bool(grown and not grow)
+                raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.{hint}")
+            tensors = saved.room(growth.entries) | optimizers.room_for(values, growth.outlines)
         with group.together():
+            growth.prepare(tensors)
             reader.read_into(tensors)
             saved.load(tensors)
             optimizers.load(values, tensors)
