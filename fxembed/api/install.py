@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -117,6 +118,14 @@ def place_tables(
 def gather_tables(model: nn.Module) -> nn.Module:
     """Give every rank all the rows of each table again, in plain modules. All must call it."""
     stores = {m: store_of(own_weight(m)) for m in model.modules() if is_wrapped(own_weight(m))}
+    for weight in wrapped_weights(model):
+        if weight.store.maps_ids and weight.table.status.is_multiplied:
+            warnings.warn(
+                f"fxembed: the model multiplies by the weight of table {weight.table.name!r}, which from now "
+                "on has only the rows that pruning has left, so those products are no longer by id. Rank "
+                "with `fxembed.topk`, or load `fxembed.full_state_dict(model)` into a new model instead.",
+                stacklevel=3,
+            )
     for weight in wrapped_weights(model):
         whole = gather(weight)
         weight.store.detach()

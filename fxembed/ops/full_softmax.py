@@ -18,7 +18,7 @@ from ..tables import watch
 from ..tables.gradient import dense_gradient
 from ..tables.lazy_gradient import adding
 from ..tables.table import SCORED, store_of, table_of
-from ..tables.weight import TableWeight, is_wrapped, stored_shape
+from ..tables.weight import TableWeight, is_wrapped, stored_shape, wrap_like
 from ..torch_internals import dynamo, tree_map_only
 from ..torch_internals.graphs import GraphCall
 from ..utils.devices import refuse_capture
@@ -144,7 +144,7 @@ class _FullSoftmax(torch.autograd.Function):
         result = scoring.merged(parts)
         ctx.weight, ctx.rows, ctx.progress = weight, rows, dynamo.progress()
         ctx.save_for_backward(None if is_wrapped(weight) else weight, result.top, *asked)
-        ctx.version = torch_internals.version(weight)
+        ctx.version, ctx.kept = torch_internals.version(weight), store_of(weight).save_for_backward()
         ctx.mark_non_differentiable(result.top)
         ctx.set_materialize_grads(False)
         return tuple(result)
@@ -164,18 +164,26 @@ class _FullSoftmax(torch.autograd.Function):
             if torch.is_grad_enabled() or not torch_internals.has_memory(gradients[0]):
                 found = _by_autograd(weight, ctx.rows, asked, top, gradients)
             else:
-                found = _in_tiles(weight, ctx.rows, asked, SoftmaxGradient(top, *gradients), needs[0])
+                then = weight if ctx.kept.copy is None else wrap_like(weight, ctx.kept.copy)
+                found = _in_tiles(weight, then, ctx.rows, asked, SoftmaxGradient(top, *gradients), needs[0])
+        if not torch_internals.backward_keeps_the_graph():
+            ctx.kept = None
         return found[0], None, None, found[1], None, found[2] if needs[5] else None, None
 
 
-def _in_tiles(weight: Tensor, rows: range, asked: Queries, given: SoftmaxGradient, trains: bool) -> Any:
-    """The gradients of the weight, where that is left to autograd, and of the queries and the bias."""
+def _in_tiles(
+    weight: Tensor, then: Tensor, rows: range, asked: Queries, given: SoftmaxGradient, trains: bool
+) -> Any:
+    """The gradients of the weight, where that is left to autograd, and of the queries and the bias.
+
+    `then`: the weight as it was in forward.
+    """
     store, table, into, left = store_of(weight), table_of(weight), None, None
     share = 1 / store.group.size if holders.is_spread(weight) else 1
 
     def answer(part: range, args: Any) -> Any:
         own = None if into is None else holders.own_rows(into, weight, part)
-        return holders.on_rows(scoring.softmax_backward, part, (*args, own, share), weight)
+        return holders.on_rows(scoring.softmax_backward, part, (*args, own, share), then)
 
     with adding:
         if trains and weight.requires_grad:

@@ -1,7 +1,7 @@
 """The ids whose rows have the highest products with some queries."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -118,6 +118,8 @@ def _best_ids(
 ) -> tuple[Tensor, Tensor]:
     """Where some rows have no id, and the last has any number."""
     count = stored_shape(weight)[0]
+    least = torch.finfo(torch.float32).min
+    bias = None if bias is None else bias.clamp(min=least)  # any id must beat a row that has none
     shares = row_of_id == count - 1
     owners = (~shares).nonzero()[:, 0]
     id_of_row = owners.new_full((count,), -1).index_put_((row_of_id[owners],), owners)
@@ -140,7 +142,8 @@ def _best_ids(
     more, places = _best_rows(
         table, range(len(others)), vectors, None if bias is None else bias[others], k, by_place
     )
-    return scoring.best_of([(scores, id_of_row[rows]), (more, others[places])], k)
+    scores, ids = scoring.best_of([(scores, id_of_row[rows]), (more, others[places])], k)
+    return scores.masked_fill_(scores == least, -torch.inf), ids
 
 
 def _pairs(exclude: Any, queries: torch.Size, count: int) -> Tensor:
@@ -158,7 +161,7 @@ def _pairs(exclude: Any, queries: torch.Size, count: int) -> Tensor:
         tensors = [torch.as_tensor(each) for each in lists if len(each)]
         ids, lengths = torch.cat(tensors or [torch.arange(0)]), torch.tensor(list(map(len, lists))).long()
     else:
-        padded = torch.as_tensor(exclude)
+        padded = torch.as_tensor(list(exclude) if isinstance(exclude, Set) else exclude)
         if padded.shape[:-1] != queries or not padded.dim():
             shape = ", ".join(map(str, [*queries, "n"]))
             raise ValueError(

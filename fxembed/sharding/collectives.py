@@ -82,6 +82,8 @@ class MetadataAllToAll:
             raise RuntimeError(
                 f"The ranks are out of step: {', but '.join(doing)}. With sharded tables, every rank must "
                 "make every forward and backward pass, if need be on an empty batch."
+                + " If the loss is fused on one rank, it must be on all."
+                * (_PHASES.index(Phase.SCORES) in phases)
             )
         if self._phase in (Phase.SIZES, Phase.CLAIM):
             self._group.histories.settle()

@@ -61,9 +61,15 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     try:
         return func(*args, **kwargs)
     except NeedsWholeError as error:
-        use = None if type(error) is NeedsViewError else f"`{name.strip('_')}`"
+        is_view = type(error) is NeedsViewError and not any(map(_may_be_refilled, args))
+        use = None if is_view else f"`{name.strip('_')}`"
     args, kwargs = tree_map_only(TableWeight, lambda tensor: _Read.apply(tensor, None, use), (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _may_be_refilled(tensor: Any) -> bool:
+    """By a later lookup, before backward reads a view of it."""
+    return is_wrapped(tensor) and tensor.store.maps_ids
 
 
 def _address(func: Any, tensor: TableWeight) -> Any:
@@ -82,7 +88,11 @@ def _indexed(name: str, args: Any, kwargs: Any) -> Tensor | None:
         return None
     if type(index) in (int, slice):
         view = weight.detach()[index]
-        rows = _Read.apply(weight, view.ids, None) if isinstance(view, WeightView) else None
+        rows = (
+            _Read.apply(weight, view.ids, "" if _may_be_refilled(weight) else None)
+            if isinstance(view, WeightView)
+            else None
+        )
         return rows[0] if rows is not None and type(index) is int else rows
     if type(index) is list and set(map(type, index)) == {int}:
         index = torch.tensor(index)

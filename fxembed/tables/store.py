@@ -41,6 +41,12 @@ def store_buffers(model: nn.Module) -> set[str]:
     return {name for path, m in modules if isinstance(m, StoreState) for name, _ in m.named_buffers(path)}
 
 
+class SavedRows:
+    """For a backward pass that reads the table."""
+
+    copy: Tensor | None = None  # of this process's part as it was, if the store has since refilled a row
+
+
 class Store:
     """This one has a row for each id, and asks no other rank. A `weight` is the table's `TableWeight`."""
 
@@ -112,6 +118,9 @@ class Store:
 
     def meet_to_score(self, error: Exception | None) -> None:
         """All ranks are about to, with gradients. If any has an error, they all raise."""
+
+    def save_for_backward(self) -> SavedRows:
+        return SavedRows()
 
     def exchange(self, values: Mapping[int, Any]) -> dict[int, Any]:
         """An all-to-all of small objects: given those for each rank, it returns those from each."""

@@ -47,7 +47,7 @@ class Captured:
         self._function, self._backend = function, backend
         self._compiled, self.traced, self._changes = self._compile(), TracedCode(function), 0
         self.blind_to: set[str] = set()  # see `forget_counts`
-        self.untraced: set[Any] = set()  # see `eager_types`
+        self.untraced: set[Any] = set()  # in the frame that is being compiled; see `eager_types`
         self.values_seen: dict[str, dict[Any, None]] = defaultdict(dict)  # by their place; see `recompiling`
         self.graphs: Counter[tuple[str, int]] = Counter()  # by the frame's file and line
         for logger in ("_dynamo.convert_frame", "_dynamo.variables.tensor", "_subclasses.fake_tensor"):
@@ -110,6 +110,7 @@ def _convert_frame(convert: Callable[..., Any], *args: Any) -> Any:
         return skip
     shapes: Any = torch.fx.experimental._config
     captured, frames = _calls.running, utils.counters["frames"]
+    captured.untraced = set()
     settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
     captured.graphs[place := (args[0].f_code.co_filename, args[0].f_code.co_firstlineno)] += 1
     with (

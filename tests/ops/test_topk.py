@@ -11,7 +11,7 @@ import fxembed
 from fxembed.jagged.tensor import Jagged
 
 from ..helpers import assert_close, largest_allocation
-from ..passes.test_scoring import FUSED, scored
+from ..passes.test_scoring import FUSED, LEFT, scored
 from ..scoring import ITEMS, Scorer, assert_is_the_top, draw, small_tiles
 
 SEEN = [[1, 5, 99], [], [7], list(range(96))]
@@ -98,3 +98,38 @@ def test_a_pruned_table_with_a_tied_layer_loads_converts_and_is_restored():
     assert_close(other(*draw(0)), plain(*draw(0)))
     assert copy.deepcopy(plain).bfloat16()(*draw(0)).dtype == other.bfloat16()(*draw(0)).dtype
     assert_close(fxembed.restore(model)(*draw(0)), plain(*draw(0)))
+
+
+@pytest.mark.filterwarnings("ignore:fxembed. part of")
+@pytest.mark.parametrize("end", [FUSED["plain"], LEFT["`tanh` reads"]])
+def test_a_later_lookup_may_take_a_row_that_backward_needs(end):
+    found = []
+    for together in (True, False):
+        torch.manual_seed(0)
+        model = fxembed.transform(Scorer(end), prune={"item": fxembed.Prune(60)})
+        for losses in [[0, 1]] if together else [[0], [1]]:
+            sum(model(*draw(seed)) for seed in losses).backward()
+        found.append(model.mix.weight.grad)
+    assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore:fxembed. part of")
+def test_a_call_that_returns_the_logits_leaves_the_loss_fused():
+    def end(m, h, y):
+        logits = m.head(h[:, 0])
+        return logits if y is None else nn.functional.cross_entropy(logits, y[:, 0])
+
+    _, model = pruned(end)
+    model(draw(0)[0], None)
+    assert scored(model, *draw(0))
+
+
+def test_masked_ids_come_last_and_once_and_restore_warns():
+    plain, model = pruned(
+        lambda m, h, y: (h[:, 0] @ m.item.weight.T + (torch.arange(ITEMS) % 2).log()).topk(70)
+    )
+    scores, ids = model(*draw(0))
+    assert_close(scores, plain(*draw(0))[0])
+    assert (ids.sort().values.diff() > 0).all()
+    with pytest.warns(UserWarning, match="multiplies by the weight of table 'item'"):
+        fxembed.restore(model)

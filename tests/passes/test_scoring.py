@@ -95,7 +95,17 @@ def frozen_product(m, h, y):
     return ce(logits, y[:, 0]) + h.sum()
 
 
+def scaled_unseen(m, h, y):
+    logits = last(m, h)
+    with torch.no_grad():
+        logits /= 2
+    return ce(logits, y[:, 0])
+
+
 LEFT = {
+    "`topk` reads them": lambda m, h, y: last(m, h).topk(1, axis=0).values,
+    "`itruediv` reads them": scaled_unseen,
+    "`mul` reads": lambda m, h, y: ce(last(m, h[:1]) * h[:1, 0, :1], y[:1, 0].abs() % 9),
     "leave the captured method": lambda m, h, y: (logits := last(m, h), ce(logits, y[:, 0])),
     "`tanh` reads": lambda m, h, y: ce(last(m, h).tanh(), y[:, 0]),
     "one number for each id": lambda m, h, y: ce(last(m, h) + m.bias * h[:, 0, :1], y[:, 0]),
@@ -184,6 +194,15 @@ def test_low_precision_is_as_near_to_float32_as_torch(autocast):
         found.append((loss.dtype, (model.item.weight.grad - exact.item.weight.grad).norm()))
     assert found[0][0] == found[1][0] and found[1][1] < 1.5 * found[0][1]
     assert "logits" not in notes(model)
+
+
+def test_a_temperature_after_float_has_the_range_of_float32():
+    def end(m, h, y):
+        return ce((h[:, 0] * 300 @ m.item.weight.T).float() / 0.01, y[:, 0])
+
+    plain, fused = twins(Scorer(end).half())
+    torch.testing.assert_close(fused(*draw(0)), plain(*draw(0)), rtol=2e-3, atol=0)
+    assert scored(fused, *draw(0))
 
 
 def test_hooks_and_second_derivatives():

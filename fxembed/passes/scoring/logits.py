@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...ops.full_softmax import FullSoftmaxLoss
 from ...ops.topk import TopK
 from ...torch_internals import tree_leaves
+from ..context import context_of
 from ..effects import Effects
 from ..nodes import CASTS, RESHAPES, SHAPE_QUERIES, add_module, erase, example, name_of, real_users
 from ..purity import only_writes
@@ -44,6 +45,7 @@ class _Logits(NamedTuple):
 
     queries: fx.Node
     bias: fx.Node | None
+    dtype: torch.dtype  # of the product
     axis: int  # that the last is moved to
     is_normalized: bool = False  # by `log_softmax`
     is_shared: bool = False  # whether another use might see a write to it
@@ -64,7 +66,7 @@ class Rewrite:
             raise UsedElsewhereError(product, "the method writes to its weight", "Write to it outside")
         try:
             queries, bias = self._kept(product.args[0]), _argument(product, 2, "bias")
-            logits = _Logits(queries, None, example(product).dim() - 1)
+            logits = _Logits(queries, None, example(product).dtype, example(product).dim() - 1)
             self._follow(product, logits if bias is None else self._biased(logits, operator.add, bias))
         except UsedElsewhereError:
             erase(reversed(self._added))
@@ -111,11 +113,14 @@ class Rewrite:
         if function := _ARITHMETIC.get(name.rstrip("_")):
             if step.kwargs or len(step.args) != 2 or logits.is_normalized or before.dim() != after.dim():
                 return None
-            if only_writes(step) and (logits.is_shared or not is_first):
+            is_same_mode = self._effects.region.get(step) == self._effects.region[self._product]
+            if only_writes(step) and (logits.is_shared or not is_first or not is_same_mode):
                 return None
             if not is_first and function not in (operator.add, operator.mul):
                 return None
             if function in (operator.mul, operator.truediv):
+                if (logits.dtype, after.dtype) == (torch.float16, torch.float32):  # whose range it may need
+                    logits = logits._replace(queries=self._add("float", logits.queries), dtype=after.dtype)
                 return self._scaled(logits, function, step.args[is_first])
             return self._biased(logits, function, step.args[is_first]) if is_last else None
         if not is_first:
@@ -154,7 +159,7 @@ class Rewrite:
 
     def _scaled(self, logits: _Logits, function: Any, factor: Any) -> _Logits | None:
         if isinstance(value := example(factor), Tensor):
-            if not _are_equal([value.numel()], [1]):
+            if not _are_equal([value.numel()], [1]) or self._may_be_by_query(factor):
                 return None
             factor = self._add(torch.reshape, factor, ())
         bias = logits.bias and self._add(function, logits.bias, factor)
@@ -162,11 +167,22 @@ class Rewrite:
 
     def _biased(self, logits: _Logits, function: Any, bias: Any) -> _Logits:
         value, count = example(bias), len(self._ids)
-        if not isinstance(value, Tensor) or not _are_equal([value.numel(), *value.shape[-1:]], [count] * 2):
+        fits = isinstance(value, Tensor) and _are_equal([value.numel(), *value.shape[-1:]], [count] * 2)
+        if not fits or self._may_be_by_query(bias):
             raise UsedElsewhereError(self._at, "what is added to them is not one number for each id")
         bias = self._add(torch.flatten, bias)
         bias = self._add(torch.mul, self._add("float", bias), 1 if function is operator.add else -1)
         return logits._replace(bias=bias if logits.bias is None else self._add(torch.add, logits.bias, bias))
+
+    def _may_be_by_query(self, operand: fx.Node) -> bool:
+        """Its axes of size 1 may be the batch's. A rank with a larger batch must decide as this one does."""
+        if example(operand).dim() < 2:
+            return False
+        context, sources = context_of(self._gm), {operand}
+        for node in reversed(self._gm.graph.nodes):
+            sources.update(node.all_input_nodes if node in sources else ())
+        inputs = sources & context.tensors.keys()
+        return not all(isinstance(context.tensors[n], nn.Parameter) or context.describe(n) for n in inputs)
 
     def _like(self, node: fx.Node, logits: _Logits) -> fx.Node:
         """A tensor of that node's shape, with no memory of its own."""
@@ -193,11 +209,12 @@ class Rewrite:
             advice = "Use reduction=, and either class weights or label smoothing"
             raise UsedElsewhereError(loss, "the loss's options are not covered", advice)
         options = given["target"], given["weight"], given["ignore_index"], given["reduction"], smoothing
-        module = FullSoftmaxLoss(self._ids, (example(self._product).dtype, example(loss).dtype))
+        module = FullSoftmaxLoss(self._ids, (logits.dtype, example(loss).dtype))
         self._ends.append((loss, module, (*self._inputs(logits), *options)))
 
     def _end_in_topk(self, top: fx.Node, node: fx.Node, logits: _Logits) -> None:
-        k, axis, largest = _argument(top, 1, "k"), _argument(top, 2, "dim"), _argument(top, 3, "largest")
+        k, largest = _argument(top, 1, "k"), _argument(top, 3, "largest")
+        axis = top.kwargs.get("axis", _argument(top, 2, "dim"))
         last = example(node).dim() - 1
         if logits.is_normalized or logits.axis != last or axis not in (None, -1, last):
             raise UsedElsewhereError(top)
@@ -205,9 +222,7 @@ class Rewrite:
             raise UsedElsewhereError(top)
         scores = example(top)[0]
         is_used = any(u.target is not operator.getitem or (u.args[1] == 0 and u.users) for u in top.users)
-        module = TopK(
-            self._ids, (example(self._product).dtype, scores.dtype), is_used and scores.requires_grad
-        )
+        module = TopK(self._ids, (logits.dtype, scores.dtype), is_used and scores.requires_grad)
         self._ends.append((top, module, (*self._inputs(logits), k)))
 
     def _inputs(self, logits: _Logits) -> tuple[fx.Node, fx.Node | None]:

@@ -17,7 +17,7 @@ from ...optim.lagging import overwriting
 from ...optim.state import first_values
 from ...tables.init import Init, seeded
 from ...tables.placement import Block, Placement
-from ...tables.store import Store
+from ...tables.store import SavedRows, Store
 from ...tables.table import check_ids, dry_run
 from ...tables.weight import TableWeight, is_wrapped, wrap_like
 from ...utils.devices import is_capturing, refuse_capture
@@ -43,6 +43,7 @@ class PrunedStore(Store):
         self._is_stepping = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._unreset: list[Change] = []  # rows that were given out before any optimizer was known
+        self._saved: weakref.WeakSet[SavedRows] = weakref.WeakSet()
         self._pinned: weakref.WeakKeyDictionary[Bags, list[int]] = weakref.WeakKeyDictionary()  # features
 
     def is_learning(self) -> bool:
@@ -77,6 +78,10 @@ class PrunedStore(Store):
 
     def pin(self, bags: Bags, feature: int) -> None:
         self._pinned.setdefault(bags, []).append(feature)
+
+    def save_for_backward(self) -> SavedRows:
+        self._saved.add(saved := SavedRows())
+        return saved
 
     def after_backward(self) -> None:
         self._awaits_backward = False
@@ -181,6 +186,10 @@ class PrunedStore(Store):
 
     def _refills(self, weight: TableWeight, change: Change) -> list[Refill]:
         """They leave version counters alone, since no lookup that awaits its backward has read these rows."""
+        if waiting := list(self._saved):
+            copy, self._saved = weight.local.detach().clone(), weakref.WeakSet()
+            for saved in waiting:
+                saved.copy = copy
         refills = [Refill(weight.local, self.block.rows.start, change, self._fresh(weight.local))]
         for optimizer in self._optimizers:
             refills += self._resets(weight, optimizer, change)
