@@ -15,7 +15,7 @@ from .graph_breaks import break_graph
 from .parallel import call_around
 
 _LOOKUPS_AND_FACTS = {"embedding", "embedding_bag", "detach", "_get_data_attr", "size", "dim", "numel"}
-_TRANSPOSES = {"t", "transpose", "permute", "T", "mT"}
+_TRANSPOSES = {"t", "transpose", "permute", "T", "mT", "numpy_T"}  # the last is `.T` from torch 2.14 on
 _ON_TRIAL = "fxembed_place"
 
 

@@ -25,7 +25,7 @@ _ARITHMETIC = {
 }
 _LOSSES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 PRODUCTS, ENDS = {"matmul", "mm"}, {"cross_entropy", "nll_loss", "topk"}
-TRANSPOSES = {"t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute"}
+TRANSPOSES = {"t", "T", "numpy_T", "mT", "transpose", "swapaxes", "swapdims", "permute"}
 STEPS = {*_ARITHMETIC, *TRANSPOSES, *RESHAPES, *CASTS, "radd", "rmul", "getitem", "log_softmax"}
 _KEEP_THEM = (
     "Give them only to cross_entropy or topk, within the method, after at most a bias, a temperature and "
@@ -254,7 +254,7 @@ def permutation(node: fx.Node) -> list[int] | None:
     name, rest, dims = name_of(node), list(node.args[1:]), example(node).dim()
     name, rest = (str(rest[0]), []) if name == "getattr" else (name, rest + list(node.kwargs.values()))
     order, axes = list(range(dims)), tree_leaves([-2, -1] if name == "mT" else rest)
-    if name in ("t", "T"):
+    if name in ("t", "T", "numpy_T"):
         return order[::-1]
     if name not in TRANSPOSES or not all(isinstance(axis, int) for axis in axes):
         return None
