@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import math
 import os
+from collections import Counter
 from importlib.metadata import packages_distributions
 
 import pytest
@@ -58,6 +59,16 @@ def _always_fused(request, monkeypatch):
     """Most tests' models are so small that they would soon run as written."""
     if not request.node.get_closest_marker("as_shipped"):
         monkeypatch.setattr("fxembed.compiler.payoff.INTERVAL", math.inf)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if seen[item.function] % sampled.kwargs["every"]:
+                item.add_marker("exhaustive")
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -98,7 +98,10 @@ class _Watcher(TorchFunctionMode):
         at = _TEMPLATES.get(func, len(args))
         if at < len(args) and id(args[at]) in self._names:
             args = (*args[:at], torch.empty(0, dtype=args[at].dtype, device=self._device), *args[at + 1 :])
-        result = self._run(func, *tree_map_only(Tensor, self._stand_in, (args, kwargs)))
+        given, named = tree_map_only(Tensor, self._stand_in, (args, kwargs))
+        if self.reads.is_a_product(func, args):  # its logits may not fit
+            given = given[0].to("meta"), *given[1:]
+        result = self._run(func, given, named)
         self.reads.follow(func, args, kwargs, result)
         return result
 

@@ -21,14 +21,12 @@ class Reads:
         self._logits = WeakIdKeyDictionary()
 
     def follow(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        name = getattr(func, "__name__", "")
-        name = (func.__self__.__name__ if name == "__get__" else name).strip("_")
-        first, second = (arg if isinstance(arg, Tensor) else None for arg in (*args, None, None)[:2])
+        name, first = _name(func), args[0] if args and isinstance(args[0], Tensor) else None
         is_view = name in TRANSPOSES or (name == "getitem" and isinstance(args[1], slice))
         if is_view and first is not None and first in self._views:
             self._views[result] = self._views[first]
-        elif name in (*PRODUCTS, "linear") and second is not None and self._are_rows(second, name):
-            self._logits[result] = table = self._views[second]
+        elif self.is_a_product(func, args):
+            self._logits[result] = table = self._views[args[1]]
             self._traffic.setdefault(table, Counter())["queries"] += result.shape[:-1].numel()
             self.note((args[0], args[2:], kwargs))
         elif name in ENDS or name in STEPS:
@@ -47,7 +45,12 @@ class Reads:
             self._traffic[table]["gathered"] = 1
         return tables
 
-    def _are_rows(self, operand: Tensor, product: str) -> bool:
-        return (
-            operand in self._views and operand.dim() == 2 and (product == "linear" or operand.stride(0) == 1)
-        )
+    def is_a_product(self, func: Any, args: Any) -> bool:
+        if (name := _name(func)) not in (*PRODUCTS, "linear") or len(args) < 2 or args[1] not in self._views:
+            return False
+        return args[1].dim() == 2 and (name == "linear" or args[1].stride(0) == 1)
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return (func.__self__.__name__ if name == "__get__" else name).strip("_")

@@ -61,6 +61,7 @@ class ShardHistory:
         self.number, self.local = number, weight.local
         self.of_weight, self.of_gradient = Version(), Version()
         self.gradient: TableWeight | None = None
+        self.was_lazy = False  # on a GPU: its gradient, at the point that reads wait for
         self.states: dict[
             int, tuple[weakref.ref[Optimizer], dict[str, Any]]
         ] = {}  # in the order of first steps
@@ -75,6 +76,16 @@ class ShardHistory:
 
     def version_of(self, what: Any) -> Version:
         return self.of_gradient if what == GRADIENT else self.of_weight
+
+    def note_form(self) -> None:
+        self.was_lazy = self.gradient is not None and not self.local.is_cpu and is_lazy(self.gradient.local)
+
+    def gradient_to_read(self) -> Tensor | None:
+        """If the program has materialized it since that point, the device may still be at work on it."""
+        local: Any = None if self.gradient is None else self.gradient.local
+        if self.was_lazy and type(local) is RowGradient:
+            return RowGradient.of(replace(local.lazy, materialized=None))
+        return None if local is None else unshared(local)
 
     def note_optimizer(self, optimizer: Optimizer, weight: Tensor) -> None:
         number = next((n for n, (known, _) in self.states.items() if known() is optimizer), self._optimizers)
@@ -128,6 +139,7 @@ class ShardHistories:
                     vars(self.tables.pop(number)).update(local=None, gradient=None, states={}, table=None)
                 elif history.gradient is not None:
                     history.gradient = weight.grad
+                    history.note_form()
                     history.states = {
                         n: entry for n, entry in history.states.items() if entry[0]() is not None
                     }
@@ -142,6 +154,7 @@ class ShardHistories:
             version, history.gradient, self._awaits_step = history.of_gradient, gradient, True
             version.count = version.reached = max(self.group.metadata_sent * _EDITS, version.count + 1)
             history.is_new, history.journal = False, []
+            history.note_form()
             self.mark_streams(history.local.device)
             self.changed.notify_all()
 
@@ -203,6 +216,7 @@ class ShardHistories:
         with self.changed:
             version.count, version.is_changing = version.reached, False
             self.writes += what == WEIGHT
+            history.note_form()
             self.mark_streams(history.local.device)
             self.changed.notify_all()
 
@@ -303,7 +317,7 @@ class ShardHistories:
                 old = None if is_later else history.unconverted
             found, is_later = history.local if old is None else old, old is None
         elif leaf.what == GRADIENT:
-            found = None if history.gradient is None else unshared(history.gradient.local)
+            found = history.gradient_to_read()
         else:
             found = history.table.store.find_state(lambda what, _: what == leaf.what)[1]
             is_later = is_later and not all(

@@ -140,7 +140,8 @@ def test_bad_input_raises_what_the_batched_call_does(options, gradients):
     )
     short = [(T([1, 2, 3]), T([0, 2]))] if "include_last_offset" in options else [(T([1]), T([0])[:0])]
     with torch.set_grad_enabled(gradients):
-        assert lookups(settled(model, T([[1]])), T([[1]])) == (0, 1)
+        always_fuses = gradients and "sparse" in options
+        assert lookups(settled(model, T([[1]])), T([[1]])) == ((1, 0) if always_fuses else (0, 1))
         for args in BAD + short:
             errors = []
             for each in (fused, model):

@@ -96,6 +96,7 @@ def _is_sharded(name, sharding):
 
 
 @simulated_only
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("mode", ["mean", None])
 def test_a_step_waits_at_most_twice(mode):
     on_device(few_waits, mode, ranks=2)

@@ -21,6 +21,7 @@ WHOLE |= {"recbole.ENMF": {"item_embedding"}, "recbole.MacridVAE": {"item_embedd
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("name", TRAINED)
 def test_model(name):
     pytest.importorskip(PACKAGES[name.partition(".")[0]])

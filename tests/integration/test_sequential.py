@@ -21,7 +21,7 @@ FUSED = "BERT4Rec Caser FDSA FOSSIL GCSAN GRU4Rec GRU4RecF HGN HRM LightSANs NAR
 FUSED += " SHAN SINE SRGNN STAMP"
 # These multiply by a function of the table, edit their logits, sample, or have code that Dynamo gives up on.
 OTHERS = "CORE NPE GRU4RecCPR SASRecCPR RepeatNet FPMC TransRec FEARec"
-USUAL = "BERT4Rec", "GRU4Rec", "SASRec", "CORE"
+USUAL = "BERT4Rec", "GRU4Rec", "CORE"
 MODELS = [
     pytest.param(name, marks=[] if name in USUAL else pytest.mark.exhaustive)
     for name in f"{FUSED} {OTHERS}".split()

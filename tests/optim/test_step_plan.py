@@ -30,9 +30,9 @@ def step(model, optimizer, number, between=lambda *_: None):
 @pytest.fixture
 def replayed(monkeypatch):
     """For each launch of a plan, its number of tables."""
-    seen, run = [], step_plan._Launch.run
+    seen, run = [], step_plan._Batch.run
     monkeypatch.setattr(
-        step_plan._Launch, "run", lambda self, *a: (seen.append(len(self.tables)), run(self, *a))
+        step_plan._Batch, "run", lambda self, *a: (seen.append(len(self.tables)), run(self, *a))
     )
     return seen
 

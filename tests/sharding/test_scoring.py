@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fxembed
+from fxembed.kernels import scoring
 
 from ..helpers import assert_close, largest_allocation, tables
 from ..passes.test_scoring import FUSED, LEFT, notes, scored
@@ -70,12 +71,14 @@ def test_training(ranks, kind, names):
 
 
 def traffic(rank):
-    use_small_tiles()
+    scoring._MOST_ROWS = 2048
     plain, model = pair("row_wise", build(FUSED["plain"], 50_000))
     model(*draw(rank)).backward()
     group, weight = model.module.item.weight.store.group, model.module.item.weight
     before = group.bytes_sent
-    assert largest_allocation(lambda: model(*draw(rank)).backward()) < weight.nbytes / 3  # DDP has a bucket of a quarter
+    assert (
+        largest_allocation(lambda: model(*draw(rank)).backward()) < weight.nbytes / 3
+    )  # DDP has a bucket of a quarter
     assert group.bytes_sent - before < 5000
 
     ids, targets = draw(rank)

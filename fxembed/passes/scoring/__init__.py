@@ -39,7 +39,7 @@ def scoring(gm: fx.GraphModule) -> fx.GraphModule:
             try:
                 Rewrite(gm, table, ids, product).run()
             except UsedElsewhereError as error:
-                text = f"The product with table {name!r} makes all its logits: {error.text}"
+                text = f"The product with table {name!r} makes all its logits: {error}"
                 context.note(Reason(text, error.advice), error.node if error.node.stack_trace else product)
                 continue
             for view in reversed(list(views)):

@@ -34,10 +34,16 @@ _KEEP_THEM = (
 
 
 class UsedElsewhereError(Exception):
-    def __init__(self, node: fx.Node, text: str | None = None, advice: str = _KEEP_THEM) -> None:
-        leave = "they leave the captured method, or outlast a graph break"
-        self.text = text or (leave if node.op == "output" else f"`{name_of(node).strip('_')}` reads them")
-        self.node, self.advice = node, advice
+    node: fx.Node
+    advice: str
+
+
+def _refusal(node: fx.Node, text: str | None = None, advice: str = _KEEP_THEM) -> UsedElsewhereError:
+    leave = "they leave the captured method, or outlast a graph break"
+    reads = f"`{name_of(node).strip('_') or node.name}` reads them"
+    error = UsedElsewhereError(text or (leave if node.op == "output" else reads))
+    error.node, error.advice = node, advice
+    return error
 
 
 class _Logits(NamedTuple):
@@ -63,7 +69,7 @@ class Rewrite:
         """If it raises, the graph is as it was."""
         product = self._product
         if self._effects.contested(self._table):
-            raise UsedElsewhereError(product, "the method writes to its weight", "Write to it outside")
+            raise _refusal(product, "the method writes to its weight", "Write to it outside")
         try:
             queries, bias = self._kept(product.args[0]), _argument(product, 2, "bias")
             logits = _Logits(queries, None, example(product).dtype, example(product).dim() - 1)
@@ -92,7 +98,7 @@ class Rewrite:
         for user in users:
             self._at = user
             if user.op == "output" or tree_leaves((user.args, user.kwargs)).count(node) > 1:
-                raise UsedElsewhereError(user)
+                raise _refusal(user)
             if user not in uses:
                 self._questions.append((user, node, self._like(node, logits)))
             elif user.target in _LOSSES:
@@ -103,7 +109,7 @@ class Rewrite:
                 self._steps.add(user)
                 self._follow(user, after)
             else:
-                raise UsedElsewhereError(user)
+                raise _refusal(user)
 
     def _step(self, step: fx.Node, node: fx.Node, logits: _Logits) -> _Logits | None:
         name, before, after = name_of(step), example(node), example(step)
@@ -169,7 +175,7 @@ class Rewrite:
         value, count = example(bias), len(self._ids)
         fits = isinstance(value, Tensor) and _are_equal([value.numel(), *value.shape[-1:]], [count] * 2)
         if not fits or self._may_be_by_query(bias):
-            raise UsedElsewhereError(self._at, "what is added to them is not one number for each id")
+            raise _refusal(self._at, "what is added to them is not one number for each id")
         bias = self._add(torch.flatten, bias)
         bias = self._add(torch.mul, self._add("float", bias), 1 if function is operator.add else -1)
         return logits._replace(bias=bias if logits.bias is None else self._add(torch.add, logits.bias, bias))
@@ -195,11 +201,11 @@ class Rewrite:
         given, smoothing = bound.arguments, bound.arguments.get("label_smoothing", 0.0)
         targets, weights = example(given["target"]), example(given["weight"])
         if given["input"] is not node or logits.axis != min(example(node).dim() - 1, 1):
-            raise UsedElsewhereError(loss, "the loss's classes are not the table's ids")
+            raise _refusal(loss, "the loss's classes are not the table's ids")
         if loss.target is F.nll_loss and not logits.is_normalized:
-            raise UsedElsewhereError(loss)
+            raise _refusal(loss)
         if targets.dtype != torch.int64 or targets.device != example(node).device:
-            raise UsedElsewhereError(loss, "the loss's targets are not ids", "Give each query one int64 id")
+            raise _refusal(loss, "the loss's targets are not ids", "Give each query one int64 id")
         is_smoothed = isinstance(smoothing, fx.Node) or smoothing
         if (given["size_average"], given["reduce"]) != (None, None) or not (
             (isinstance(smoothing, fx.Node) or 0 <= smoothing <= 1)
@@ -207,7 +213,7 @@ class Rewrite:
             and _are_equal(targets.shape, example(logits.queries).shape[:-1])
         ):
             advice = "Use reduction=, and either class weights or label smoothing"
-            raise UsedElsewhereError(loss, "the loss's options are not covered", advice)
+            raise _refusal(loss, "the loss's options are not covered", advice)
         options = given["target"], given["weight"], given["ignore_index"], given["reduction"], smoothing
         module = FullSoftmaxLoss(self._ids, (logits.dtype, example(loss).dtype))
         self._ends.append((loss, module, (*self._inputs(logits), *options)))
@@ -217,9 +223,9 @@ class Rewrite:
         axis = top.kwargs.get("axis", _argument(top, 2, "dim"))
         last = example(node).dim() - 1
         if logits.is_normalized or logits.axis != last or axis not in (None, -1, last):
-            raise UsedElsewhereError(top)
+            raise _refusal(top)
         if largest not in (None, True) or "out" in top.kwargs:
-            raise UsedElsewhereError(top)
+            raise _refusal(top)
         scores = example(top)[0]
         is_used = any(u.target is not operator.getitem or (u.args[1] == 0 and u.users) for u in top.users)
         module = TopK(self._ids, (logits.dtype, scores.dtype), is_used and scores.requires_grad)
@@ -230,7 +236,7 @@ class Rewrite:
         is_trained = any(example(node).requires_grad for node in operands if node is not None)
         has_another_mode = self._effects.region[self._at] != self._effects.region[self._product]
         if is_trained and has_another_mode and not example(self._product).requires_grad:
-            raise UsedElsewhereError(self._at, "they outlast the `no_grad` that they were made under")
+            raise _refusal(self._at, "they outlast the `no_grad` that they were made under")
         return logits.queries, logits.bias
 
     def _kept(self, node: Any) -> fx.Node:
