@@ -140,8 +140,8 @@ def test_bad_input_raises_what_the_batched_call_does(options, gradients):
     )
     short = [(T([1, 2, 3]), T([0, 2]))] if "include_last_offset" in options else [(T([1]), T([0])[:0])]
     with torch.set_grad_enabled(gradients):
-        always_fuses = gradients and "sparse" in options
-        assert lookups(settled(model, T([[1]])), T([[1]])) == ((1, 0) if always_fuses else (0, 1))
+        calls = (1, 0) if gradients and "sparse" in options else (0, 1)  # the first always fuses
+        assert lookups(settled(model, T([[1]])), T([[1]])) == calls
         for args in BAD + short:
             errors = []
             for each in (fused, model):
@@ -149,7 +149,7 @@ def test_bad_input_raises_what_the_batched_call_does(options, gradients):
                     each(*args)
                 errors.append(repr(caught.value))
             assert errors[0] == errors[1]
-        assert lookups(model, T([[1]])) == (0, 1)
+        assert lookups(model, T([[1]])) == calls
 
 
 def test_inputs_may_be_refilled_before_backward():

@@ -45,7 +45,11 @@ def compile_for(target):
     return [SimpleNamespace(**json.loads(line)) for line in result.stdout.splitlines()]
 
 
-@pytest.fixture(scope="module", params=["80", "90", "100"], ids="sm_{}".format)
+@pytest.fixture(
+    scope="module",
+    params=["90", *(pytest.param(sm, marks=pytest.mark.exhaustive) for sm in ("80", "100"))],
+    ids="sm_{}".format,
+)
 def compiled(request):
     return compile_for(request.param)
 
