@@ -135,12 +135,12 @@ def load(
         with group.together():
             reader = chunks.Reader(current := path / manifest.save, weights_only)
             values = unpickling.read_values(current, weights_only)
-            grown = grown_entries(model, reader.outlines)
-            growth = Growth(grown if grow else {}, values, reader.outlines)
+            growth = Growth(grown_entries(model, reader.outlines) if grow else {}, values, reader.outlines)
             saved = SavedModel(model, values, growth.outlines)
             why = saved.why_unfit(optimizers.names) or optimizers.why_unfit(values)
             if why := why or (growth.why_unfit() if optimizers.names else ""):
-                hint = " To load into tables with more rows, pass grow=True." * bool(grown and not grow)
+                could_grow = not grow and grown_entries(model, reader.outlines)
+                hint = " To load into tables with more rows, pass grow=True." if could_grow else ""
                 raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.{hint}")
             tensors = saved.room(growth.entries) | optimizers.room_for(values, growth.outlines)
         with group.together():

@@ -34,6 +34,14 @@ class IdMap(NamedTuple):
     may_admit: bool  # False if no row is free
     batch: Sequence[Ids]
 
+    def described(self) -> tuple[int, ...]:
+        """For a kernel: the addresses of its entries and counts, its fallback row, padding and `progress`."""
+        addresses, fallback = (
+            (self.entries.data_ptr(), self.row_counts.data_ptr()),
+            self.row_counts.numel() - 1,
+        )
+        return *addresses, fallback, self.padding, self.progress.data_ptr()
+
 
 class Change(NamedTuple):
     """Rows that have gone to other ids. A negative row stands for none."""

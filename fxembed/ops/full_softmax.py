@@ -53,9 +53,7 @@ class FullSoftmaxLoss(GraphCall):
             else:
                 flat = flat.where(kept, 0)
             count_logits(len(flat) * len(self.ids))
-            losses = _losses(
-                weight, self.ids, queries, None if bias is None else bias.float(), flat, smoothing
-            )
+            losses = _losses(weight, self.ids, queries, bias, flat, smoothing)
             shares = (
                 torch.ones_like(losses) if class_weights is None else class_weights.detach()[flat].float()
             )

@@ -93,10 +93,9 @@ def _run(lags: Sequence[Lag], jobs: Sequence[CatchUp]) -> None:
     if (runtime := devices.runtime_of(device := lags[0].device)) is None:
         return lags[0].backend.catch_up(jobs)
     stream = runtime.current_stream(device)
-    if (latest := _latest.get(device)) and latest[
-        0
-    ] != stream:  # or it may have claimed a row, yet not moved it
-        stream.wait_event(latest[1])
+    earlier, event = _latest.get(device, (stream, None))
+    if earlier != stream:  # or it may have claimed a row, yet not moved it
+        stream.wait_event(event)
     lags[0].backend.catch_up(jobs)
     _latest[device] = stream, stream.record_event()
 
@@ -188,6 +187,8 @@ def _choose(
             for tensor in (targets[at].weight, *targets[at].state):
                 spring(tensor)
             lag.status.lag_reason = "its history of steps was full, so all rows caught up"
+    if others:
+        traps.prepare()
     for at in others:
         if (history := joinable.get(settings := targets[at].settings)) is None:
             history = IdleSteps(rule, targets[at].weight.device)

@@ -22,10 +22,8 @@ STEP_PASSES = 4  # over a table with a dense gradient: to form that, and for the
 SWEEP_PASSES = 2  # over a table whose rows all move, with no dense gradient: to read it and write it
 BUCKET_PASSES = 4  # into DDP's bucket and out again
 BUFFER_PASSES = 4  # over what is exchanged: into a buffer and out again
-SCORING_FLOPS, FLOPS_TO_A_BYTE = (
-    8,
-    10,
-)  # for a query and a value; and in the time that memory takes for a byte
+SCORING_FLOPS = 8  # for a query and a value
+FLOPS_TO_A_BYTE = 10  # in the time that memory takes for a byte
 SCORING_COLLECTIVES = 9
 
 

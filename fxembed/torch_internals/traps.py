@@ -86,10 +86,14 @@ class _NoMemory(Tensor):
         raise NotImplementedError
 
 
-def set_trap(tensor: Tensor, owner: Any) -> Tensor:
-    """Returns its values, which from now on only the owner can reach. See `is_unshared` first."""
+def prepare() -> None:
+    """It goes through all of torch's operators, so call it once for many traps."""
     _catch_other_readers()
     _catch_operators()
+
+
+def set_trap(tensor: Tensor, owner: Any) -> Tensor:
+    """Returns its values, which only the owner can now reach. Call `prepare` and `is_unshared` first."""
     with lock, torch.inference_mode(False), torch._C.DisableTorchFunction():
         values = _DATA.__get__(tensor)
         blank = Tensor._make_wrapper_subclass(

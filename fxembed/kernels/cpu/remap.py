@@ -47,21 +47,15 @@ _MISS = np.dtype([("id", np.int64), ("place", np.int64), ("times", np.int64)])
 
 def remap(maps: Sequence[IdMap]) -> list[Change | None]:
     now, later, lists = array("q"), array("q"), []
-    for entries, row_counts, progress, padding, may_admit, batch in maps:
-        room = sum(ids.values.numel() for ids in batch if ids.counted) if may_admit else 0
+    for m in maps:
+        room = sum(ids.values.numel() for ids in m.batch if ids.counted) if m.may_admit else 0
         lists.append(
-            misses := buffers.empty((3 * room + 3,), torch.int64, entries.device).numpy() if room else None
+            misses := buffers.empty((3 * room + 3,), torch.int64, m.entries.device).numpy() if room else None
         )
         if misses is not None:
             misses[0] = 0
-        state = (
-            entries.data_ptr(),
-            row_counts.data_ptr(),
-            row_counts.numel() - 1,
-            padding,
-            progress.data_ptr(),
-        )
-        for values, counted, times in batch:
+        state = m.described()
+        for values, counted, times in m.batch:
             work = now if counted or misses is None else later  # which may lose a row to the others
             work.extend((values.numel(), values.data_ptr(), 0 if times is None else times.data_ptr(), *state))
             work.extend((UNIT, 0 if misses is None else address(misses)) if counted else (0, 0))

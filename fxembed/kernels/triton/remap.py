@@ -33,16 +33,9 @@ _ROWS = 512
 def remap(maps: Sequence[IdMap]) -> list[Change | None]:
     device, tables, lookups, counted = maps[0].entries.device, [], [], []
     end = first_key = 0
-    for entries, row_counts, progress, padding, _, batch in maps:
-        state = (
-            entries.data_ptr(),
-            row_counts.data_ptr(),
-            row_counts.numel() - 1,
-            padding,
-            progress.data_ptr(),
-        )
-        start, table = end, (first_key, entries.numel(), *state)
-        for values, is_counted, times in batch:
+    for m in maps:
+        start, table = end, (first_key, m.entries.numel(), *m.described())
+        for values, is_counted, times in m.batch:
             lookups.append(
                 (values.numel(), end, *table, values.data_ptr(), 0 if times is None else times.data_ptr())
             )
@@ -50,7 +43,7 @@ def remap(maps: Sequence[IdMap]) -> list[Change | None]:
                 counted.append(lookups[-1])
                 end += values.numel()
         tables.append((end - start, start, *table))
-        first_key += entries.numel()
+        first_key += m.entries.numel()
     changes: list[Change | None] = [None] * len(maps)
     if end:
         given = _count(device, np.array(counted), np.array(tables), end, first_key)
