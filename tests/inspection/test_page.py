@@ -91,7 +91,8 @@ def test_in_a_browser(report, tmp_path, browser):
     assert "self.batched_lookup_0(" in "".join(texts(".line.added"))
     shown("#passes [data-move='1']")[0].click()
     assert texts(".step > p") == ["regroup found nothing to change."]
-    browser.switch_to.active_element.send_keys("\ue014" * 4)  # the right arrow
+    steps = fxembed.passes.ALL.index(fxembed.passes.shard) - fxembed.passes.ALL.index(fxembed.passes.regroup)
+    browser.switch_to.active_element.send_keys("\ue014" * steps)  # the right arrow
     assert "send_ids(" in "".join(texts(".line.added"))
 
     shown("#tables summary")[0].click()
