@@ -10,12 +10,16 @@ from .jagged import KeyedJagged, td_to_kjt
 from .ops.topk import topk
 from .pipelining.loop import pipeline
 from .planner import Plan, plan
+from .serving.changes import changed_rows
+from .serving.exporting import export
+from .stores.dynamic.options import Dynamic
 from .stores.pruned.options import Prune
 from .utils.compat import install_aliases
 
 __all__ = [
-    "KeyedJagged", "MismatchError", "Plan", "Prune", "Report", "explain", "full_state_dict", "load", "optim",
-    "passes", "pipeline", "plan", "restore", "save", "td_to_kjt", "topk", "transform", "verify",
+    "Dynamic", "KeyedJagged", "MismatchError", "Plan", "Prune", "Report", "changed_rows", "explain", "export",
+    "full_state_dict", "load", "optim", "passes", "pipeline", "plan", "restore", "save", "td_to_kjt", "topk",
+    "transform", "verify",
 ]  # fmt: skip
 
 install_aliases()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +17,6 @@ from ..sharding.ddp import watch_for_ddp
 from ..sharding.group import ShardGroup
 from ..sharding.store import shard_stores
 from ..stores.dcp import adapt_dcp
-from ..stores.pruned.install import pruned_store
-from ..stores.pruned.options import Prune
 from ..tables.discovery import TableSpec, find_tables
 from ..tables.init import Init, on_meta
 from ..tables.placement import Placement
@@ -33,6 +30,7 @@ from ..utils.methods import InstanceMethod
 from .agreement import agree
 from .contents import fit_optimizers, refill, require_no_step_in_backward
 from .meta_init import MetaInitializer
+from .stores import StoreOptions
 
 
 def group_for(plan: Plan | None, process_group: dist.ProcessGroup | None) -> ShardGroup | None:
@@ -60,35 +58,40 @@ def place_tables(
     model: nn.Module,
     group: ShardGroup | None,
     plan: Plan | None,
-    prune: Mapping[str, Prune],
+    options: StoreOptions,
     kernel: str,
     init: Init | None,
     device: torch.device | str | None,
 ) -> None:
-    """Shard, prune and initialise. All ranks start from rank 0's values, or none changes a table."""
+    """Give tables their stores, and initialise.
+
+    All ranks start from rank 0's values, or none changes a table.
+    """
     seed = int(torch.randint(2**31, (), device="cpu")) if on_meta(model) else 0
-    plan, seed = (None, seed) if group is None else agree(model, group, plan, prune, seed)
+    if group is not None:
+        plan, seed, options = agree(model, group, plan, options, seed)
+    options, plan = options.with_plan(plan), plan if group else None
     gather_tables(model)  # from where an earlier `transform` put them
-    if group is None and not prune and not on_meta(model):
+    if group is None and not options.paths and not on_meta(model):
         return
     device = _device(model, group) if device is None else torch.device(device)
-    found = find_tables(model, prune)
+    found = find_tables(model, options.prune)
     modules = {path: spec.modules[path] for path, spec in found.items()}
     specs = {
         path: found[path] for path, m in modules.items() if own_weight(m) is not None and not is_fsdps(m)
     }
-    stores = _make_stores(model, specs, group, plan, prune, init)
 
     blank = [p for p in model.parameters() if p.is_meta]
-    initializer, values, error = MetaInitializer(model, init, seed, device), {}, None
+    initializer, values, error = MetaInitializer(model, init, seed, device), dict[str, Any](), None
     try:
+        stores = options.make(model, specs, plan, group.rank if group else 0, init)
         for path, store in stores.items():
             require_no_step_in_backward(specs[path].weight, store)
         for path, spec in specs.items():
             if spec.weight.is_meta:
                 store = stores.get(path) or Store(path, Placement("replicated", spec.shape))
                 if (rows := store.first_rows(spec.weight, device)) is None:
-                    rows = initializer.table(path, spec.modules[path], store.block)
+                    rows = initializer.table(path, spec.modules[path], store)
                 values[path] = rows
         if on_meta(model):
             initializer.fill_dense()
@@ -96,17 +99,28 @@ def place_tables(
         if group is None:
             raise
         error = caught
-    if group is not None:
+    if group is not None and plan is not None:
         group.raise_together(error)
+        own = {f"{path}.weight".lstrip(".") for path in specs.keys() - stores} & names_to_ignore(model)
+        for path, spec in specs.items():
+            if path not in values and f"{path}.weight".lstrip(".") not in own:
+                group.broadcast(spec.weight.detach(), 0)
+    try:
+        for path in options.offload.keys() - values:  # a disk may be full
+            values[path] = stores[path].first_rows(specs[path].weight, specs[path].weight.device)
+    except OSError as caught:
+        if group is None:
+            raise
+        error = caught
+    if group is not None and plan is not None:
+        group.raise_together(error)
+        stores = shard_stores(stores, group, plan.exchange_dtype)
 
     for path, spec in specs.items():
         weight, local = spec.weight, values.pop(path, None)
         table = Table(path or type(model).__name__, stores.get(path, PLAIN), kernel, plan)
         table.status.sharding = plan.placements[path].kind if plan else None
         set_table(weight, table)
-        is_each_ranks_own = path not in stores and f"{path}.weight".lstrip(".") in names_to_ignore(model)
-        if local is None and group is not None and not is_each_ranks_own:
-            group.broadcast(weight.detach(), 0)
         if path in stores:
             _wrap(spec, table, table.store.first_rows(weight, weight.device) if local is None else local)
         elif local is not None:
@@ -119,15 +133,8 @@ def gather_tables(model: nn.Module) -> nn.Module:
     """Give every rank all the rows of each table again, in plain modules. All must call it."""
     stores = {m: store_of(own_weight(m)) for m in model.modules() if is_wrapped(own_weight(m))}
     for weight in wrapped_weights(model):
-        if weight.store.maps_ids and weight.table.status.is_multiplied:
-            warnings.warn(
-                f"fxembed: the model multiplies by the weight of table {weight.table.name!r}, which from now "
-                "on has only the rows that pruning has left, so those products are no longer by id. Rank "
-                "with `fxembed.topk`, or load `fxembed.full_state_dict(model)` into a new model instead.",
-                stacklevel=3,
-            )
-    for weight in wrapped_weights(model):
-        whole = gather(weight)
+        if (whole := weight.store.gather_to_restore(weight)) is None:
+            whole = gather(weight)
         weight.store.detach()
         while weight.table.hooks:
             weight.table.hooks.pop().remove()
@@ -143,45 +150,30 @@ def gather_tables(model: nn.Module) -> nn.Module:
     return plain.get(model, model)
 
 
-def _make_stores(
-    model: nn.Module,
-    specs: Mapping[str, TableSpec],
-    group: ShardGroup | None,
-    plan: Plan | None,
-    prune: Mapping[str, Prune],
-    init: Init | None,
-) -> dict[str, Store]:
-    """For the tables that are not to stay plain."""
-    stores, rank = dict[str, Store](), group.rank if group else 0
-    for path, spec in specs.items():
-        name = path or type(model).__name__
-        placement = plan.placements[path] if plan else Placement("replicated", spec.shape)
-        if path in prune:
-            stores[path] = pruned_store(spec, name, placement, rank, prune[path], init)
-        elif placement.kind != "replicated":
-            stores[path] = Store(name, placement, rank)
-    return shard_stores(stores, group, plan.exchange_dtype) if group and plan else stores
-
-
 def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
     weight_functions.install()
     refill(spec.weight, TableWeight(local, table))
     first, *tied = dict.fromkeys([*spec.modules.values(), *spec.layers])
     table.store.attach(first)
-    table.hooks += [module.register_load_state_dict_pre_hook(_load_tied) for module in tied]
     for module in (first, *tied):
+        table.hooks.append(module.register_load_state_dict_pre_hook(_load if module is first else _load_tied))
         vars(module)[torch_internals.CONVERSION] = InstanceMethod(_convert, module)
     watch_for_ddp()
     install_store_hooks()
     adapt_dcp()
 
 
-def _load_tied(module: Any, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
-    """A pruned table's rows come with its mapping, under the name of its first module."""
-    if is_wrapped(weight := module.weight):
+def _load(module: Any, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
+    """With `assign=True`, a plain tensor would take the weight's place, perhaps on this rank alone."""
+    if is_wrapped(module.weight):
         options["assign_to_params_buffers"] = False
-        if weight.store.maps_ids and f"{prefix}weight" in state:
-            state[f"{prefix}weight"] = weight.detach()
+
+
+def _load_tied(module: Any, state: dict[str, Any], prefix: str, *more: Any) -> None:
+    """Rows that are mapped come with their mapping, under the name of the table's first module."""
+    _load(module, state, prefix, *more)
+    if store_of(module.weight).maps_ids and f"{prefix}weight" in state:
+        state[f"{prefix}weight"] = module.weight.detach()
 
 
 def _device(model: nn.Module, group: ShardGroup | None) -> torch.device:
@@ -204,7 +196,7 @@ def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = 
     finally:
         parameters["weight"] = weight
     with torch.no_grad():
-        if (local := function(weight.local)) is not weight.local:
+        if (local := weight.store.memory.convert(weight.local, function)) is not weight.local:
             gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))
             refill(weight, wrap_like(weight, local))
             weight.grad = gradient

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from ..compiler.torchrec import init_functions, is_collection
 from ..tables.init import Init, seeded
+from ..tables.memory import in_reach
 from ..tables.modules import TableModule, table_modules
 from ..tables.placement import Block
+from ..tables.store import Store
 from ..torch_internals import own_weight, reset_method, version
 from .contents import refill
 
@@ -24,10 +26,10 @@ class MetaInitializer:
         self._model, self._init, self._seed, self._device = model, init, seed, device
         self._defaults = dict(init_functions(model))
 
-    def table(self, path: str, module: TableModule, block: Block) -> Tensor:
-        """The values of one block of a table."""
-        (count, width), (rows, columns) = module.weight.shape, block
-        result = torch.empty(len(rows), len(columns), dtype=module.weight.dtype, device=self._device)
+    def table(self, path: str, module: TableModule, store: Store) -> Tensor:
+        """The values of this rank's block of a table."""
+        (count, width), (rows, columns) = module.weight.shape, store.block
+        result = store.memory.full((len(rows), len(columns)), None, module.weight.dtype, self._device)
         height = max(_CHUNK // max(width, 1), 1)
         for start in range(rows.start - rows.start % height, rows.stop, height):
             chunk = torch.zeros(min(height, count - start), width, device="cpu")
@@ -40,7 +42,7 @@ class MetaInitializer:
                 chunk[module.padding_idx - start] = 0
             first, end = max(start, rows.start), min(start + height, rows.stop)
             part = Block(range(first - start, end - start), columns)
-            result[first - rows.start : end - rows.start] = part.of(chunk)
+            in_reach(result)[first - rows.start : end - rows.start] = part.of(chunk)
         return result
 
     def fill_dense(self) -> None:

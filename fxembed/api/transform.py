@@ -13,16 +13,18 @@ from ..compiler.entry_points import find_methods
 from ..compiler.torchrec import managed_collisions, require_fixed_mappings
 from ..passes import Pass
 from ..planner import Plan
-from ..stores.pruned.install import checked
+from ..stores.dynamic.options import Dynamic
 from ..stores.pruned.options import Prune
 from ..tables.gradient import is_spent, materialize_gradients
 from ..tables.init import Init
+from ..tables.memory import ON_DEVICE
 from ..tables.table import group_of, unregister
 from ..tables.weight import wrapped_weights
 from ..torch_internals.graphs import inductor_settings
 from ..torch_internals.traps import spring
 from .beside import forget_model, require_fsdp_off_meta, watch_model
 from .install import gather_tables, group_for, place_tables
+from .stores import Place, StoreOptions
 
 
 def transform(
@@ -35,6 +37,8 @@ def transform(
     plan: Plan | None = None,
     process_group: torch.distributed.ProcessGroup | None = None,
     prune: Mapping[str, Prune] | None = None,
+    dynamic: Mapping[str, Dynamic] | None = None,
+    offload: Mapping[str, Place] | None = None,
     init: Init | None = None,
     device: torch.device | str | None = None,
     passes: Sequence[Pass] | None = None,
@@ -56,6 +60,8 @@ def transform(
     plan: how to shard the tables, in place of `fxembed.plan(model)`.
     process_group: the ranks to shard over, in place of all.
     prune: a `Prune` for each table, by path, that is to have fewer rows than ids.
+    dynamic: a `Dynamic` for each table that is to take any int64, and grow.
+    offload: for each table that is too large for its device: "cpu", or a folder for scratch files.
     init: for a model on `meta`: `init(name, tensor)` fills a chunk of a table's rows, in place.
     device: where to put a model that is on `meta`.
     passes: the graph passes to run, in place of `fxembed.passes.DEFAULT`.
@@ -74,15 +80,15 @@ def transform(
     options.check()
 
     weights = wrapped_weights(model)
-    if weights and plan is None and process_group is None and prune is None:
+    if weights and all(option is None for option in (plan, process_group, prune, dynamic, offload)):
         group = group_of(model)
-    elif mapped := [weight.store for weight in weights if weight.store.maps_ids]:
+    elif mapped := [w.store for w in weights if w.store.maps_ids or w.store.memory is not ON_DEVICE]:
         raise ValueError(
             f"Table {mapped[0].name!r} is {mapped[0].kind} already. For another plan, `fxembed.save` this "
             "model and load that into a new one."
         )
     else:
-        group, chosen = group_for(plan, process_group), checked(model, prune)
+        group, chosen = group_for(plan, process_group), StoreOptions.checked(model, prune, dynamic, offload)
         require_fsdp_off_meta(model)
         require_fixed_mappings(managed_collisions(model, group))
         place_tables(model, group, plan, chosen, kernel, init, device)
@@ -96,8 +102,8 @@ def transform(
 def restore(model: Model) -> Model:
     """Undo `transform`, in place, and return the plain PyTorch model with its trained weights.
 
-    With sharded tables every rank must call it, and gets the whole of each. A pruned table's module is
-    replaced with one that maps ids to the rows that are left.
+    With sharded tables every rank must call it, and gets the whole of each. A pruned or dynamic table's
+    module is replaced with one that maps ids to the rows that are left.
     """
     forget_model(model)
     model = gather_tables(release(model))  # type: ignore[assignment]

@@ -11,7 +11,9 @@ from torch.optim import Optimizer
 from ..optim.delegation import inner_optimizers
 from ..optim.rules import parameters_of, rule_of
 from ..optim.state import fit_state
-from ..tables.weight import local_of, stored_shape, wrap_like
+from ..tables.memory import HostRows
+from ..tables.table import store_of
+from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..torch_internals.traps import spring
 from ..utils.format import differences
 from .own_state import OwnState
@@ -77,9 +79,9 @@ class NamedOptimizer:
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
             local = spring(local_of(self._optimizer.state.get(p, {}).get(key)))
             facts = (shape, wanted.dtype, device, torch.strided)
-            usable = type(local) is Tensor or has_parts(local)
+            usable = type(local) is Tensor or has_parts(local) or isinstance(local, HostRows)
             if not usable or (local.shape, local.dtype, local.device, local.layout) != facts:
-                local = _empty(shape, wanted.dtype, device, local_of(p), self._optimizer)
+                local = _empty(shape, wanted.dtype, device, p if cut else local_of(p), self._optimizer)
             room[stored] = wrap_like(p, local) if cut else local
         return room
 
@@ -135,6 +137,8 @@ def _empty(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, p: Tensor, optimizer: Optimizer
 ) -> Tensor:
     """torch's fused steps need state with its parameter's strides."""
+    if is_wrapped(p):
+        return store_of(p).memory.full(shape, None, dtype, device)
     if shape == p.shape and (has_parts(p) or not rule_of(type(optimizer)).updates_rows):
         return torch.empty_like(p, dtype=dtype, device=device)
     if shape and has_parts(p):  # as Adafactor's, which must be of its parameter's kind

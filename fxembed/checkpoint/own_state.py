@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tables.table import table_of
+from ..tables.memory import ON_DEVICE
+from ..tables.table import store_of, table_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
 from ..utils.traverse import KeyPath
 from .weights import has_parts, is_chunked
@@ -49,7 +50,8 @@ class OwnState:
                 room[stored] = torch.empty_like(p, dtype=wanted.dtype)
                 continue
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
-            local = torch.empty(shape, dtype=wanted.dtype, device=p.device if beside else "cpu")
+            memory = store_of(p).memory if cut else ON_DEVICE
+            local = memory.full(shape, None, wanted.dtype, p.device if beside else torch.device("cpu"))
             room[stored] = wrap_like(p, local) if cut else local
         return room
 

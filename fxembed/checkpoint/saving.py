@@ -17,6 +17,7 @@ from ..utils.files import user_path
 from ..utils.format import differences
 from . import background as threads
 from . import folder
+from .dynamic import DynamicTables, join_parts
 from .group import CheckpointGroup
 from .growth import Growth, grown_entries
 from .migration import SavedModel, facts_of
@@ -56,6 +57,9 @@ def save(
             path = _local(path).absolute() if background else _local(path)
             tensors, values = _contents(model, NamedOptimizers(model, optimizer), extra)
             check_ids(table.status for table in tables_of(model))
+        values["dynamic"] = join_parts(model, tensors)
+        with group.together():
+            torch.save(values, pickled := io.BytesIO())
             writer = chunks.Writer(tensors, group.rank, group.size)
             if group.rank == 0:
                 fresh = stack.enter_context(folder.fresh_save(path))
@@ -74,10 +78,11 @@ def save(
         with group.together():
             writer.take(share, copy=background)
         if not background:
-            _write(group, writer, values, fresh, stack)
+            _write(group, writer, pickled.getvalue(), fresh, stack)
             return None
         aside = group.for_background()
-        return threads.start(functools.partial(_write, aside, writer, values, fresh, stack.pop_all()))
+        rest = writer, pickled.getvalue(), fresh, stack.pop_all()
+        return threads.start(functools.partial(_write, aside, *rest))
 
 
 def _write(group: CheckpointGroup, writer: "Writer", values: bytes, fresh: Path, held: ExitStack) -> None:
@@ -135,17 +140,19 @@ def load(
         with group.together():
             reader = chunks.Reader(current := path / manifest.save, weights_only)
             values = unpickling.read_values(current, weights_only)
-            growth = Growth(grown_entries(model, reader.outlines) if grow else {}, values, reader.outlines)
+            dynamic = DynamicTables(model, reader, values)
+            growth = Growth(grown_entries(model, reader.outlines) if grow else {}, values, dynamic.outlines)
             saved = SavedModel(model, values, growth.outlines)
             why = saved.why_unfit(optimizers.names) or optimizers.why_unfit(values)
             if why := why or (growth.why_unfit() if optimizers.names else ""):
                 could_grow = not grow and grown_entries(model, reader.outlines)
                 hint = " To load into tables with more rows, pass grow=True." if could_grow else ""
                 raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.{hint}")
+            dynamic.make_room()
             tensors = saved.room(growth.entries) | optimizers.room_for(values, growth.outlines)
         with group.together():
             growth.prepare(tensors)
-            reader.read_into(tensors)
+            reader.read_into(dynamic.read_into(tensors))
             saved.load(tensors)
             optimizers.load(values, tensors)
     return values["extra"]
@@ -157,8 +164,8 @@ def _local(path: str | os.PathLike[str]) -> Path:
 
 def _contents(
     model: nn.Module, optimizers: NamedOptimizers, extra: Mapping[str, Any] | None
-) -> tuple[dict[str, Tensor], bytes]:
-    """The tensors by their stored names, and a pickle of all else."""
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors by their stored names, and all else."""
     if not isinstance(extra, Mapping | None):
         raise TypeError(f"extra= takes a dict, but got {type(extra).__name__}.")
     whole = model.state_dict()
@@ -172,5 +179,4 @@ def _contents(
         **records,
         "extra": dict(extra or {}),
     }
-    torch.save(values, pickled := io.BytesIO())
-    return tensors | their_tensors, pickled.getvalue()
+    return tensors | their_tensors, values

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
+from ..stores.refilling import shard_of
+from ..tables.memory import HostRows
 from ..tables.store import store_buffers
-from ..tables.weight import local_of, read, stored_shape
+from ..tables.weight import is_wrapped, local_of, read, stored_shape
 from ..torch_internals.parallel import is_dtensor
 from .group import CheckpointGroup
 
@@ -17,6 +19,7 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
     """A copy of the whole model's state on the CPU, which the untransformed model loads strictly.
 
     With sharded tables or parameters every rank must call it. A pruned table comes at its full size.
+    A dynamic one comes with its mapping, for a model in which it is dynamic too.
 
     rank: the one rank, among those that share the model, to get it. The others get an empty dict.
     """
@@ -26,6 +29,14 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
     state, full = model.state_dict(), OrderedDict()
     skipped = store_buffers(model)
     for key, value in state.items():
+        if is_wrapped(value) and value.store.takes_any_id:
+            state[key], mapping = shard_of(value).gather_state(value, device)
+            state.update(
+                (k, tensor)
+                for k, tensor in zip(mapping.keys(key.removesuffix("weight")), mapping)
+                if k in state
+            )
+            value = state[key]
         if key not in skipped:
             value = value.full_tensor() if is_dtensor(value) else value
             full[original_name(model, key)] = read(value, device) if isinstance(value, Tensor) else value
@@ -58,7 +69,9 @@ def is_chunked(name: str, value: Any) -> bool:
     """Whether it is stored as a tensor, and read in place. Anything else is pickled from rank 0."""
     if not isinstance(value, Tensor) or torch_internals.is_extra_state(name):
         return False
-    if not (torch_internals.is_plain(local := local_of(value)) or has_parts(local)):
+    if not (
+        torch_internals.is_plain(local := local_of(value)) or has_parts(local) or isinstance(local, HostRows)
+    ):
         raise TypeError(f"{name!r} is a {type(local).__name__}, which a checkpoint cannot hold.")
     if local.is_meta:
         raise ValueError(

@@ -37,7 +37,9 @@ def run(options: Namespace) -> Result:
     if on_meta(model):
         raise ValueError("The model is on `meta`, so there is nothing to time. Build it on a real device.")
     if any(weight.store.maps_ids for weight in wrapped_weights(model)):
-        raise ValueError("The model is pruned, so no plain model computes the same. Return it untransformed.")
+        raise ValueError(
+            "The model is pruned or dynamic, so no plain model computes the same. Return it untransformed."
+        )
     if options.threads:
         torch.set_num_threads(options.threads)
     plain = restore(unwrap(model))

@@ -154,7 +154,10 @@ def _describe(subject: Subject, calls: dict[object, int]) -> dict[str, Any]:
         "sharding": status.sharding,
         "overlapped": status.overlap_reason is None,
         "overlap_reason": status.overlap_reason and status.overlap_reason.text,
-        "pruning": subject.table.store.figures(weight),
+        "pruning": None,
+        "dynamic": None,
+        "offload": subject.table.store.memory.figures(local_of(weight)),
+        **subject.table.store.figures(weight),
     }
 
 

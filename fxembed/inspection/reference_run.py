@@ -14,7 +14,7 @@ from ..compiler.saved_state import contents
 from ..kernels import UnsupportedError
 from ..optim.rules import parameters_of
 from ..tables.table import group_of
-from ..tables.weight import is_wrapped, read, wrapped_weights
+from ..tables.weight import is_wrapped, read
 from ..torch_internals import is_plain
 from .call import ModelCall
 from .comparison import GRADIENT, LAYOUT, ROUNDING, TOLERANCES, Noise, differences, measure_noise, observe
@@ -26,7 +26,7 @@ class ReferenceRun:
 
     def __init__(self, call: ModelCall, tolerance: float | None) -> None:
         self.call, self.model = call, (model := call.model)
-        self.sharded: dict[str, Any] = {name: p for name, p in model.named_parameters() if is_wrapped(p)}
+        self.sharded: dict[str, Any] = {name: p for name, p in model.named_parameters() if _can_be_whole(p)}
         self._group = group_of(model)
         self.expected = self.on_whole_tables()
         self._precision = self._least_precise_dtype()
@@ -123,10 +123,15 @@ class ReferenceRun:
         return next(dtype for dtype in TOLERANCES if dtype in dtypes | {torch.float32})
 
 
+def _can_be_whole(weight: Any) -> bool:
+    """A dynamic table stays as it is, and torch's own lookups read it by id."""
+    return is_wrapped(weight) and not weight.store.takes_any_id
+
+
 @contextmanager
 def _whole_tables(call: ModelCall) -> Iterator[None]:
     model = call.model
-    wholes = {id(w): nn.Parameter(read(w), w.requires_grad) for w in wrapped_weights(model)}
+    wholes = {id(w): nn.Parameter(read(w), w.requires_grad) for w in model.parameters() if _can_be_whole(w)}
     with ExitStack() as stack:
         for module in model.modules():
             for name, p in list(module.named_parameters(recurse=False, remove_duplicate=False)):

@@ -79,6 +79,7 @@ def _copy(model: nn.Module) -> nn.Module:
             is_parameter = isinstance(value, nn.Parameter)
             memo[id(value)] = nn.Parameter(data, value.requires_grad) if is_parameter else data
             if (store := store_of(value)).maps_ids:  # under any plan, it keeps the rows that it has
+                store.require_whole("explaining it for other ranks")
                 set_table(memo[id(value)], Table(store.name, store))
     memo |= {id(module): None for module in model.modules() if isinstance(module, StoreState)}
     return copy.deepcopy(model, memo)

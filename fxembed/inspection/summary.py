@@ -120,7 +120,17 @@ def remarks(data: Data) -> Iterator[str]:
             yield f"{named(paths)}: not overlapped, since {why}."
     pruned = [_pruning(path, table["pruning"]) for path, table in tables.items() if table["pruning"]]
     regroups = [f"{RegroupOutcome(**regroup)}." for regroup in data["regroups"]]
-    for sentences, noun in ((pruned, "pruned table"), (regroups, "regroup")):
+    dynamic = [
+        _dynamic(path, t["dynamic"], data["world_size"]) for path, t in tables.items() if t.get("dynamic")
+    ]
+    offloaded = [_offload(path, table["offload"]) for path, table in tables.items() if table.get("offload")]
+    kinds = {
+        "pruned table": pruned,
+        "dynamic table": dynamic,
+        "offloaded table": offloaded,
+        "regroup": regroups,
+    }
+    for noun, sentences in kinds.items():
         yield from sentences[:_MOST_REMARKS]
         if rest := len(sentences[_MOST_REMARKS:]):
             yield f"And {counted(rest, f'more {noun}')}, which to_dict() lists."
@@ -132,3 +142,22 @@ def _pruning(path: str, figures: Data) -> str:
     if figures["hit_rate"] is None:
         return f"{text}."
     return f"{text}. Hit rate {figures['hit_rate']:.1%}, {counted(figures['reassigned'], 'row')} reassigned."
+
+
+def _dynamic(path: str, figures: Data, world_size: int) -> str:
+    text = (
+        f"{named([path])} is dynamic: {counted(figures['ids'], 'id')} with "
+        f"rows{' on this rank' * (world_size > 1)}, "
+        f"{figures['waiting']:,} waiting, room for {figures['capacity']:,}, "
+        f"and {in_bytes(figures['bookkeeping'])} of bookkeeping."
+    )
+    if figures["hit_rate"] is None:
+        return text
+    return f"{text} Hit rate {figures['hit_rate']:.1%}, {counted(figures['reassigned'], 'row')} reassigned."
+
+
+def _offload(path: str, figures: Data) -> str:
+    place = "the host's memory" if figures["to"] == "cpu" else f"scratch files in {figures['to']}"
+    cache = f", with {counted(rows, 'row')} cached on its device" if (rows := figures["cached_rows"]) else ""
+    rate = "" if figures["hit_rate"] is None else f" Hit rate {figures['hit_rate']:.1%}."
+    return f"{named([path])} is offloaded to {place}{cache}.{rate}"

@@ -28,6 +28,7 @@ from . import buffers
 TABLE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ID_DTYPES = (torch.int32, torch.int64)
 NO_PADDING = -1
+ANY_ID = -1  # in place of a feature's `rows`, for `pack` alone
 
 
 class Pooling(enum.IntEnum):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..torch_internals import has_memory
 from . import UnsupportedError, choose
 from .id_map import FREE_BELOW, MISSED, MOST_COUNT, SEEN, UNIT, Change, IdMap, Refill
 
@@ -59,7 +60,9 @@ def _admit(m: IdMap, ids: Tensor) -> Change | None:
 
 def refill(refills: Sequence[Refill], plain: bool) -> None:
     """The targets share a device."""
-    can_batch = refills and not plain and all(each.target.is_contiguous() for each in refills)
+    can_batch = (
+        refills and not plain and all(has_memory(t := r.target) and t.is_contiguous() for r in refills)
+    )
     if can_batch and (batched := _batched(refills[0].target.device)):
         return batched.refill(refills)
     for target, first, (rows, ids), source in refills:

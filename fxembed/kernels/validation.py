@@ -7,7 +7,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from ..torch_internals import address_to_read
-from .interface import Bags
+from .interface import ANY_ID, Bags
 
 # Names work beside the program's own, such as that on a later batch. On a device that runs ahead of the host,
 # its bad ids are raised only within it, and stop no update.
@@ -22,8 +22,7 @@ def validate(bags: Bags) -> None:
         if offsets[0] != 0 or offsets[-1] != len(ids) or (offsets[1:] < offsets[:-1]).any():
             problem = _offsets_problem(offsets.tolist(), len(ids))
             raise BadOffsetsError(f"Malformed offsets for table {name!r}: {problem}.")
-        bad = ids[(ids < 0) | (ids >= feature.rows)]
-        if len(bad):
+        if feature.rows != ANY_ID and len(bad := ids[(ids < 0) | (ids >= feature.rows)]):
             raise IndexError(
                 f"Id {int(bad[0])} is out of range for table {name!r}, which has {feature.rows} rows."
             )

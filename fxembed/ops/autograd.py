@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import torch_internals
 from ..kernels import reference
-from ..kernels.interface import Bags
-from ..optim.lagging import up_to_date
+from ..kernels.interface import BagGradients, Bags
+from ..optim.lagging import read_rows, up_to_date
 from ..torch_internals import dynamo
 from ..torch_internals.hooks import hooks_on, hooks_registered, is_wanted
 from ..torch_internals.ownership import with_ownership
@@ -31,12 +31,12 @@ def pool_rows(
     for status in plan.statuses if is_capturing(plan.layout.device) else ():
         status.is_in_cuda_graph = True
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-        return plan.backend.lookup(bags, up_to_date(bags, plan.rows_of(tables)))
+        return _look_up(plan, bags, plan.rows_of(tables))
     inputs: Any = [*tables, *[weights[at] for at in plan.weighted]] if plan.weighted else tables
     if len(plan.layout.shapes) == 1 or len(groups := _independent_outputs(plan, inputs)) < 2:
         return _apply(plan, bags, None, *inputs)
     with torch.no_grad():
-        outputs = plan.backend.lookup(bags, up_to_date(bags, plan.rows_of(tables)))
+        outputs = _look_up(plan, bags, plan.rows_of(tables))
     apart = frozenset().union(*groups)
     for own, places in groups.items():
         attached = [behind(x).detach() if at in apart and at not in own else x for at, x in enumerate(inputs)]
@@ -44,6 +44,20 @@ def pool_rows(
         results = _apply(plan, bags, share, *attached)
         outputs = [result if at in places else outputs[at] for at, result in enumerate(results)]
     return outputs
+
+
+def _look_up(plan: LookupPlan, bags: Bags, rows: Sequence[Tensor]) -> list[Tensor]:
+    if plan.has_wrappers:
+        return read_rows(plan.backend.lookup, plan.backend, bags, rows)
+    return plan.backend.lookup(bags, up_to_date(bags, rows))
+
+
+def _weight_gradients(plan: LookupPlan, gradients: BagGradients, rows: Sequence[Tensor]) -> Tensor:
+    def kernel(bags: Bags, tables: Sequence[Tensor]) -> Tensor:
+        given = gradients if bags is gradients.bags else BagGradients(bags, gradients.values)
+        return plan.backend.weight_gradients(given, tables)
+
+    return read_rows(kernel, plan.backend, gradients.bags, rows)
 
 
 def is_shared_freely(tensor: Tensor) -> bool:
@@ -86,7 +100,7 @@ class _PoolRows(torch.autograd.Function):
         count = len(plan.statuses)
         tables, weights = tensors[:count], tensors[count:]
         rows = plan.rows_of(tables)
-        outputs = share or plan.backend.lookup(bags, up_to_date(bags, rows))
+        outputs = share or _look_up(plan, bags, rows)
         # Not `save_for_backward`: outputs may get their gradients in separate backward passes, and only
         # the gradient of per-sample weights needs its table to stay as it is.
         ctx.plan, ctx.bags, ctx.tables, ctx.rows, ctx.weights = plan, bags, tables, rows, weights
@@ -128,7 +142,7 @@ class _PoolRows(torch.autograd.Function):
         gradients = plan.backend.gather(bags, output_gradients, bool(owned))
         of_weights: list[Tensor | None] = [None] * (len(needed) - len(tables))
         if weights:
-            flat = plan.backend.weight_gradients(gradients, up_to_date(bags, rows)).to(plan.layout.dtype)
+            flat = _weight_gradients(plan, gradients, rows).to(plan.layout.dtype)
             for at, (index, like) in enumerate(zip(plan.weighted, weights)):
                 if needed[len(tables) + at] and plan.layout.features[index].output in given:
                     of_weights[at] = flat[slice(*bags.id_starts[index : index + 2])].view(like.shape)

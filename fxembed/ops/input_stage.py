@@ -2,17 +2,20 @@
 
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from ..kernels.validation import lane
 from ..tables.table import TableStatus, check_ids
 from ..torch_internals import profiled
 from ..torch_internals.graphs import GraphCall
 from ..utils.reasons import Reason
 from .prefetch import Prefetched, PrefetchPlan
+from .resolve import prefetch_rows
 
 _PATIENCE = 4  # batches in a row whose early results go unused, before that is reported
 _NEW_GRAPH = 0.25  # what one counts for if another graph ran, as is usual while sizes are found to vary
@@ -49,6 +52,18 @@ class InputStage(GraphCall):
             return outputs
         with profiled("fxembed::input_stage"):
             return self.graph(*inputs)
+
+
+class PrefetchRows(GraphCall):
+    """Takes the ids of an offloaded table. It acts only when a pipeline runs it."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self._weight = weakref.ref(weight)
+
+    def forward(self, ids: Tensor) -> None:
+        if lane.get() == "prefetch":
+            prefetch_rows(self._weight(), ids)
 
 
 class Prefetcher:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from .. import torch_internals
 from ..kernels.id_map import Ids
 from ..kernels.interface import Bags
 from ..tables.store import Store
-from ..tables.table import store_of
+from ..tables.weight import is_wrapped
 from .autograd import pool_rows
 from .lookup import Packed
 from .spec import LookupPlan
@@ -31,21 +32,44 @@ def resolve(batch: Sequence[tuple[Any, Ids]]) -> None:
 def map_ids(packed: Packed) -> Packed:
     """Put rows in place of the packed ids."""
     plan, bags, tables = packed[:3]
-    if "mapped" not in bags.layout.cache:
-        bags.layout.cache["mapped"] = _by_rows(plan, tables)
-    plan, indices = bags.layout.cache["mapped"]
-    mapped = Bags(plan.layout, bags.ids, bags.id_starts, bags.offsets, bags.weights, bags.weighted)
-    starts, batch, trains = bags.id_starts.tolist(), [], torch.is_grad_enabled()
+    features, cache = plan.layout.features, plan.layout.cache
+    if "stored" not in cache:
+        wrapped = [(index, f.table) for index, f in enumerate(features) if is_wrapped(tables[f.table])]
+        cache["stored"], cache["mapped"] = wrapped, (None, None)
+    weights: list[Any] = [tables[table] for _, table in cache["stored"]]
+    ids, batch, trains = (
+        bags.ids.split_with_sizes(np.diff(bags.id_starts).tolist()),
+        [],
+        torch.is_grad_enabled(),
+    )
     with torch_internals.without_torch_function():
-        for index in indices:
-            weight: Any = tables[plan.layout.features[index].table]
-            counted = trains and weight.requires_grad and weight.store.is_learning()
-            ids = mapped.ids[starts[index] : starts[index + 1]]
-            batch.append((weight, Ids(ids, counted and packed.repeats[index] == index)))
+        for (index, _), weight in zip(cache["stored"], weights):
+            if (store := weight.store).maps_ids:
+                store.padding_row(features[index].padding)  # which may refuse it
+                counted = trains and weight.requires_grad and store.is_learning()
+                batch.append((weight, Ids(ids[index], counted and packed.repeats[index] == index)))
         resolve(batch)
-    for index, (weight, _) in zip(indices, batch):
+    if cache["mapped"][0] != (sizes := [weight.local.shape[0] for weight in weights]):
+        cache["mapped"] = sizes, _by_rows(plan, tables)
+    plan = cache["mapped"][1]
+    mapped = Bags(plan.layout, bags.ids, bags.id_starts, bags.offsets, bags.weights, bags.weighted)
+    for (index, _), weight in zip(cache["stored"], weights):
         weight.store.pin(mapped, index)
+        weight.store.memory.prefetch(weight.local, ids[index], False)
     return Packed(plan, mapped, *packed[2:])
+
+
+def prefetch_rows(weight: Any, ids: Tensor) -> None:
+    """Of an offloaded table, for a later batch. A bad id is left for that one's lookup to find."""
+    store, ids = weight.store, ids.reshape(-1).long()
+    count = store.shape[0] if store.maps_ids else len(weight.local)
+    rows = ids.clone() if store.takes_any_id else ids.clamp(0, count - 1)
+    if store.maps_ids:
+        resolve([(weight, Ids(rows, False))])
+        rows = (
+            rows if store.takes_any_id else (rows - store.block.rows.start).clamp_(0, len(weight.local) - 1)
+        )
+    store.memory.prefetch(weight.local, rows, True)
 
 
 def look_up_rows(packed: Packed) -> Sequence[Tensor]:
@@ -53,12 +77,11 @@ def look_up_rows(packed: Packed) -> Sequence[Tensor]:
         return pool_rows(packed.plan, packed.bags, packed.tables, packed.inputs.weights)
 
 
-def _by_rows(plan: LookupPlan, tables: Sequence[Tensor]) -> tuple[LookupPlan, list[int]]:
-    """The same call on rows, and the features whose ids are to be mapped."""
-    features, indices = list(plan.layout.features), []
+def _by_rows(plan: LookupPlan, tables: Sequence[Any]) -> LookupPlan:
+    """The same call on rows."""
+    features = list(plan.layout.features)
     for index, f in enumerate(features):
-        if (store := store_of(tables[f.table])).maps_ids:
-            features[index] = f._replace(rows=len(store.block.rows), padding=store.padding_row(f.padding))
-            indices.append(index)
+        if is_wrapped(table := tables[f.table]):
+            features[index] = f._replace(rows=len(table.local), padding=table.store.padding_row(f.padding))
     layout = replace(plan.layout, features=tuple(features), cache={})
-    return replace(plan, layout=layout, has_wrappers=True), indices
+    return replace(plan, layout=layout, has_wrappers=True)

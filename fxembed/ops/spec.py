@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.interface import NO_PADDING, Backend, Feature, Inputs, Layout, Pooling
+from ..kernels.interface import ANY_ID, NO_PADDING, Backend, Feature, Inputs, Layout, Pooling
 from ..tables.recipients import Recipients
-from ..tables.table import TableStatus
+from ..tables.table import TableStatus, store_of
 from ..tables.weight import local_of
 
 
@@ -64,6 +64,7 @@ def lay_out(
             bags = math.prod(results[index][:-1])
             run = max(bags // max(lines, 1), 1)
             padding = NO_PADDING if lookup.padding_idx is None else lookup.padding_idx % rows
+            rows = ANY_ID if store_of(tables[lookup.table]).takes_any_id else rows
             features[index] = Feature(
                 lookup.table, rows, width, lookup.pooling, padding, bags, position, column, run
             )

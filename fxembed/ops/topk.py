@@ -1,5 +1,6 @@
 """The ids whose rows have the highest products with some queries."""
 
+import functools
 import numbers
 from collections.abc import Sequence, Set
 from typing import Any
@@ -27,7 +28,7 @@ def topk(table: nn.Module, queries: Tensor, k: int, *, exclude: Any = None) -> t
 
         scores, ids = fxembed.topk(model.item, users, 10, exclude=seen)
 
-    table: an `nn.Embedding` or `nn.EmbeddingBag`, plain, sharded or pruned. One rank may call this alone.
+    table: an `nn.Embedding` or `nn.EmbeddingBag`, of any kind. One rank may call this alone.
     queries: a tensor whose last axis is as long as a row.
     exclude: each query's ids to leave out. It is a tensor with one more axis than `queries[..., 0]`, padded
         with negative numbers; or a list of lists, or a jagged tensor. Where fewer than `k` ids are left,
@@ -37,16 +38,20 @@ def topk(table: nn.Module, queries: Tensor, k: int, *, exclude: Any = None) -> t
         raise TypeError(
             f"topk takes a table's module, such as an nn.Embedding, but got {type(table).__name__}."
         )
-    weight: Any = table.weight
-    row_of_id = getattr(table, "row_of_id", store_of(weight).row_of_each_id())  # the first if it is restored
-    count, width = len(weight if row_of_id is None else row_of_id), weight.shape[1]
+    weight: Any = table.rows if hasattr(table, "row_of_id") else table.weight  # the first if it is restored
+    is_raw = store_of(weight).takes_any_id or getattr(table, "sorted_ids", None) is not None
+    row_of_id = None if is_raw else getattr(table, "row_of_id", store_of(weight).row_of_each_id())
+    count, width = 2**63 - 1 if is_raw else len(weight if row_of_id is None else row_of_id), weight.shape[1]
     if not isinstance(queries, Tensor) or queries.shape[-1:] != (width,):
         got = list(queries.shape) if isinstance(queries, Tensor) else type(queries).__name__
         raise ValueError(f"topk needs queries of shape [..., {width}] for this table, but got {got}.")
     if isinstance(k, bool) or not isinstance(k, numbers.Integral) or not 0 <= int(k) <= count:
         raise ValueError(f"k must be an integer from 0 to the table's {count:,} ids, but got {k!r}.")
-    left_out = _pairs(exclude, queries.shape[:-1], count).to(weight.device)
+    left_out = _pairs(exclude, queries.shape[:-1], None if is_raw else count).to(weight.device)
     dtype = (queries.new_empty(0, width) @ local_of(weight).new_empty(width, 0)).dtype  # as autocast has it
+    if is_raw:
+        scores, ids = _best_raw_ids(table, weight, queries.to(dtype), int(k), left_out)
+        return scores.to(dtype), ids.masked_fill(scores == -torch.inf, -1)
     scores, ids = _best(weight, row_of_id, range(count), queries.to(dtype), None, int(k), left_out)
     return scores.to(dtype), ids if exclude is None else ids.masked_fill(scores == -torch.inf, -1)
 
@@ -146,8 +151,43 @@ def _best_ids(
     return scores.masked_fill_(scores == least, -torch.inf), ids
 
 
-def _pairs(exclude: Any, queries: torch.Size, count: int) -> Tensor:
-    """A query's number and an id in each column."""
+def _best_raw_ids(table: Any, weight: Any, queries: Tensor, k: int, left_out: Tensor) -> tuple[Tensor, ...]:
+    """Among those that have rows."""
+    store, vectors = store_of(weight), queries.reshape(-1, weight.shape[1])
+    if store.splits_rows:
+        weight.refuse("`topk` needs whole rows, so shard it row-wise")
+    with torch_internals.profiled("fxembed::topk"), torch_internals.without_autocast():
+        if is_wrapped(weight):
+            by_row = torch.stack([left_out[0], store.rows_of(weight, left_out[1])])
+            found = store.collect(weight, functools.partial(_best_in_use, vectors, k, by_row)).values()
+        else:
+            ids = torch.empty_like(table.sorted_ids).index_put_((table.row_of_id - 1,), table.sorted_ids)
+            by_row = torch.stack([left_out[0], table.rows_of(left_out[1]) - 1])
+            found = [_best_among(weight[1:], ids, vectors, k, by_row)]  # type: ignore[assignment]
+    nothing = (
+        vectors.new_full((len(vectors), k), -torch.inf).float(),
+        left_out.new_full((len(vectors), k), -1),
+    )
+    parts: Any = torch_internals.tree_map_only(Tensor, lambda t: t.to(weight.device), [*found, nothing])
+    return tuple(each.view(*queries.shape[:-1], k) for each in scoring.best_of(parts, k))
+
+
+def _best_in_use(vectors: Tensor, k: int, left_out: Tensor, part: Any) -> Any:
+    ids, device = part.store.ids_in_use().to(part.device), part.device
+    first = (end := part.store.in_use().stop) - len(ids)
+    left_out = torch.stack([left_out[0], left_out[1] - part.store.block.rows.start - first]).to(device)
+    return _best_among(part.local.detach()[first:end], ids, vectors.to(device), k, left_out)
+
+
+def _best_among(
+    rows: Tensor, ids: Tensor, vectors: Tensor, k: int, left_out: Tensor
+) -> tuple[Tensor, Tensor]:
+    scores, places = scoring.best(rows, vectors, None, k, left_out[:, left_out[1].argsort()])
+    return scores, ids[places]
+
+
+def _pairs(exclude: Any, queries: torch.Size, count: int | None) -> Tensor:
+    """A query's number and an id in each column. With no `count`, any number is an id."""
     if exclude is None:
         return torch.empty(2, 0, dtype=torch.int64)
     if isinstance(exclude, Tensor) and exclude.is_nested:
@@ -174,6 +214,7 @@ def _pairs(exclude: Any, queries: torch.Size, count: int) -> Tensor:
         )
     if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
         raise TypeError(f"exclude= takes integer ids, but got {ids.dtype}.")
-    if len(bad := (ids := ids.long())[ids >= count]):
+    pairs = torch.stack([torch.repeat_interleave(lengths.long()).to(ids.device), ids := ids.long()])
+    if count is not None and len(bad := ids[ids >= count]):
         raise IndexError(f"exclude= has the id {int(bad[0])}, but the table has {count:,} ids.")
-    return torch.stack([torch.repeat_interleave(lengths.long()).to(ids.device), ids])[:, ids >= 0]
+    return pairs if count is None else pairs[:, ids >= 0]

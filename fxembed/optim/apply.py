@@ -15,6 +15,7 @@ from ..kernels.interface import Rule, Target
 from ..kernels.validation import require_memory
 from ..tables import watch
 from ..tables.lazy_gradient import LazyGradient
+from ..tables.memory import HostRows
 from ..tables.table import DENSE_ELSEWHERE, SCORED, TableStatus, table_of
 from ..torch_internals.traps import behind, spring
 from ..utils.format import named
@@ -36,11 +37,15 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
     """
     batches: dict[tuple[Any, ...], list[Update]] = defaultdict(list)
     written: list[Tensor] = []
+    on_host: list[Update] = []
     for lazy, target in updates:
-        state = target.state
-        batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append((lazy, target))
         if target.dense is None:
             note_fused([lazy.status])
+        if isinstance(target.weight, HostRows):
+            on_host.append((lazy, target))
+            continue
+        state = target.state
+        batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append((lazy, target))
         written += target.weight, *state
     values = list(map(behind if all_rows else spring, written))
     if not all(addresses := tuple(map(torch_internals.address_to_read, values))):
@@ -57,6 +62,9 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
                     lagging.sweep(backend, rule, targets, [lazy.status for lazy, _ in together])
                 else:
                     backend.update(rule, targets)
+    if on_host:
+        on_host[0][1].weight.update(rule, on_host, all_rows)  # type: ignore[attr-defined]
+        written += [tensor for _, target in on_host for tensor in (target.weight, *target.state)]
     torch.autograd.graph.increment_version(written)
 
 

@@ -11,6 +11,7 @@ from .. import kernels
 from ..kernels.interface import TABLE_DTYPES, Piece, Rule, Target
 from ..tables.gradient import RowGradient, materialize_gradients
 from ..tables.lazy_gradient import LazyGradient
+from ..tables.memory import HostRows
 from ..tables.table import table_of
 from ..tables.weight import is_wrapped, local_of
 from ..torch_internals.traps import TrappedTensor
@@ -150,7 +151,8 @@ def _why_no_sweep(optimizer: Optimizer, lazy: LazyGradient, gradient: Tensor) ->
 
 
 def _fits(lazy: LazyGradient, tensor: Any) -> bool:
-    return type(tensor) in (Tensor, TrappedTensor) and tensor.layout == torch.strided and lazy.fits(tensor)
+    is_plain = type(tensor) in (Tensor, TrappedTensor) or isinstance(tensor, HostRows)
+    return is_plain and tensor.layout == torch.strided and lazy.fits(tensor)
 
 
 def _why_unfit(

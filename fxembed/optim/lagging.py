@@ -10,7 +10,7 @@ import functools
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch import Tensor
 from ..kernels.id_map import Refill
 from ..kernels.interface import Backend, Bags, Rule, Settings, Target, Targets
 from ..kernels.lagging import Behind, CatchUp
+from ..tables.memory import HostRows
 from ..tables.table import TableStatus, table_of
 from ..torch_internals import trapped_inputs, traps
 from ..torch_internals.parallel import call_around
@@ -32,7 +33,6 @@ FEWEST_ROWS = 4  # to each id of a step
 LONGEST_PAUSE = 63  # steps, after a lag that ended too soon to pay
 _WORTHWHILE = 3  # steps
 _lags: weakref.WeakSet[Lag] = weakref.WeakSet()
-_latest: dict[torch.device, tuple[Any, Any]] = {}  # on a GPU: the stream of the last catch-up, and its event
 
 
 class Lag:
@@ -88,16 +88,25 @@ def _lag_of(tensor: Tensor) -> Lag | None:
 
 def _run(lags: Sequence[Lag], jobs: Sequence[CatchUp]) -> None:
     """They share a device. Hold `traps.lock`."""
-    if not jobs:
-        return
-    if (runtime := devices.runtime_of(device := lags[0].device)) is None:
-        return lags[0].backend.catch_up(jobs)
-    stream = runtime.current_stream(device)
-    earlier, event = _latest.get(device, (stream, None))
-    if earlier != stream:  # or it may have claimed a row, yet not moved it
-        stream.wait_event(event)
-    lags[0].backend.catch_up(jobs)
-    _latest[device] = stream, stream.record_event()
+    if jobs and lags[0].device.type == "cpu":
+        lags[0].backend.catch_up(jobs)
+    elif jobs:
+        with devices.in_order(lags[0].device):  # or another stream may have claimed a row, yet not moved it
+            lags[0].backend.catch_up(jobs)
+
+
+def read_rows(kernel: Callable[..., Any], backend: Backend, bags: Bags, tables: Sequence[Tensor]) -> Any:
+    """`kernel(bags, tables)`, with the rows of these ids current and where it can reach them."""
+    if not bags.ids.is_cpu and (kinds := [type(t) for t in tables if isinstance(t, HostRows)]):
+        return kinds[0].read(kernel, backend, bags, tables)
+    return kernel(bags, up_to_date(bags, tables))
+
+
+def at_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Its values, of which at least these rows are current. Hold `traps.lock`."""
+    if (lag := _lag_of(tensor)) and len(rows):
+        _run([lag], [lag.job(rows)])
+    return behind(tensor)
 
 
 def up_to_date(bags: Bags, tables: Sequence[Tensor]) -> Sequence[Tensor]:

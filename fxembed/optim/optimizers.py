@@ -34,7 +34,6 @@ from . import rules
 from .apply import Update, note_unfused, run_updates
 from .fused_step import WRITTEN
 from .rules import MOMENTS, RULES, Group, OptimizerRule, State, StateSpec, count_a_step
-from .state import fit_state
 from .step_plan import Numbered, plan_next_step, replay_for
 
 Tensors = list[Tensor]
@@ -120,7 +119,7 @@ class _RowOptimizer(Optimizer):
         for p, state in loaded:
             shapes = self._state_shapes(p, state["is_table"])
             if any(
-                key not in state or state[key].shape not in (shape, stored_shape(p)[: len(shape)])
+                key not in state or not _can_become(state[key].shape, shape, p)
                 for key, shape in zip(self._rule.names, shapes)
             ):
                 raise ValueError(f"This state does not fit {name} and a parameter of shape {list(p.shape)}.")
@@ -129,7 +128,6 @@ class _RowOptimizer(Optimizer):
             for key in self._rule.names:
                 self.state[p][key] = state[key].to(p.device, _state_dtype(p), copy=True).contiguous()
             self.state[p].update(step=int(state["step"]), is_table=bool(state["is_table"]))
-        fit_state(self)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -251,7 +249,7 @@ class _RowOptimizer(Optimizer):
             if is_dtensor(p):
                 tensor = torch.full_like(p, value, dtype=dtype)
             else:
-                tensor = torch.full(shape, value, dtype=dtype, device=p.device)
+                tensor = store_of(p).memory.full(shape, value, dtype, p.device)
             self.state[p][key] = wrap_like(p, tensor)
 
     def _state_shapes(self, p: Tensor, is_table: bool) -> list[torch.Size]:
@@ -400,6 +398,11 @@ _SUM = StateSpec("sum", per_row=True, start="initial_accumulator_value")
 RULES[RowWiseAdagrad] = _RowRule(Rule.ROW_WISE_ADAGRAD, Rule.ADAGRAD, _SUM)
 RULES[LazyAdam] = _RowRule(Rule.ADAM, Rule.ADAM, *MOMENTS)
 RULES[PartialRowWiseAdam] = _RowRule(Rule.ROW_WISE_ADAM, Rule.ADAM, MOMENTS[0], StateSpec("exp_avg_sq", True))
+
+
+def _can_become(given: torch.Size, shape: torch.Size, p: Tensor) -> bool:
+    is_alike = store_of(p).takes_any_id and len(given) == len(shape) and given[1:] == shape[1:]
+    return is_alike or given in (shape, stored_shape(p)[: len(shape)])
 
 
 def _state_dtype(p: Tensor) -> torch.dtype:

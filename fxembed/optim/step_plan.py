@@ -21,6 +21,7 @@ from .. import torch_internals
 from ..kernels.interface import BagGradients, Targets
 from ..tables.gradient import RowGradient, gradients_of
 from ..tables.lazy_gradient import CallGradient, LazyGradient
+from ..tables.memory import HostRows
 from ..tables.weight import is_wrapped, local_of
 from ..torch_internals import guards
 from ..torch_internals.traps import behind
@@ -69,7 +70,8 @@ def plan_next_step(
     optimizer: Optimizer, rule: OptimizerRule, replay: Replay, judged: Iterable[Tensor]
 ) -> None:
     """After a step. `judged`: the tables beyond the replay's that a kernel has updated."""
-    found = {id(p) for p in judged if _as_rows(rule, local_of(p.grad)) is not None}
+    direct = (p for p in judged if not isinstance(local_of(p), HostRows))
+    found = {id(p) for p in direct if _as_rows(rule, local_of(p.grad)) is not None}
     if found and not ((last := _plans.get(optimizer)) and found <= last.considered):
         _plans[optimizer] = StepPlan(optimizer, rule, found.union(map(id, replay.updated()[0])))
 

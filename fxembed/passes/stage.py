@@ -4,15 +4,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..ops.input_stage import IDS_FROM_THE_BATCH, InputStage
+from ..ops.input_stage import IDS_FROM_THE_BATCH, InputStage, PrefetchRows
 from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..sharding.lookup import RouteIds
+from ..tables.memory import ON_DEVICE
 from ..tables.table import TableStatus, register
 from ..utils.reasons import Reason
 from .context import context_of
 from .dependencies import why_late
 from .effects import Effects
-from .nodes import calls_of, example
+from .nodes import add_module, calls_of, example
 from .schedule import exchanges
 from .subgraph import outline
 
@@ -45,6 +46,7 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
 
     wanted = {first[0]}
     reasons: dict[TableStatus, Reason | None] = {}
+    offloaded = []
     for node, module in calls.items():
         call = module if isinstance(module, TableBatchedLookup) else module.call
         for lookup, *inputs in zip(call.lookups, *node.args[1:]):
@@ -53,10 +55,16 @@ def stage(gm: fx.GraphModule) -> fx.GraphModule:
             if node in routes and node is not first[0]:
                 reason = reason or _IN_ANOTHER
             wanted.update(source for source in inputs if source not in late)
-            status = register(context.tensors[node.args[0][lookup.table]], call.names[lookup.table]).status
+            table = register(weight := context.tensors[node.args[0][lookup.table]], call.names[lookup.table])
+            if table.store.memory is not ON_DEVICE and node not in routes and inputs[0] not in late:
+                offloaded.append((weight, inputs[0]))
+            status = table.status
             reasons[status] = reason or reasons.get(status)
 
     early = _needed_by(wanted, effects, late)
+    with gm.graph.inserting_before(effects.nodes[-1]):
+        for weight, ids in offloaded:
+            early.append(gm.graph.call_module(add_module(gm, "prefetch_rows", PrefetchRows(weight)), (ids,)))
     last = _extract(gm, early, first[0], list(reasons.items()))
     if units and first is not units[0]:
         for node in reversed(first[1:]):

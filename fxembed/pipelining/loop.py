@@ -24,8 +24,9 @@ from ..sharding.collectives import Phase
 from ..sharding.exchange import ExchangeRound, RankStatus
 from ..sharding.input_dist import InputDist
 from ..sharding.schedule import prefetched_rounds
+from ..tables.memory import ON_DEVICE
 from ..tables.modules import own_weights
-from ..tables.table import register
+from ..tables.table import register, tables_of
 from ..torch_internals import tree_leaves
 from ..utils.reasons import Reason
 from ..utils.traverse import tensors_in
@@ -91,6 +92,7 @@ class Pipeline(Generic[Batch]):
     ) -> None:
         self._model, self._batches, self._inputs, self._copier = model, batches, inputs, Copier(device)
         self._refills = False  # whether the loader was seen to change a batch that it had given
+        self._has_offloaded = any(table.store.memory is not ON_DEVICE for table in tables_of(model))
         found = captured_methods(model)
         self._method, self._group = found[0], next((m.group for m in found if m.group), None)
         self._prefetcher = next((method.prefetcher for method in found if method.prefetcher), Prefetcher())
@@ -137,7 +139,7 @@ class Pipeline(Generic[Batch]):
 
     def _pays(self) -> bool:
         """Whether to work ahead."""
-        if self._is_inline():
+        if self._is_inline() or self._has_offloaded:
             return True
         return self._prefetcher.work >= _WORTH_A_THREAD and 2 * torch.get_num_threads() <= (
             os.cpu_count() or 1

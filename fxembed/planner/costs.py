@@ -25,6 +25,7 @@ BUFFER_PASSES = 4  # over what is exchanged: into a buffer and out again
 SCORING_FLOPS = 8  # for a query and a value
 FLOPS_TO_A_BYTE = 10  # in the time that memory takes for a byte
 SCORING_COLLECTIVES = 9
+FETCH_SECONDS, HOST_BANDWIDTH = 100e-9, 10e9  # for the host to find an offloaded row, and its bytes a second
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Demand:
     swept: bool = False  # whether the optimizer, although fused, moves every row
     queries: int = 0  # that are multiplied by the whole table
     gathered: bool = False  # whether their logits are needed whole, so that a sharded table has to travel
+    cached: float = 1.0  # the share of its rows that is in the rank's own memory, if it is offloaded
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class Costs:
     def memory(self, rows: Any, columns: Any) -> Any:
         d = self.demand
         gradient = d.value_bytes if d.trained and not d.fused else 0
-        return rows * (columns * (d.value_bytes + gradient + d.state_per_value) + d.state_per_row)
+        return d.cached * rows * (columns * (d.value_bytes + gradient + d.state_per_value) + d.state_per_row)
 
     def bytes_in(self, rows: Any, columns: Any) -> Any:
         """From one rank to a part's holder, beyond `bytes_to_all`: ids, and gradients."""
@@ -188,7 +190,19 @@ class Costs:
         d, cluster = self.demand, self.cluster
         row = columns * ((ROW_PASSES if d.trained else 1) * d.value_bytes + 2 * d.fused * d.state_per_value)
         scoring = d.queries * rows * columns * SCORING_FLOPS / (FLOPS_TO_A_BYTE * cluster.memory_bandwidth)
-        return scoring + d.ids * self._share(rows) * (cluster.id_seconds + row / cluster.memory_bandwidth)
+        each = cluster.id_seconds + row / cluster.memory_bandwidth + self._fetch_seconds(columns)
+        return scoring + d.ids * self._share(rows) * each
+
+    @property
+    def offload_seconds(self) -> float:
+        """What offloading adds to the mean rank's step."""
+        return self.demand.ids * self._fetch_seconds(self.shape[1])
+
+    def _fetch_seconds(self, columns: Any) -> Any:
+        """For a row of an offloaded table, with its state, there and back. Ids are taken to be uniform."""
+        d = self.demand
+        moved = (1 + d.trained) * (columns * (d.value_bytes + d.state_per_value) + d.state_per_row)
+        return (1 - d.cached) * (FETCH_SECONDS + moved / HOST_BANDWIDTH)
 
     def _scoring_bytes(self, rows: Any, columns: Any, trips: int) -> Any:
         """Those trips of the queries. Or else the part, for forward and backward, or its gradient."""
@@ -204,7 +218,7 @@ class Costs:
 
     def _dense_seconds(self, values: Any, passes: int) -> Any:
         d = self.demand
-        moved = values * (passes * d.value_bytes + 2 * d.state_per_value)
+        moved = d.cached * values * (passes * d.value_bytes + 2 * d.state_per_value)
         return d.trained * moved / self.cluster.memory_bandwidth
 
 

@@ -34,6 +34,11 @@ def render(data: dict[str, Any]) -> str:
     lines += grid(titles, rows, _WIDTH, unbroken=_TABLE_TITLES[1:-1])
     if rest := sum(map(len, groups[_TABLE_ROWS:])):
         lines.append(f"And {rest:,} more tables, which to_dict() lists.")
+    if offloaded := [path for path, table in tables.items() if "offload" in table or "offload_ms" in table]:
+        cost = sum(tables[path].get("offload_ms", 0) for path in offloaded)
+        lines.append(
+            f"Offloaded: {printable(named(offloaded, 3))}" + f", at {_ms(cost)} ms a step" * bool(ranks) + "."
+        )
     if ranks:
         lines += ["", *grid(_RANK_TITLES, (_rank_row(g, ranks) for g in _group_ranks(ranks)), _WIDTH), ""]
         lines.append(

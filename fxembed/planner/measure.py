@@ -81,6 +81,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.traffic: dict[str, Counter[str]] = {}
         self._names = {id(table.weight): name for name, table in tables.items()}
+        self._dynamic = {name for name, table in tables.items() if table.takes_any_id}
         self.reads = Reads({name: table.weight for name, table in tables.items()}, self.traffic)
         owned = (*inputs, *model.parameters(), *model.buffers())
         self._device = next((t.device for t in owned if not t.is_meta), torch.device("cpu"))
@@ -135,7 +136,8 @@ class _Watcher(TorchFunctionMode):
             self.traffic.setdefault(name, Counter()).update(counts)
 
             arguments = (input, offsets, per_sample_weights) if pooled else (input,)
-            if is_plain(weight) and not weight.is_meta and self._has_ids and weight.device == ids.device:
+            has_rows = is_plain(weight) and not (weight.is_meta or name in self._dynamic)
+            if has_rows and self._has_ids and weight.device == ids.device:
                 forward: Callable[..., Tensor] = type(module).forward
                 return forward(module, *tree_map_only(Tensor, self._stand_in, arguments))
             row = torch.zeros(1, weight.shape[1], dtype=weight.dtype, device=self._device)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,8 @@ from torch.optim import Optimizer
 
 from ..kernels import sweeps_on
 from ..optim.rules import Group, class_named, rule_of
-from ..tables.discovery import Pruning, TableSpec, find_tables, require_shardable, resolve_overrides
+from ..stores.dynamic.options import Dynamic
+from ..tables.discovery import Pruning, TableSpec, by_table, find_tables, require_shardable, resolve_overrides
 from ..tables.placement import Kind
 from ..torch_internals import is_distributed, unwrap
 from ..utils.devices import with_own_collectives
@@ -20,9 +22,12 @@ from ..utils.format import in_bytes
 from . import hardware
 from .costs import Cluster, Costs, Demand, id_bytes
 from .measure import expected_distinct, measure, traffic
+from .offloading import Fixed, offload_the_coldest, offloaded
 from .plans import Plan
 from .search import Candidate, search
 from .storage import Basis, check_exchange_dtype, check_world_size
+
+_NO_SPARSE_SUM: tuple[Kind, str] = "table_wise", "NCCL cannot all-reduce its sparse gradient"
 
 
 class ShortOfMemoryError(ValueError):
@@ -44,6 +49,8 @@ def plan(
     inter_host_bandwidth: float | None = None,
     exchange_dtype: torch.dtype | None = None,
     prune: Mapping[str, Pruning] | None = None,
+    dynamic: Mapping[str, Dynamic] | None = None,
+    offload: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Choose where each table lives. It needs no process group, and leaves the model as it was.
 
@@ -59,7 +66,7 @@ def plan(
     ranks_per_host: by default as torchrun says, or up to 8.
     intra_host_bandwidth, inter_host_bandwidth: one rank's bytes a second, within and between hosts.
     exchange_dtype: bfloat16 or float16, for rows and gradients to travel in.
-    prune: as for `transform`.
+    prune, dynamic, offload: as for `transform`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"plan takes an nn.Module, but got {type(model).__name__}.")
@@ -76,16 +83,26 @@ def plan(
     world_size, tables, rules = int(world_size), find_tables(model, prune), _Optimizer(optimizer)
     overrides = resolve_overrides(tables, sharding or {})
 
+    dynamic = by_table(tables, "dynamic", dynamic, Dynamic, "`fxembed.Dynamic`")
+    offload = by_table(tables, "offload", offload, str | os.PathLike, '"cpu" or a folder')
+    for name, options in dynamic.items():
+        tables[name].takes_any_id, (rows, width) = True, tables[name].shape
+        tables[name].shape = max(options.rows or rows, world_size), width
+
     measured, read = ({}, set()) if example is None else measure(model, tables, example)
     fixed: dict[str, tuple[Kind, str]] = {}
     for name, table in tables.items():
-        if table.shape[0] > len(table.weight):
+        if table.maps_ids and table.shape[0] > len(table.weight):
             raise ValueError(f"prune= gives table {name!r} more rows than its {len(table.weight):,} ids.")
-        if name in read:
+        if name in read and not (table.takes_any_id or name in offload):
             table.refusal = table.refusal or "forward reads its weight directly"
         require_shardable(name, table, overrides.get(name, "replicated"))
         if table.refusal or name in overrides:
             fixed[name] = overrides.get(name, "replicated"), table.refusal or "set by sharding="
+        elif world_size > 1 and table.takes_any_id:
+            fixed[name] = "row_wise", "it is dynamic"
+        elif world_size > 1 and name in offload:
+            fixed[name] = "row_wise", "it is offloaded"
 
     device = hardware.device_of(model) if device is None else torch.device(device)
     ranks_per_host = int(min(ranks_per_host or hardware.default_ranks_per_host(world_size), world_size))
@@ -98,24 +115,35 @@ def plan(
         name: _demand(table, rules, device, measured.get(name) or _assumed(table, int(batch_size)))
         for name, table in tables.items()
     }
-    width = id_bytes([table.shape[0] for table in tables.values() if not table.refusal])
+    width = id_bytes([2**63 if t.takes_any_id else t.shape[0] for t in tables.values() if not t.refusal])
     value_bytes = exchange_dtype.itemsize if exchange_dtype else None
     costs = {name: Costs(tables[name].shape, d, cluster, value_bytes, width) for name, d in demands.items()}
-    outcome = search(costs, fixed, cluster)
-    if world_size > 1 and (device.type != "cpu" or (is_distributed() and with_own_collectives())):
-        while sparse := [
-            n
-            for n, table in tables.items()
-            if n not in fixed and _is_sparse_for_ddp(table, outcome.placements[n].kind)
+    costs |= {name: offloaded(costs[name], device, to) for name, to in offload.items()}
+    uses_nccl = world_size > 1 and (
+        device.type != "cpu" or (is_distributed() and bool(with_own_collectives()))
+    )
+
+    def choose(costs: Mapping[str, Costs], fixed: Fixed) -> Candidate:
+        outcome = search(costs, fixed, cluster)
+        free = (name for name in tables if name not in fixed and uses_nccl)
+        if sparse := [
+            name for name in free if _is_sparse_for_ddp(tables[name], outcome.placements[name].kind)
         ]:
-            fixed |= dict.fromkeys(sparse, ("table_wise", "NCCL cannot all-reduce its sparse gradient"))
-            outcome = search(costs, fixed, cluster)
+            return choose(costs, {**fixed, **dict.fromkeys(sparse, _NO_SPARSE_SUM)})
+        return outcome
+
+    outcome, cold = choose(costs, fixed), list[str]()
     if outcome.memory > cluster.memory:
-        short = ShortOfMemoryError(_shortfall(outcome, costs, fixed, cluster, optimizer))
-        short.enough = outcome.memory
-        raise short
+        movable = [n for n, t in tables.items() if not (t.refusal or demands[n].queries or n in offload)]
+        if (found := offload_the_coldest(costs, fixed, movable, device, outcome, choose)) is None:
+            short = ShortOfMemoryError(_shortfall(outcome, costs, fixed, cluster, optimizer))
+            short.enough = outcome.memory
+            raise short
+        outcome, costs, cold = found
     reasons = {name: (outcome.reasons[name], placement) for name, placement in outcome.placements.items()}
-    return Plan(world_size, outcome.placements, exchange_dtype, Basis.of(cluster, demands, reasons))
+    basis = Basis.of(cluster, {name: each.demand for name, each in costs.items()}, reasons)
+    on_host = frozenset([*cold, *(name for name, to in offload.items() if to == "cpu")])
+    return Plan(world_size, outcome.placements, exchange_dtype, basis, on_host)
 
 
 def _is_sparse_for_ddp(table: TableSpec, kind: Kind) -> bool:
@@ -137,7 +165,7 @@ def _assumed(table: TableSpec, batch_size: int) -> Counter[str]:
     counts = Counter(queries=batch_size, gathered=1) if table.layers else Counter[str]()
     for module in table.modules.values():
         pooled = isinstance(module, nn.EmbeddingBag)
-        ids = batch_size if pooled else expected_distinct(batch_size, len(table.weight))
+        ids = batch_size if pooled or table.takes_any_id else expected_distinct(batch_size, len(table.weight))
         counts.update(traffic(pooled, ids, batch_size))
     return counts
 
@@ -213,6 +241,6 @@ def _shortfall(
         )
     lines.append(
         "Use more ranks, or give fxembed.plan a larger memory= or an optimizer= with less state, "
-        "such as fxembed.optim.RowWiseAdagrad."
+        "such as fxembed.optim.RowWiseAdagrad. Or give it and transform a folder in offload=."
     )
     return "\n".join(lines)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +28,11 @@ class Plan:
     placements: dict[str, Placement]  # by path; tied weights stand once, under their first
     exchange_dtype: torch.dtype | None = None
     basis: storage.Basis | None = field(default=None, compare=False)
+    offloaded: frozenset[str] = frozenset()  # the tables that live in the host's memory
 
-    def check(self, model: nn.Module, prune: Mapping[str, Pruning] | None = None) -> None:
+    def check(
+        self, model: nn.Module, prune: Mapping[str, Pruning] | None = None, dynamic: Collection[str] = ()
+    ) -> None:
         """Raise `ValueError` unless the plan is sound, and is one for this model's tables."""
         storage.check_exchange_dtype(self.exchange_dtype)
         tables = find_tables(unwrap(model), prune)
@@ -43,13 +46,16 @@ class Plan:
             if path not in tables:
                 raise ValueError(f"The plan has a table {path!r}, but in the model that is {names[path]!r}.")
             table = tables[path]
-            if placement.shape != table.shape:
+            has_any_rows = table.takes_any_id or not table.modules.keys().isdisjoint(dynamic)
+            if placement.shape[has_any_rows:] != table.shape[has_any_rows:]:
                 raise ValueError(
                     f"Table {path!r} is {in_shape(placement.shape)} in the plan, "
                     f"but {in_shape(table.shape)} in the model{', once pruned' * table.maps_ids}. "
                     "Plan again, with the same model and prune=."
                 )
             require_shardable(path, table, placement.kind)
+        if refused := [name for name in sorted(self.offloaded) if name not in tables or tables[name].refusal]:
+            raise ValueError(f"The plan offloads {some(refused)}, which cannot be.")
         if missing := [name for name in tables if name not in self.placements]:
             raise ValueError(f"The plan lacks the model's {some(missing)}. Plan again, with this model.")
 
@@ -58,7 +64,7 @@ class Plan:
 
         A plan that was written from scratch has no predictions, and so no "ranks".
         """
-        data = storage.describe(self.world_size, self.placements, self.exchange_dtype)
+        data = storage.describe(self.world_size, self.placements, self.exchange_dtype, self.offloaded)
         basis = self._basis()
         if basis is None:
             return data
@@ -73,6 +79,10 @@ class Plan:
                 replicated_ms=1e3 * costs.replicated_seconds,
                 **{key: getattr(costs.demand, key) for key in ("lookups", "bags", "ids")},
             )
+            if costs.demand.cached < 1:
+                data["tables"][path].update(
+                    cached=costs.demand.cached, offload_ms=1e3 * costs.offload_seconds
+                )
         ranks = [
             {
                 "memory": int(memory),
@@ -87,7 +97,9 @@ class Plan:
         return {**data, "memory": basis.cluster.memory, "ranks": ranks}
 
     def to_json(self) -> str:
-        return storage.dumps(self.world_size, self.placements, self.exchange_dtype, self._basis())
+        return storage.dumps(
+            self.world_size, self.placements, self.exchange_dtype, self._basis(), self.offloaded
+        )
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Plan:

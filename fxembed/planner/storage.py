@@ -47,20 +47,29 @@ class Basis:
 
 
 def describe(
-    world_size: int, placements: Mapping[str, Placement], dtype: torch.dtype | None
+    world_size: int,
+    placements: Mapping[str, Placement],
+    dtype: torch.dtype | None,
+    offloaded: Collection[str],
 ) -> dict[str, Any]:
-    tables = {
+    tables: dict[str, dict[str, Any]] = {
         path: {"kind": p.kind, "shape": list(p.shape), "ranks": list(p.ranks), "cuts": list(p.cuts)}
         for path, p in placements.items()
     }
+    for path in tables.keys() & offloaded:
+        tables[path]["offload"] = "cpu"
     name = str(dtype).removeprefix("torch.") if dtype else None
     return {"format": FORMAT, "world_size": world_size, "exchange_dtype": name, "tables": tables}
 
 
 def dumps(
-    world_size: int, placements: Mapping[str, Placement], dtype: torch.dtype | None, basis: Basis | None
+    world_size: int,
+    placements: Mapping[str, Placement],
+    dtype: torch.dtype | None,
+    basis: Basis | None,
+    offloaded: Collection[str],
 ) -> str:
-    data = describe(world_size, placements, dtype)
+    data = describe(world_size, placements, dtype, offloaded)
     if basis:
         data["cluster"] = asdict(basis.cluster)
         del data["cluster"]["world_size"]
@@ -78,7 +87,9 @@ def dumps(
     return "{\n" + ",\n".join(entry(*item) for item in data.items()) + "\n}\n"
 
 
-def loads(text: str | bytes) -> tuple[int, dict[str, Placement], torch.dtype | None, Basis | None]:
+def loads(
+    text: str | bytes,
+) -> tuple[int, dict[str, Placement], torch.dtype | None, Basis | None, frozenset[str]]:
     data = _parse(text)
     if not isinstance(data, dict) or "format" not in data:
         raise ValueError('This is no fxembed plan: that is a JSON object with a "format".')
@@ -94,7 +105,13 @@ def loads(text: str | bytes) -> tuple[int, dict[str, Placement], torch.dtype | N
     tables = _object(data["tables"], '"tables"')
     placements = {path: _placement(path, entry, world_size) for path, entry in tables.items()}
     basis = _basis(data) if {"cluster", "demands"} <= data.keys() else None
-    return world_size, placements, _DTYPES[dtype], basis
+    return (
+        world_size,
+        placements,
+        _DTYPES[dtype],
+        basis,
+        frozenset(p for p in tables if tables[p].get("offload")),
+    )
 
 
 def check_world_size(world_size: int) -> None:
@@ -179,7 +196,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _placement(path: str, entry: Any, world_size: int) -> Placement:
-    _keys(entry, f"Table {path!r}", ("kind", "shape"), ("ranks", "cuts"))
+    _keys(entry, f"Table {path!r}", ("kind", "shape"), ("ranks", "cuts", "offload"))
+    if entry.get("offload") not in (None, "cpu"):
+        raise ValueError(f'The offload of {path!r} must be "cpu" or null, but is {_shown(entry["offload"])}.')
     shape, ranks, cuts = (
         _integers(entry.get(key, []), f"The {key} of {path!r}") for key in ("shape", "ranks", "cuts")
     )

@@ -49,7 +49,7 @@ def refuse(stores: list[Store], why: str, remedy: str) -> None:
         others = f" The same goes for {[other.name for other in stores[1:]]}." if stores[1:] else ""
         raise ValueError(
             f"Table {store.name!r} is {store.kind}, so {why}. {remedy}, or "
-            f"{'leave the table out of prune=' if store.maps_ids else plan}.{others}"
+            f"{plan if store.kind.startswith('sharded') else f'do not make the table {store.kind}'}.{others}"
         )
 
 

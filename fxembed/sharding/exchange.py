@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..kernels import buffers
 from ..kernels.interface import TABLE_DTYPES
+from ..tables.memory import ON_DEVICE
 from ..torch_internals import profiled, without_autocast
 from .collectives import AllToAll, MetadataAllToAll, Phase
 from .group import ShardGroup
@@ -144,6 +145,12 @@ class ExchangeRound:
             nothing = torch.empty(0, dtype=self.group.id_dtype, device=self._device)
             message = self.request.message if self.request else nothing
             self._ids = self._send(_IDS, self._expect(_IDS, message.dtype), message)
+
+    def prefetch(self) -> None:
+        """For a round of the next batch, whose ids are under way."""
+        parts = (part for parts in self._given for part in parts) if self._ids is not None else ()
+        if self._ids and any(self.group.weights[part.table].store.memory is not ON_DEVICE for part in parts):
+            LocalLookups(self.group.rank, self.group.weights, self._given, self._ids.result()).prefetch()
 
     def wait_ids(self) -> None:
         self.send_ids()

@@ -5,6 +5,7 @@ learned, sends each distinct id once and gets its row. Either way one matrix com
 outputs are then an ordinary batched lookup in those matrices and in the replicated tables.
 """
 
+import enum
 import functools
 import itertools
 import operator
@@ -28,6 +29,14 @@ from .splitting import Cut, Distinct, DistinctIds, SplitBags
 from .store import ShardedStore
 
 
+class Role(enum.IntEnum):
+    """What a request wants. See `raw_ids.py`."""
+
+    ROWS = 0
+    MISSES = 1  # how much of each bag of the request before has no row
+    FALLBACK = 2
+
+
 class ShardRequest(NamedTuple):
     """What one rank asks of another's part of a table. Its offsets, ids and weights follow in that order."""
 
@@ -43,6 +52,7 @@ class ShardRequest(NamedTuple):
     # Ids that are mapped go to every rank. One that holds no rows has a width of 0, and only counts them.
     answered: int = True
     counted: int = False
+    role: int = Role.ROWS
 
     @property
     def size(self) -> int:
@@ -111,6 +121,7 @@ class InputDist:
         self._divisors: list[Any] = [None] * len(self._fetches)  # of means, each taken once, of the whole bag
         self.group, self.dtype = self.weights[0].store.group, bags.layout.dtype
 
+        self._before_splitting(bags)
         split = SplitBags(bags, routes.bag_cuts) if routes.split else None
         distinct = DistinctIds(bags, routes.row_cuts, routes.counted) if routes.by_row else None
         sizes = (
@@ -139,6 +150,7 @@ class InputDist:
         if self._bags is None:
             self._prepare_finish(routes, packed, distinct.results(sizes) if distinct else [])
 
+        self._before_sending()
         self._asked.sort(key=operator.itemgetter(0))
         self.parts: list[list[ShardRequest]] = [[] for _ in range(self.group.size)]
         for rank, part, _, _ in self._asked:
@@ -149,7 +161,7 @@ class InputDist:
         """The call's outputs, given the answer to each part."""
         answers: list[list[Tensor]] = [[] for _ in self._fetches]
         for (_, part, _, at), block in zip(self._asked, blocks):
-            if part.width:
+            if part.width and not part.role:
                 answers[at].append(block)
         matrices = [*(tables[at] for at in self._own), *map(_combine, self._fetches, answers, self._divisors)]
         assert self._plan is not None and self._bags is not None
@@ -166,6 +178,12 @@ class InputDist:
             *self._divisors,
             *self._weights,
         ]
+
+    def _before_splitting(self, bags: Bags) -> None:
+        """It may change their ids."""
+
+    def _before_sending(self) -> None:
+        """It may change what is asked."""
 
     def _prepare_finish(self, routes: _Routes, packed: Packed, rows: list[Distinct]) -> None:
         """What it looks up starts as the call itself."""
@@ -273,7 +291,8 @@ def _data(offsets: Tensor | None, ids: Tensor, weights: Tensor | None) -> list[T
 
 def _cut(fetch: _Fetch, features: list[int]) -> Cut:
     store = fetch.store
-    return Cut(features, store.placement.cuts[:-1] if store.splits_ids else (0,), store.shape[0])
+    count = store.placement.shape[0] if store.takes_any_id else store.shape[0]
+    return Cut(features, store.placement.cuts[:-1] if store.splits_ids else (0,), count)
 
 
 def _like(fetch: _Fetch, pooling: int, padding: int) -> ShardRequest:
@@ -287,7 +306,7 @@ def _combine(fetch: _Fetch, blocks: list[Tensor], divisor: Tensor | None) -> Ten
         matrix = blocks[0]
     elif fetch.store.placement.kind == "column_wise":
         matrix = torch.cat(blocks, 1)
-    elif fetch.pooled or fetch.store.maps_ids:
+    elif fetch.pooled or not fetch.store.splits_ids:
         matrix = functools.reduce(torch.add, (block.float() for block in blocks))
     else:
         matrix = torch.cat(blocks)

@@ -13,14 +13,17 @@ from torch import Tensor
 from .. import kernels
 from ..kernels.id_map import Ids
 from ..kernels.interface import Backend, BagGradients, Bags, Feature, Inputs, Layout, Piece, Pooling
-from ..ops.resolve import resolve
+from ..ops.resolve import prefetch_rows, resolve
 from ..optim.hooks import install_hooks
-from ..optim.lagging import up_to_date
+from ..optim.lagging import read_rows
 from ..tables.gradient import add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient
+from ..tables.memory import ON_DEVICE
 from ..tables.weight import TableWeight
-from .input_dist import ShardRequest
+from .input_dist import Role, ShardRequest
 from .splitting import within
+
+_ONE = 0x3F800000  # as a float32's bits
 
 
 @dataclass
@@ -31,7 +34,11 @@ class _Received:
     weight: TableWeight
     offsets: Tensor | None
     ids: Tensor
-    weights: Tensor | None
+    weights: Tensor | None  # the bits of float32s
+
+    def table(self) -> Tensor:
+        local = self.weight.local
+        return _indicator(local.dtype, local.device) if self.part.role == Role.MISSES else local
 
 
 class _Call(NamedTuple):
@@ -56,7 +63,10 @@ class LocalLookups:
 
     def map_ids(self, wanted: Sequence[bool]) -> None:
         """Put rows in place of the ids that are mapped. A rank's are counted only if still `wanted`."""
-        mapped, batch = [asked for asked in self._asked if asked.weight.store.maps_ids], []
+        mapped, batch = (
+            [asked for asked in self._asked if asked.weight.store.maps_ids and not asked.part.role],
+            [],
+        )
         for asked in mapped:
             times, asked.ids = None, asked.ids.long()
             if asked.offsets is None and asked.weights is not None:
@@ -64,7 +74,13 @@ class LocalLookups:
             counted = wanted[asked.rank] and bool(asked.part.counted)
             batch.append((asked.weight, Ids(asked.ids, counted, times)))
         resolve(batch)
-        split = [a for a in mapped if a.part.width and len(_rows(a)) < a.weight.store.placement.shape[0]]
+        for before, asked in itertools.pairwise(self._asked):
+            if asked.part.role == Role.MISSES:
+                has_row = before.ids != 0
+                asked.offsets, asked.ids, asked.weights = before.offsets, (~has_row).long(), before.weights
+                before.weights = has_row * (_ONE if before.weights is None else before.weights)
+        pruned = (asked for asked in mapped if asked.part.width and not asked.weight.store.takes_any_id)
+        split = [asked for asked in pruned if len(_rows(asked)) < asked.weight.store.placement.shape[0]]
         if split:  # drop the rows that other ranks hold
             shares = within([(a.offsets, a.ids, a.weights) for a in split], list(map(_rows, split)))
             for asked, share in zip(split, shares):
@@ -84,7 +100,7 @@ class LocalLookups:
     def _look_up(self, group: list[_Received], calls: list[_Call]) -> Tensor:
         inputs, forms = [], []
         for asked in group:
-            part, local, scales = asked.part, asked.weight.local, asked.weights
+            part, local, scales = asked.part, asked.table(), asked.weights
             scales = None if scales is None else scales.int().view(torch.float32).to(local.dtype)
             inputs.append((asked.ids, offsets := asked.offsets, scales))
             form = asked.ids.dtype, None if offsets is None else offsets.dtype, scales is None
@@ -96,8 +112,16 @@ class LocalLookups:
         bags = backend.pack(layout, Inputs(*zip(*inputs)))
         calls.append(_Call(bags, [(asked.rank, asked.place, asked.part) for asked in group]))
         for at, asked in enumerate(group):
-            asked.weight.store.pin(bags, at)
-        return backend.lookup(bags, up_to_date(bags, [asked.weight.local for asked in group]))[0][:answered]
+            (store := asked.weight.store).pin(bags, at)
+            if store.memory is not ON_DEVICE and not asked.part.role:
+                store.memory.prefetch(asked.weight.local, bags.of(at)[0], False)
+        return read_rows(backend.lookup, backend, bags, [asked.table() for asked in group])[0][:answered]
+
+    def prefetch(self) -> None:
+        """The rows of offloaded tables, a batch early."""
+        for asked in self._asked:
+            if asked.weight.store.memory is not ON_DEVICE and asked.part.width and not asked.part.role:
+                prefetch_rows(asked.weight, asked.ids)
 
     def pieces(self, own: Tensor, others: Tensor, present: Sequence[Sequence[int]]) -> dict[int, list[Piece]]:
         """By table, given the trained parts' gradients end to end, and whether each part really has one."""
@@ -142,6 +166,11 @@ def add_gradient(weight: TableWeight, pieces: list[Piece]) -> None:
     local, status = weight.local, weight.table.status
     lazy = LazyGradient(status, _backend(weight), local.shape, local.dtype, local.device, False, pieces)
     add_to_wrapper(weight, lazy)
+
+
+def _indicator(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A table in which each row is its number."""
+    return torch.arange(2, device=device).to(dtype)[:, None]
 
 
 def _rows(asked: _Received) -> range:

@@ -14,11 +14,13 @@ from ..ops import resolve
 from ..ops.eager import POOLINGS
 from ..ops.lookup import CheckIds, TableBatchedLookup
 from ..ops.spec import Lookup, Output
+from ..tables.table import store_of
 from ..tables.weight import ShardedReadError, TableWeight
 from ..utils.devices import refuse_capture
 from .exchange import ExchangeRound
 from .input_dist import InputDist
 from .lone_pass import LoneLookup
+from .raw_ids import RawIdDist
 from .schedule import ForwardPass, forward_pass, reads_alone
 
 
@@ -28,7 +30,8 @@ class RouteIds(CheckIds):
     def forward(self, tables: Sequence[Tensor], *given: Any) -> InputDist:
         refuse_capture(tables[0].device, "its tables are sharded, and the host sizes their all-to-alls")
         with torch_internals.profiled("fxembed::route_ids"):
-            return InputDist(super().forward(tables, *given), self.call.lookups)
+            kind = RawIdDist if any(store_of(table).takes_any_id for table in tables) else InputDist
+            return kind(super().forward(tables, *given), self.call.lookups)
 
 
 class Exchange(NamedTuple):

@@ -33,6 +33,7 @@ class PrefetchedRounds:
 
     ready: ExchangeRound | None = None  # of the batch just yielded; the next pass takes it, wanted or not
     upcoming: list[ExchangeRound] = field(default_factory=list)  # these send ids once a pass has its rows
+    sent: list[ExchangeRound] = field(default_factory=list)  # those that then have
     abandoned: bool = False  # on this rank, which tells the others
 
 
@@ -163,7 +164,8 @@ class ForwardPass:
                     self.trained[time] = ended
             if not any(status.more for status in statuses):
                 self.closed, ahead = True, prefetched_rounds(self.group)
-                for upcoming in () if any(status.abandoned for status in statuses) else ahead.upcoming:
+                ahead.sent = [] if any(status.abandoned for status in statuses) else ahead.upcoming
+                for upcoming in ahead.sent:
                     upcoming.send_ids()
                 ahead.upcoming, ahead.abandoned = [], False
                 self.group.histories.mark_streams()
@@ -224,6 +226,9 @@ class _BackwardPass:
         self._send_since(0)
         while self._receivers:
             self._receivers.pop(0)()
+        for ahead in (prefetched_rounds(forward.group) for forward in self._forwards):
+            while ahead.sent:
+                ahead.sent.pop().prefetch()
         if not self._retains:
             _spent.extend(weakref.ref(done) for each in self._forwards for done in each.trained.values())
 

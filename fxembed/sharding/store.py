@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .. import torch_internals
 from ..tables.recipes import Recipe
 from ..tables.store import Store
-from ..tables.weight import ShardedReadError, TableWeight, is_wrapped, wrap_like
+from ..tables.weight import ShardedReadError, TableWeight, wrap_like
 from ..utils.traverse import live_objects
 from .collectives import AllToAll, MetadataAllToAll, Phase
 from .column_update import update_across_columns
@@ -48,9 +48,11 @@ class ShardedStore(Store):
         self.number, self.siblings = number, siblings
         kind, holders = self.placement.kind, self.placement.ranks
         self.splits_rows = kind == "column_wise" and len(holders) > 1
-        # Every rank keeps a mapping of ids whole, so every rank is sent all of them.
-        self.splits_ids = kind == "row_wise" and len(holders) > 1 and not self.maps_ids
-        self.destinations: Sequence[int] = range(group.size) if self.maps_ids else holders
+        to_all = (
+            kind == "replicated" or self.maps_ids > self.takes_any_id
+        )  # each rank has a pruned table's map
+        self.splits_ids = kind == "row_wise" and len(holders) > 1 and not to_all
+        self.destinations: Sequence[int] = range(group.size) if to_all else holders
         self.kind = shard.kind or f"sharded ({kind})"
         self.remedy = shard.remedy or (
             "To have a plain weight, pass "
@@ -62,13 +64,11 @@ class ShardedStore(Store):
         self.group.weights[self.number] = module.weight
         if self.group.size > 1:
             self.history = self.group.track(module.weight, self.number)
-        self._load_hook = module.register_load_state_dict_pre_hook(_keep_the_parameter)
         self.shard.attach(module)
 
     def detach(self) -> None:
         del self.group.weights[self.number]
         self.group.histories.settle()
-        self._load_hook.remove()
         retire_wrappers(self)
         self.shard.detach()
 
@@ -278,14 +278,6 @@ class ShardedStore(Store):
         return super().norm(gradient, order).double()
 
 
-def _keep_the_parameter(
-    module: Any, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
-) -> None:
-    """With `assign=True`, a whole table would take the sharded one's place, perhaps on this rank alone."""
-    if is_wrapped(module.weight) and not is_wrapped(state.get(f"{prefix}weight")):
-        options["assign_to_params_buffers"] = False
-
-
 def _answer(recipes: Any, leaves: Any, exchanges: int, task: Any, histories: ShardHistories) -> Any:
     with torch_internals.without_torch_function():
         return histories.answer(recipes, leaves, exchanges, task)
@@ -297,7 +289,7 @@ def shard_stores(
     """Share a model's stores, by path, with the other ranks. Each must do the same."""
     numbers = range(group.tables_numbered, group.tables_numbered + len(shards))
     group.tables_numbered = numbers.stop
-    if any(shard.shape[0] >= 2**31 for shard in shards.values()):
+    if any(shard.takes_any_id or shard.shape[0] >= 2**31 for shard in shards.values()):
         group.id_dtype = torch.int64
     return {
         path: ShardedStore(shards[path], group, number, numbers, exchange_dtype)

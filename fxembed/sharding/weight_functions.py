@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..kernels.interface import sum_of_bags
 from ..ops.delivery import require_plain_backward
-from ..ops.eager import are_indices, from_the_start, indexed_by
+from ..ops.eager import INDEXED, are_indices, from_the_start, indexed_by, lookup_for
 from ..tables.operators.local import dispatch, set_gradient
-from ..tables.operators.rows import own_part, read_rows, read_whole, stored_rows
+from ..tables.operators.rows import own_part, read_rows, read_whole
 from ..tables.operators.views import NEED_MEMORY, WeightView, read_only
+from ..tables.table import store_of
 from ..tables.weight import NeedsViewError, NeedsWholeError, TableWeight, is_wrapped, stored_shape, wrap_like
 from ..torch_internals import tree_map_only
 from .local_lookup import add_gradient
+from .lookup import look_up_alone
 
 _SET_GRADIENT = Tensor.grad.__set__  # type: ignore[union-attr]
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
@@ -86,6 +88,8 @@ def _indexed(name: str, args: Any, kwargs: Any) -> Tensor | None:
     weight, index = indexed_by(name, args, kwargs) or (None, None)
     if not isinstance(weight, nn.Parameter):
         return None
+    if store_of(weight).takes_any_id and type(index) is int:
+        return _indexed("__getitem__", (weight, [index]), {})[0]  # type: ignore[index]
     if type(index) in (int, slice):
         view = weight.detach()[index]
         rows = (
@@ -98,6 +102,8 @@ def _indexed(name: str, args: Any, kwargs: Any) -> Tensor | None:
         index = torch.tensor(index)
     if not isinstance(index, Tensor) or not are_indices(name, index):
         return None
+    if store_of(weight).takes_any_id:  # or its ids would never get rows
+        return look_up_alone(INDEXED, weight, index.to(weight.device), None, None)  # type: ignore[arg-type]
     ids = (
         index.to(weight.device)
         if name == "index_select"
@@ -115,6 +121,10 @@ def _looked_up(func: Any, args: Any, kwargs: Any) -> Tensor | None:
         return None
     if weight.requires_grad and not isinstance(weight, nn.Parameter):
         return None
+    if store_of(weight).takes_any_id and isinstance(weight, nn.Parameter) and torch.is_grad_enabled():
+        offsets, scales = given.get("offsets"), given.get("per_sample_weights")
+        if (lookup := lookup_for(given, offsets)) is not None:
+            return look_up_alone(lookup, weight, given["input"], offsets, scales)  # type: ignore[arg-type]
     ids, given["input"] = given["input"].unique(return_inverse=True)
     if (padding := given["padding_idx"]) is not None:
         places = (ids == padding % len(weight)).nonzero()
@@ -140,7 +150,7 @@ class _Read(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: TableWeight, ids: Tensor | None, use: str | None, by_id: bool = True
     ) -> Tensor:
-        ctx.tensor, ctx.rows = tensor, None if ids is None else stored_rows(tensor, ids)
+        ctx.tensor, ctx.rows = tensor, None if ids is None else tensor.store.rows_of(tensor, ids)
         ctx.by_id = by_id
         if use is None:
             return WeightView.of(tensor.detach(), ids, (), torch.ops.aten.alias.default, (), {})  # type: ignore[arg-type]
@@ -181,7 +191,7 @@ def _total(name: str, func: Any, tensor: TableWeight, rest: Any, kwargs: Any) ->
     orders = [*rest, *(options.pop(key) for key in ("p", "ord") if key in options)]
     if (
         options
-        or tensor.store.maps_ids
+        or (name == "mean" if tensor.store.takes_any_id else tensor.store.maps_ids)
         or len(orders) > (name in _NORMS)
         or name not in (*_NORMS, "sum", "mean")
     ):
@@ -221,6 +231,8 @@ class _Total(torch.autograd.Function):
                 * (tensor.local.abs() / (total if total else 1)).pow(ctx.order - 1)
                 * scale
             )
+        first, end, _ = tensor.store.in_use().indices(len(local))
+        local[:first], local[end:] = 0, 0
         return _gradient_of(tensor, local), None, None, None
 
 

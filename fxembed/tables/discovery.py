@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,11 @@ class TableSpec:
     refusal: str | None = None  # why it can only be replicated
     maps_ids: bool = False
     layers: list[nn.Module] = field(default_factory=list)  # the `nn.Linear`s that are tied to it
+    takes_any_id: bool = False
+
+    @property
+    def paddings(self) -> set[int]:
+        return {module.padding_idx for module in self.modules.values() if module.padding_idx is not None}
 
 
 def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) -> dict[str, TableSpec]:
@@ -41,7 +46,8 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
             own = own_weight(module)
             weight = like_computed(module) if own is None else own
             fresh = TableSpec({}, weight, (len(weight), weight.shape[1:].numel()))
-            if (store := store_of(weight)).maps_ids:
+            fresh.takes_any_id = (store := store_of(weight)).takes_any_id
+            if store.maps_ids and not store.takes_any_id:
                 fresh.shape, fresh.maps_ids = store.placement.shape, True
             table = by_weight.setdefault(id(module if own is None else own), fresh)
             table.modules[path] = module
@@ -72,6 +78,27 @@ def find_tables(model: nn.Module, prune: Mapping[str, Pruning] | None = None) ->
 
 def names_by_path(tables: Mapping[str, TableSpec]) -> dict[str, str]:
     return {path: name for name, table in tables.items() for path in table.modules}
+
+
+def by_table(
+    tables: Mapping[str, TableSpec], option: str, given: Any, kind: Any, wanted: str
+) -> dict[str, Any]:
+    """An option that maps paths to values of that `kind`, by each table's first path."""
+    if not isinstance(given := {} if given is None else given, Mapping) or not all(
+        isinstance(value, kind) for value in given.values()
+    ):
+        raise TypeError(f"{option}= maps paths to {wanted}, but got {given!r}.")
+    names, result = names_by_path(tables), dict[str, Any]()
+    for path, value in given.items():
+        if path not in names:
+            raise ValueError(
+                f"{option}= names {path!r}, which is no table of this model. {near(path, names)}"
+            )
+        if result.setdefault(name := names[path], value) != value:
+            raise ValueError(
+                f"Table {path!r} shares its weight with {name!r}, which has other options in {option}=."
+            )
+    return result
 
 
 def resolve_overrides(tables: Mapping[str, TableSpec], sharding: Mapping[str, str]) -> dict[str, Kind]:

@@ -371,6 +371,17 @@ def _add_to_wrapper(weight: Any, lazy: LazyGradient) -> None:
             present.local.add_(lazy.materialize(_ALREADY_DENSE))
 
 
+def add_rows_to_gradient(weight: Any, rows: int) -> None:
+    """A `TableWeight` is about to have so many local ones."""
+    if not isinstance(gradient := weight.grad, TableWeight):
+        return
+    shape = torch.Size((rows, gradient.local.shape[1]))
+    if is_lazy(local := gradient.local):
+        gradient.local = RowGradient.of(replace(local.lazy, shape=shape))  # type: ignore[attr-defined]
+    else:
+        gradient.local = torch.cat([local, local.new_zeros(rows - len(local), shape[1])])
+
+
 def materialize_gradients(parameters: Iterable[Any]) -> None:
     """Put real tensors in place of their row gradients."""
     pending = [(p, local.lazy) for p in parameters if isinstance(local := local_of(p.grad), RowGradient)]

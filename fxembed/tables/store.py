@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from .. import torch_internals
 from ..kernels.id_map import Ids
-from ..kernels.interface import Bags, Rule, Target
+from ..kernels.interface import NO_PADDING, Bags, Rule, Target
+from .memory import ON_DEVICE, Memory
 from .placement import Placement
 from .recipes import Recipe
 
@@ -51,6 +52,11 @@ class Store:
     """This one has a row for each id, and asks no other rank. A `weight` is the table's `TableWeight`."""
 
     maps_ids = False  # whether `resolve` is needed
+    # If so, its weight's shape says nothing of its ids, and each holder has a range of rows that it fills.
+    takes_any_id = False
+    memory: Memory = ON_DEVICE
+    padding = NO_PADDING  # the module's id, if it maps ids
+    partitions = 1  # by hash, which the holders share if it takes any id
     splits_rows = False  # whether a row's columns lie on several ranks
     group: Any = None  # the `ShardGroup` that its lookups go through
     exchange_dtype: torch.dtype | None = None
@@ -92,6 +98,10 @@ class Store:
 
     def after_step(self, weight: Any) -> None:
         """Likewise."""
+
+    def fit(self, weight: Any, state: Tensor, start: float) -> Tensor | None:
+        """Its local part of some optimizer state, if the shapes alone do not tell. New rows have `start`."""
+        return None
 
     def before_update(self, weight: Any, optimizer: Optimizer, is_first: bool) -> None:
         """In a step, after the user's hooks and closure. `is_first`: of the optimizer's tables."""
@@ -162,7 +172,28 @@ class Store:
     def note_new_memory(self) -> None:
         """The weight may have, as for another dtype."""
 
+    def rows_of(self, tensor: Any, ids: Tensor, to_write: bool = False) -> Tensor:
+        """Among all that are stored. `to_write`: just this process's need be right."""
+        if len(bad := ids[(ids < 0) | (ids >= self.shape[0])]):
+            raise IndexError(
+                f"Id {int(bad[0])} is out of range for table {self.name!r}, which has {self.shape[0]} rows."
+            )
+        return ids.long() if (rows := self.row_of_each_id()) is None else rows[ids].long()
+
+    def in_use(self) -> slice:
+        """Those of this process's rows that are not just room to grow into."""
+        return slice(None)
+
+    def ids_in_use(self) -> Tensor:
+        """If it `takes_any_id`: those of the rows `in_use`, on the host, but for the fallback, which is
+        first.
+        """
+        raise NotImplementedError
+
     # Whole tables
+
+    def require_whole(self, use: str) -> None:
+        """Raise unless all its rows make up one matrix."""
 
     def row_of_each_id(self) -> Tensor | None:
         """None where that is the id itself."""
@@ -176,7 +207,7 @@ class Store:
         """What it is to hold of a plain weight. None leaves one that is on `meta` to be initialised."""
         if weight.is_meta:
             return None
-        return self.part_of(weight.detach()).clone(memory_format=torch.contiguous_format)
+        return self.memory.copy_of(self.part_of(weight.detach()))
 
     def gather(self, local: Tensor, device: torch.device) -> Tensor:
         """A copy of all the stored rows, given this process's. All that share the table must call it."""
@@ -190,13 +221,17 @@ class Store:
     def detach(self) -> None:
         """The weight is about to be plain again."""
 
+    def gather_to_restore(self, weight: Any) -> Tensor | None:
+        """The rows for `plain_module`, unless they are all that are stored. All ranks must call it."""
+        return None
+
     def plain_module(self, module: Any) -> nn.Module:
         """What is to stand for a module whose weight is a plain tensor of the stored rows again."""
         return module
 
-    def figures(self, weight: Tensor) -> dict[str, Any] | None:
-        """For the report."""
-        return None
+    def figures(self, weight: Tensor) -> dict[str, Any]:
+        """For the report, by section."""
+        return {}
 
 
 PLAIN = Store("", Placement("replicated", (0, 0)))  # of every tensor that simply holds its own values

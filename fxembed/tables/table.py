@@ -52,7 +52,6 @@ class TableStatus:
     lag_reason: str | None = None
     lag_pause: int = 0
     lag_paused: int = 0
-    is_multiplied: bool = False  # by the model's own code, which reads its weight by id
     is_in_cuda_graph: bool = False
     dense_because: Reason = DENSE_ELSEWHERE  # or why its gradient was materialized
     read_whole: Reason | None = (

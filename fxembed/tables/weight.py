@@ -6,6 +6,7 @@ to `sharding.weight_functions`, which reads from the other ranks, so nothing tak
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
@@ -17,6 +18,7 @@ from .. import torch_internals
 from ..torch_internals import dynamo, is_fake
 from ..torch_internals.wrappers import wrapper
 from .callers import keeps_shards
+from .memory import ON_DEVICE, in_reach
 from .part import Part
 from .recipes import OperatorCall, Origin, ReplacedByParts, Write
 from .store import PLAIN, Store
@@ -69,7 +71,7 @@ class TableWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_all_here = not (self.store.group or isinstance(self, nn.Parameter))
-        return (self.local if is_all_here else self._plain_copy("pickling")).__reduce_ex__(protocol)
+        return (in_reach(self.local) if is_all_here else self._plain_copy("pickling")).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         if isinstance(self, nn.Parameter) or (
@@ -102,7 +104,7 @@ class TableWeight(Tensor):
             local, redo = value.local, ReplacedByParts()
         else:
             whole = value.detach() if type(value) in torch_internals.PLAIN_TYPES else value.detach().clone()
-            local = self.store.part_of(whole).clone(memory_format=torch.contiguous_format)
+            local = self.store.memory.copy_of(self.store.part_of(whole))
             redo = Write(OperatorCall("aten.copy_.default", (whole,), {}))  # type: ignore[assignment]
         with self.store.writing(self, None, redo):
             self.writes[0] += 1
@@ -117,7 +119,8 @@ class TableWeight(Tensor):
 
     def part(self) -> Part:
         """For `torch.distributed.checkpoint`, whose protocol follows."""
-        return Part.of(self.local, self.store)
+        self.store.require_whole("torch.distributed.checkpoint")
+        return Part.of(in_reach(self.local), self.store)
 
     def __create_write_items__(self, fqn: str, _: Any) -> list[Any]:
         return self.part().__create_write_items__(fqn, self)
@@ -129,11 +132,21 @@ class TableWeight(Tensor):
         return self.part().local
 
     def __tensor_flatten__(self) -> tuple[list[str], Table]:
-        return ["local"], self.table
+        is_traceable = not self.store.takes_any_id and self.store.memory is ON_DEVICE
+        return ["local" if is_traceable else "blank"], self.table
+
+    @functools.cached_property
+    def blank(self) -> Tensor:
+        """What Dynamo sees in place of rows that may grow or move. No operator on it is traced."""
+        return (
+            self.local
+            if is_fake(self.local)
+            else torch.empty((0,) * self.dim(), dtype=self.dtype, device=self.device)
+        )
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], table: Table, *_: Any) -> TableWeight:
-        if is_fake(local := inner["local"]) and type(table) is Table:
+        if is_fake(local := next(iter(inner.values()))) and type(table) is Table:
             table = weakref.proxy(table)  # torch's caches keep fake tensors for good
         return TableWeight(local, table)
 
@@ -162,7 +175,7 @@ _FACTS = {
 
 def own_attributes(tensor: Tensor) -> dict[str, Any]:
     """Those that the user gave it."""
-    ours = "local", "table", "is_gradient", "origin", "in_memory", "known_norm"
+    ours = "local", "table", "is_gradient", "origin", "in_memory", "known_norm", "blank"
     return {name: value for name, value in torch_internals.attributes_of(tensor).items() if name not in ours}
 
 
@@ -204,12 +217,13 @@ def shard_like(like: Tensor, whole: Tensor) -> Tensor:
         part = like.store.part_of(whole.detach())
     else:
         return whole
-    return wrap_like(like, part.clone(memory_format=torch.contiguous_format))
+    return wrap_like(like, like.store.memory.copy_of(part))
 
 
 def gather(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """A copy of all the stored rows. Every rank must call it."""
-    local = tensor.local.detach().to_dense() if isinstance(tensor, TableWeight) else tensor
+    _store(tensor).require_whole("gathering it")
+    local = in_reach(tensor.local).detach().to_dense() if isinstance(tensor, TableWeight) else tensor
     return _store(tensor).gather(local, device or tensor.device)
 
 

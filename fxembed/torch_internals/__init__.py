@@ -205,6 +205,10 @@ def own_weight(module: Any) -> Any:
     return module._parameters.get("weight")
 
 
+def own_modules(module: Any) -> dict[str, Any]:
+    return module._modules
+
+
 def own_buffers(module: Any) -> dict[str, Any]:
     return module._buffers
 

@@ -211,11 +211,19 @@ def _alone() -> tuple[int, int]:
     return _holders(torch.empty(1, device="cpu"))
 
 
+def mark_private(tensor: Tensor) -> Tensor:
+    """Its memory is not torch's, yet nothing else reaches it. Returns it."""
+    vars(_storage(tensor))["is_private"] = True
+    return tensor
+
+
 def is_unshared(tensor: Tensor) -> bool:
     """Whether no other tensor, array or process can reach its memory."""
     with torch._C.DisableTorchFunction():
         if type(tensor) not in PLAIN_TYPES or _holders(tensor) != _alone():
             return False
+        if "is_private" in vars(_storage(tensor)):
+            return True
         if not tensor.is_cpu or _storage(tensor).resizable():
             return not (tensor.is_cpu and tensor.is_shared())
         try:  # memory from `torch.load`, or that NumPy has once seen, is torch's own all the same

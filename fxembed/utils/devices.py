@@ -1,12 +1,15 @@
 """Devices that run ahead of the host, as CUDA's do: their streams, and copies that make no one wait."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+_latest: dict[torch.device, tuple[Any, Any]] = {}  # the stream of the last block `in_order`, and its event
 
 
 @functools.cache
@@ -30,6 +33,22 @@ def record_event(device: torch.device) -> Any:
     """One that completes with the current stream's work so far. None if that is done already."""
     runtime = runtime_of(device)
     return runtime and runtime.current_stream(device).record_event()
+
+
+@contextmanager
+def in_order(device: torch.device) -> Iterator[None]:
+    """Its work follows that of the last such block, even on another stream. Hold a lock."""
+    if (runtime := runtime_of(device)) is None:
+        yield
+        return
+    stream = runtime.current_stream(device)
+    earlier, event = _latest.get(device, (stream, None))
+    if earlier != stream:
+        stream.wait_event(event)
+    try:
+        yield
+    finally:
+        _latest[device] = stream, stream.record_event()
 
 
 def pinned(size: int, dtype: torch.dtype) -> Tensor:

@@ -311,7 +311,7 @@ def test_restore_gives_a_small_plain_model():
     train(model, optim.Adam(model.parameters(), 0.1), 4)
     expected = model.eval()(*draw(9))
     data = pickle.dumps(fxembed.restore(model))
-    assert b"fxembed" not in data and model.item.weight.shape == (20, 8)
+    assert b"fxembed" not in data and model.state_dict()["item.weight"].shape == (20, 8)
     for plain in (pickle.loads(data), torch.export.export(model, draw(9)).module()):
         assert_close(plain(*draw(9)), expected)
     with pytest.raises(IndexError):

@@ -12,11 +12,11 @@ from typing import Any
 import numba
 from numba.core import codegen, compiler
 
-from .. import descriptors, id_map, interface, lagging
+from .. import descriptors, hashing, id_map, interface, lagging
 
 _SOURCES = [
     *sorted(Path(__file__).parent.glob("*.py")),
-    *(Path(str(m.__file__)) for m in (descriptors, id_map, interface, lagging)),
+    *(Path(str(m.__file__)) for m in (descriptors, hashing, id_map, interface, lagging)),
 ]
 _VERSION = f"{zlib.crc32(b''.join(map(Path.read_bytes, _SOURCES))):x}"
 _NEWEST_TRIED = 0, 68  # of Numba, whose private methods the class below overrides

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..descriptors import FEATURE, SOURCE
-from ..interface import NO_PADDING, Pooling
+from ..interface import ANY_ID, NO_PADDING, Pooling
 from .compiling import jit, kernel
 from .runtime import COUNT, EXTRA, FAULTS, RECORDS, share, tasks
 from .simd import (
@@ -53,7 +53,7 @@ def pack(table_type: type) -> Callable[[Any], None]:
                 _copy_weights(source, pointer(f.weights, np.float32), first, end, table_type)
             offsets = record(job[EXTRA], index + step, SOURCE)
             well_formed = part != index % parts or _pack_offsets(f, offsets)
-            if not well_formed or _any_out_of_range(ids, first, end, f.rows):
+            if not well_formed or (f.rows != ANY_ID and _any_out_of_range(ids, first, end, f.rows)):
                 job[FAULTS] = 1
 
     return run

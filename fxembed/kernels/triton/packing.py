@@ -6,12 +6,13 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from .. import descriptors
+from .. import descriptors, interface
 from ..interface import Bags, Inputs, Layout
 from .faults import monitor
 from .launch import DTYPES, Launch, kernel, run, words
 from .primitives import FEATURE, fields, load_float, locate
 
+ANY_ID = tl.constexpr(interface.ANY_ID)
 # A record is a FEATURE, then a SOURCE each for the ids, the offsets and the weights.
 SOURCE = fields(descriptors.SOURCE)
 IDS, OFFSETS, WEIGHTS = (tl.constexpr(len(FEATURE.value) + i * len(SOURCE.value)) for i in range(3))
@@ -48,7 +49,8 @@ def _pack_kernel(
     live = at < count
     ids = _read_integers(feature + IDS, at, 0)
     tl.store(tl.load(feature + FEATURE.ids).to(tl.pointer_type(tl.int64)) + at, ids, live)
-    bad = live & ((ids < 0) | (ids >= tl.load(feature + FEATURE.rows)))
+    rows = tl.load(feature + FEATURE.rows)
+    bad = (at < tl.where(rows == ANY_ID, 0, count)) & ((ids < 0) | (ids >= rows))
 
     weights = tl.load(feature + FEATURE.weights)
     if weights != 0:

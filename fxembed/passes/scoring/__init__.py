@@ -33,9 +33,7 @@ def scoring(gm: fx.GraphModule) -> fx.GraphModule:
             continue
         views: list[fx.Node] = []
         for product, ids in [] if why_not_weight(weight) else list(_products(table, views)):
-            name = (known := register(weight, names.get(id(weight), table.name))).name
-            modules = [kind for _, kind in product.meta.get("nn_module_stack", {}).values()]
-            known.status.is_multiplied |= nn.Linear not in modules[-1:]
+            name = register(weight, names.get(id(weight), table.name)).name
             try:
                 Rewrite(gm, table, ids, product).run()
             except UsedElsewhereError as error:

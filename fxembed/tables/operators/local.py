@@ -13,6 +13,7 @@ from ...torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map
 from ...torch_internals.parallel import plain_scalar
 from ...torch_internals.traps import spring
 from ..callers import is_clipping, is_initialising
+from ..memory import ON_DEVICE
 from ..recipes import Computed, OperatorCall, ReplacedByParts, Write
 from ..store import serving
 from ..weight import (
@@ -49,6 +50,8 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         spring(local_of(leaf))
     name, first = packet.__name__, next(leaf for leaf in leaves if isinstance(leaf, TableWeight))
     is_local, is_real = packet in _LOCAL or torch.Tag.pointwise in func.tags, not is_fake(first.local)
+    if not is_real and packet not in _TRACED and first.__tensor_flatten__()[0] != ["local"]:
+        first.refuse(f"`{name}` cannot be traced on it")
     if name == "_is_any_true":  # for anomaly detection, which each rank does for its own part
         return func(first.local)
     if name in ("new_empty", "new_full", "new_ones", "new_zeros"):
@@ -110,7 +113,8 @@ def _needs_whole(func: Any, is_local: bool, leaves: Sequence[Any]) -> bool:
         return True
     kinds = {(t.store.placement, t.dim()) for t in tensors if isinstance(t, TableWeight)}
     return len(kinds) > 1 or any(
-        t.store.maps_ids if isinstance(t, TableWeight) else t.dim() or t.requires_grad for t in tensors
+        t.store.maps_ids > t.store.takes_any_id if isinstance(t, TableWeight) else t.dim() or t.requires_grad
+        for t in tensors
     )
 
 
@@ -153,14 +157,18 @@ def _by_element(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
 
     def unwrap(tensor: Tensor) -> Tensor:
         if isinstance(tensor, TableWeight):
-            return tensor.local
+            return _grown(tensor, wrapped) if tensor.store.takes_any_id else tensor.local
+        if first.store.takes_any_id and tensor.shape[: tensor.dim() - first.dim() + 1].numel() == 1:
+            columns = first.store.block.columns  # it is the same for every id
+            return tensor[..., columns.start : columns.stop] if tensor.numel() > 1 else tensor
         return first.store.part_of(tensor.expand(first.shape)) if tensor.dim() else plain_scalar(tensor)
 
     is_named = isinstance(written, TableWeight) and written.origin.recipe is None
     recipe = None if is_named else _recipe(func, wrapped, args, kwargs)
     given, named = tree_map_only(Tensor, unwrap, (args, kwargs))
     if written is None:
-        result = tree_map_only(Tensor, lambda local: wrap_like(first, local), func(*given, **named))
+        run = ON_DEVICE.run if first.is_gradient else first.store.memory.run
+        result = tree_map_only(Tensor, lambda local: wrap_like(first, local), run(func, given, named))
     else:
         redo: Any = ReplacedByParts() if func.overloadpacket is aten.copy_ else None
         if len(wrapped) == 1 and written is args[0]:
@@ -172,6 +180,17 @@ def _by_element(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
     ):
         result.origin.recipe = recipe
     return result
+
+
+def _grown(tensor: TableWeight, others: Sequence[TableWeight]) -> Tensor:
+    """Its part, with as many rows as theirs. A lookup may have added some since a regulariser's forward."""
+    if any(other.table is not tensor.table for other in others):
+        tensor.refuse("its rows are not those of another table")
+    if missing := max(len(other.local) for other in others) - len(tensor.local):
+        if torch_internals.backward_number() < 0:
+            tensor.refuse("it has grown since this tensor was made from it")
+        tensor.local = torch.cat([tensor.local, tensor.local.new_zeros(missing, *tensor.local.shape[1:])])
+    return tensor.local
 
 
 def _recipe(func: Any, wrapped: Sequence[TableWeight], args: Any, kwargs: Any) -> Computed | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import torch_internals
 from ...torch_internals import tree_leaves, tree_map_only
 from ..callers import keeps_shards
+from ..gradient import RowGradient
 from ..recipes import OperatorCall
 from ..weight import TableWeight
 from .rows import fits, read_rows, read_whole, write_rows
@@ -35,6 +36,8 @@ def run(func: Any, first: TableWeight, args: Any, kwargs: Any) -> Any:
     if is_alone and "out" not in kwargs:
         if packet in _REDUCTIONS and (result := _reduce(func, first, given)) is not None:
             return result
+        if packet in OVERWRITES or (func.is_view and (packet is not aten.select or args[1])):
+            first.store.require_whole(f"`{packet.__name__}`")
         if func.is_view:
             return WeightView.of(first, None, (), func, args[1:], kwargs)
         if packet in (aten.renorm, aten.renorm_) and given["dim"] in (0, -2):
@@ -65,7 +68,10 @@ def copy_of(func: Any, tensor: TableWeight, args: Any, kwargs: Any) -> Tensor | 
 def _reduce(func: Any, tensor: TableWeight, given: dict[str, Any]) -> Tensor | None:
     packet, order = func.overloadpacket, given.get("ord", 2)
     has_indices = packet in (aten.max, aten.min) and len(given) > 1
-    if has_indices or order <= 0 or (tensor.store.maps_ids and not tensor.is_gradient):
+    by_id = (
+        packet is aten.mean if tensor.store.takes_any_id else tensor.store.maps_ids and not tensor.is_gradient
+    )
+    if has_indices or order <= 0 or by_id:
         return None
     dims = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim") or range(tensor.dim())
     dims, reduction = sorted({dim % tensor.dim() for dim in dims}), _REDUCTIONS[packet]
@@ -94,7 +100,9 @@ def _reduce(func: Any, tensor: TableWeight, given: dict[str, Any]) -> Tensor | N
 def _reduce_part(name: str, dims: list[int], options: dict[str, Any], part: TableWeight) -> Tensor:
     if len(dims) < part.dim():
         return getattr(aten, name)(part.local, dim=dims, keepdim=True, **options)
-    return getattr(aten, name)(part.local, **options).view([1] * part.dim())  # this a row gradient can do
+    is_all = not part.store.takes_any_id or isinstance(part.local, RowGradient)
+    values = part.local if is_all else part.local[part.store.in_use()]
+    return getattr(aten, name)(values, **options).view([1] * part.dim())  # this a row gradient can do
 
 
 def _fill(func: Any, tensor: TableWeight, args: Any, kwargs: Any) -> Tensor:
@@ -130,7 +138,10 @@ def _rows_in(func: Any, tensor: TableWeight, given: dict[str, Any]) -> tuple[str
     packet = func.overloadpacket
     if packet in (aten.index, aten.index_put_) and (ids := given["indices"][0]) is not None:
         if ids.dtype == torch.bool:
+            tensor.store.require_whole("a mask")
             return ("indices", ids.nonzero()[:, 0]) if ids.shape == tensor.shape[:1] else None
+        if tensor.store.takes_any_id:
+            return "indices", ids
         return "indices", torch.where((ids < 0) & (ids >= -len(tensor)), ids + len(tensor), ids)
     if (packet is aten.index_select or packet in _BY_ROWS) and given["dim"] in (0, -tensor.dim()):
         return "index", given["index"]

@@ -22,7 +22,7 @@ def fits(tensor: TableWeight) -> bool:
 
 def read_whole(tensor: TableWeight, use: str, by_id: bool = True) -> Tensor:
     """A plain copy. Without `by_id`, a pruned table has just the rows that are stored."""
-    store = tensor.store
+    (store := tensor.store).require_whole(use)
     if (by_id or not store.maps_ids) and not fits(tensor):
         tensor.refuse(
             f"{use} needs all of it, and its {in_bytes(tensor.nbytes)} do not fit in this rank's memory. "
@@ -41,7 +41,7 @@ def read_whole(tensor: TableWeight, use: str, by_id: bool = True) -> Tensor:
 
 def read_rows(tensor: TableWeight, ids: Tensor, blank: bool = False) -> Tensor:
     """`blank`: they are about to be overwritten, so any values will do."""
-    return read_stored_rows(tensor, stored_rows(tensor, ids), blank)
+    return read_stored_rows(tensor, ids if blank else tensor.store.rows_of(tensor, ids), blank)
 
 
 def read_stored_rows(tensor: TableWeight, rows: Tensor, blank: bool = False) -> Tensor:
@@ -64,25 +64,16 @@ def multiply(queries: Tensor, tensor: TableWeight, ids: Tensor | None) -> Tensor
     for rank, part in store.collect(tensor, functools.partial(_products, queries)).items():
         own = store.placement.block(rank).rows
         logits[:, own.start : own.stop] += part.to(queries.device)
-    chosen = store.row_of_each_id() if ids is None else stored_rows(tensor, ids)
+    chosen = store.row_of_each_id() if ids is None else store.rows_of(tensor, ids)
     return logits if chosen is None else logits.index_select(1, chosen)
 
 
 def write_rows(tensor: TableWeight, ids: Tensor, values: Tensor) -> None:
     """Every rank makes the same write, and keeps its own part of it."""
-    rows, part = own_part(tensor, stored_rows(tensor, ids), values)
+    rows, part = own_part(tensor, tensor.store.rows_of(tensor, ids, True), values)
     with tensor.store.writing(tensor, rows, _RowWrite(ids, values)):
         tensor.local[rows] = part
     tensor.origin.recipe = None
-
-
-def stored_rows(tensor: TableWeight, ids: Tensor) -> Tensor:
-    if len(bad := ids[(ids < 0) | (ids >= len(tensor))]):
-        name = tensor.table.name
-        raise IndexError(
-            f"Id {int(bad[0])} is out of range for table {name!r}, which has {len(tensor)} rows."
-        )
-    return ids.long() if (rows := tensor.store.row_of_each_id()) is None else rows[ids].long()
 
 
 def own_part(tensor: TableWeight, rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

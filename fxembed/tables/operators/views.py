@@ -59,6 +59,8 @@ class WeightView(Tensor):
                 if func is aten.slice.Tensor
                 else slice(args[1], args[1] + 1 or None)
             ]
+            if source.store.takes_any_id:
+                chosen = range(args[1], args[1] + 1)
             ids = torch.arange(
                 chosen.start, max(chosen.stop, chosen.start), chosen.step, device=source.device
             )

@@ -1,0 +1,1 @@
+"""Dynamic tables: a row for any int64."""

@@ -1,0 +1,1 @@
+"""Offloaded tables: rows in the host's memory or in files."""
