@@ -25,15 +25,15 @@ Split = tuple[Tensor, ...]  # the model's arguments, then the labels
 class Ranker(nn.Module):
     """Will this user rate this movie 4 or more? Three features share the movie table. Movie 0 is padding."""
 
-    def __init__(self, users: int, movies: int) -> None:
+    def __init__(self, users: int, movies: int, width: int = WIDTH) -> None:
         super().__init__()
-        self.user = nn.Embedding(users, WIDTH)
-        self.movie = nn.Embedding(movies, WIDTH, padding_idx=0)
-        self.liked = nn.EmbeddingBag(movies, WIDTH, mode="mean", padding_idx=0)
+        self.user = nn.Embedding(users, width)
+        self.movie = nn.Embedding(movies, width, padding_idx=0)
+        self.liked = nn.EmbeddingBag(movies, width, mode="mean", padding_idx=0)
         self.liked.weight = self.movie.weight
         for table in self.parameters():
             nn.init.normal_(table, std=0.01)
-        self.mlp = nn.Sequential(nn.Linear(4 * WIDTH, 64), nn.SiLU(), nn.Linear(64, 1))
+        self.mlp = nn.Sequential(nn.Linear(4 * width, 64), nn.SiLU(), nn.Linear(64, 1))
 
     def forward(self, user: Tensor, movie: Tensor, liked: Tensor, recent: Tensor) -> Tensor:
         candidate, sequence = self.movie(movie), self.movie(recent)

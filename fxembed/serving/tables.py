@@ -53,7 +53,8 @@ class ExportedRows(CompactRows):
         found = F.embedding(rows, self.rows)
         if self.bits is None:
             return found.to(self.dtype)
-        codes, ends = found[..., :-_RANGE], found[..., -_RANGE:].clone().view(torch.float32)
+        codes, ends = found[..., :-_RANGE], found[..., -_RANGE:].flatten().clone()
+        ends = ends.view(torch.float32).view(*rows.shape, 2)
         if self.bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], -1)[..., : self.embedding_dim]
         return torch.addcmul(ends[..., 1:], codes.float(), ends[..., :1]).to(self.dtype)

@@ -44,7 +44,9 @@ def check_movielens(output):
     assert min(plain, fused) > 0.77
     assert fused == pytest.approx(plain, abs=1.5e-4)  # the last printed digit
     assert "100,004 ratings" in output
-    assert all(table in output for table in ("user_bias", "movie_bias", "year", "genres"))
+    assert all(
+        table in output for table in ("wide.user", "deep.user_x_year", "rows that a batch lacks catch up")
+    )
 
 
 def check_inspection(output):
@@ -86,6 +88,15 @@ def check_sasrec(output):
     assert plain > 0.01 and fused == pytest.approx(plain, abs=0.002)  # one user's
 
 
+def check_raw_ids(output):
+    assert float(re.search(r"AUC: (\S+)", output)[1]) > 0.76 and "movie is dynamic" in output
+
+
+def check_serving(output):
+    trained, served = map(float, re.findall(r"AUC (\S+)", output))
+    assert trained > 0.77 and served == pytest.approx(trained, abs=0.001) and "without fxembed" in output
+
+
 def check_pruning(output):
     lines = re.findall(r"^(?:full|pruned|hashed) .* ([\d,]+) kB  AUC (\S+)$", output, re.M)
     sizes, (full, pruned, hashed) = zip(*((int(size.replace(",", "")), float(auc)) for size, auc in lines))
@@ -103,15 +114,19 @@ def test_example_gives_its_result(script, tmp_path):
         "inspect_graphs.py": check_inspection,
         "multi_tower.py": check_multi_tower,
         "pruning.py": check_pruning,
+        "raw_ids.py": check_raw_ids,
         "sasrec.py": check_sasrec,
+        "serving.py": check_serving,
         "tensordict_input.py": lambda output: check_losses(output, "2 of 2 have row updates"),
         "compile_backend.py": lambda output: check_losses(output, ": fxembed::lookup, fxembed::update\n"),
     }[script]
     arguments = {
         "multi_tower.py": ["--features=16", "--tables=4", "--rounds=6"],
         "sasrec.py": ["--epochs=1"],
+        "movielens.py": ["--buckets=20000"],
         "criteo.py": ["--checkpoint", tmp_path / "saved", "--rows=10000", "--batch-size=256"],
     }
+    arguments["serving.py"] = [tmp_path / "ranker.pt2"]
     result = run(script, *arguments.get(script, []))
     assert result.returncode == 0, result.stderr
     check(result.stdout)
@@ -130,7 +145,9 @@ def download(tmp_path):
 
 def test_movielens_trains_on_a_download(download):
     rows = [f"{user},{movie},{stars}" for user in range(1000) for movie, stars in [(30, 5), (10, 2), (5, 4)]]
-    result = run("movielens.py", "--data", download("\n".join(["userId,movieId,rating", *rows])))
+    result = run(
+        "movielens.py", "--buckets=100", "--data", download("\n".join(["userId,movieId,rating", *rows]))
+    )
     assert "3,000 ratings by 1,000 users of 3 movies" in result.stdout, result.stderr
     assert aucs(result.stdout) == [1, 1]
 
@@ -141,7 +158,7 @@ def test_movielens_trains_on_a_download(download):
     ids=["no file", "too few"],
 )
 def test_movielens_states_a_problem_in_one_line(download, ratings, cause):
-    result = run("movielens.py", "--data", download(ratings))
+    result = run("movielens.py", "--buckets=100", "--data", download(ratings))
     assert result.returncode == 1
     [line] = result.stderr.splitlines()
     assert cause in line

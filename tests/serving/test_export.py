@@ -82,7 +82,8 @@ def test_rows_are_rounded_one_by_one(tmp_path, dtype, share, error):
     weight[3], weight[4] = 7.0, weight[4] / 1000
     weight[5:] /= weight[5:].norm(dim=1, keepdim=True)
     sizes = fxembed.export(model, path := tmp_path / "a.pt2", (torch.randint(50, (4, 2)),), dtype=dtype)
-    assert sizes[:2] == (weight.nbytes, share * weight.nbytes) and path.stat().st_size < 40_000 + sizes[1]
+    assert sizes[:2] == (weight.nbytes, share * weight.nbytes)
+    assert sum(tensor.nbytes for tensor in torch.export.load(path).state_dict.values()) == sizes[1]
     rows, means, _ = load(path)(torch.stack([torch.arange(50), torch.ones(50).long()], 1))
     spans = (
         weight.abs().amax(1, True) if dtype is torch.float16 else weight.amax(1, True) - weight.amin(1, True)
