@@ -67,7 +67,9 @@ def main() -> None:
             servers[name] = lambda values, lengths, run=run: run((values, lengths.view(len(KEYS), -1)))
     plain = fxembed.restore(model).eval()
     for name, dtype in (("TorchRec, int8", torch.int8), ("TorchRec, int4", torch.quint4x2)):
-        run = quantize_inference_model(copy.deepcopy(plain), quantization_dtype=dtype)
+        run = quantize_inference_model(
+            copy.deepcopy(plain), per_table_weight_dtype=dict.fromkeys(KEYS, dtype)
+        )
         sizes[name] = sum(t.nbytes for key, t in run.state_dict().items() if "sparse" in key)
         servers[name] = lambda values, lengths, run=run: run(
             torchrec.KeyedJaggedTensor(KEYS, values, lengths=lengths)

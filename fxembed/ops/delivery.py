@@ -3,7 +3,6 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
 from ..tables.recipients import Recipients
 from ..tables.table import Table, TableStatus
 from ..tables.watch import WATCHED, after_backward
-from ..tables.weight import is_wrapped, local_of
+from ..tables.weight import is_wrapped
 from ..torch_internals.hooks import Hooks, hooks_on, hooks_on_accumulator, hooks_registered, is_wanted
 from ..utils.devices import is_capturing
 from ..utils.reasons import Reason
@@ -103,6 +102,10 @@ def deliver(
         ):
             if type(table) in WATCHED:
                 after_backward(table, status)
+            if plan.has_wrappers and is_wrapped(table):
+                if pieces and need:
+                    _deliver_to_wrapper(table, plan, pieces)
+                continue
             if not (pieces and need and table.requires_grad):
                 continue
             lazy = LazyGradient(status, backend, shape, dtype, device, sparse, pieces)
@@ -113,9 +116,7 @@ def deliver(
                 if type(present := table.grad) is RowGradient:
                     graphed.note_addition(present.lazy, plan.layout.names[at])
             hooks = hooks_of(table, status, registered)
-            if plan.has_wrappers and is_wrapped(table):
-                add_to_wrapper(table, replace(lazy, shape=local_of(table).shape, sparse=False))
-            elif not plain:
+            if not plain:
                 results[at] = lazy.materialize(_ASKED_FOR)
             elif sparse and distributed:
                 results[at] = lazy.materialize(_SPARSE_FOR_DDP)
@@ -130,6 +131,17 @@ def deliver(
     if plan.fetched:
         results += _of_fetched_rows(plan, tables[own:], all_pieces[own:], needed[own:])
     return results
+
+
+def _deliver_to_wrapper(weight: Any, plan: LookupPlan, pieces: list[Piece]) -> None:
+    with torch_internals.without_torch_function():
+        if not weight.requires_grad:
+            return
+    like = weight.local.shape, plan.layout.dtype, plan.layout.device
+    lazy = LazyGradient(weight.table.status, plan.backend, *like, False, pieces)
+    if plan.implicit and any(index in plan.implicit for _, index in pieces):
+        lazy.listed = [piece for piece in pieces if piece[1] not in plan.implicit]
+    add_to_wrapper(weight, lazy)
 
 
 def _is_an_anomaly(gradients: BagGradients) -> bool:
@@ -163,7 +175,7 @@ def _require_plain_backward(weights: Iterable[Any]) -> None:
             continue
         hooks, store = hooks_of(weight, weight.table.status), weight.store
         # An accumulator's later hooks do run, but before the gradient has come from other ranks.
-        is_hooked = hooks_on(weight) or hooks is Hooks.BEFORE or (hooks and store.group)
+        is_hooked = hooks and (hooks_on(weight) or hooks is Hooks.BEFORE or store.group)
         if not plain or (is_hooked and weight.is_leaf):
             raise RuntimeError(
                 f"Table {store.name!r} is {store.kind}, so only a plain `backward()` gives it a gradient: "

@@ -1,10 +1,10 @@
 """From ids to rows, for the stores that map them; and a batched call that needs that but no other rank."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,27 +35,27 @@ def map_ids(packed: Packed) -> Packed:
     features, cache = plan.layout.features, plan.layout.cache
     if "stored" not in cache:
         wrapped = [(index, f.table) for index, f in enumerate(features) if is_wrapped(tables[f.table])]
-        cache["stored"], cache["mapped"] = wrapped, (None, None)
+        cache["stored"], cache["mapped"] = wrapped, (None, _by_rows(plan, tables))
     weights: list[Any] = [tables[table] for _, table in cache["stored"]]
-    ids, batch, trains = (
-        bags.ids.split_with_sizes(np.diff(bags.id_starts).tolist()),
-        [],
-        torch.is_grad_enabled(),
+    starts = bags.id_starts.tolist()
+    ids = (
+        bags.ids.split_with_sizes(list(map(operator.sub, starts[1:], starts))) if features[1:] else [bags.ids]
     )
+    batch, trains = [], torch.is_grad_enabled()
     with torch_internals.without_torch_function():
         for (index, _), weight in zip(cache["stored"], weights):
             if (store := weight.store).maps_ids:
-                store.padding_row(features[index].padding)  # which may refuse it
                 counted = trains and weight.requires_grad and store.is_learning()
                 batch.append((weight, Ids(ids[index], counted and packed.repeats[index] == index)))
-        resolve(batch)
+        if batch:
+            resolve(batch)
     if cache["mapped"][0] != (sizes := [weight.local.shape[0] for weight in weights]):
         cache["mapped"] = sizes, _by_rows(plan, tables)
     plan = cache["mapped"][1]
     mapped = Bags(plan.layout, bags.ids, bags.id_starts, bags.offsets, bags.weights, bags.weighted)
     for (index, _), weight in zip(cache["stored"], weights):
-        weight.store.pin(mapped, index)
-        weight.store.memory.prefetch(weight.local, ids[index], False)
+        (store := weight.table.store).pin(mapped, index)
+        store.memory.prefetch(weight.local, ids[index], False)
     return Packed(plan, mapped, *packed[2:])
 
 

@@ -83,7 +83,8 @@ class RefillingStore(Store):
                 run_refills(weight, self._resets(weight, optimizer, self._unreset.pop()))
 
     def after_step(self, weight: TableWeight) -> None:
-        counts, self._is_stepping = self._is_stepping and weight.grad is not None, False
+        with torch_internals.without_torch_function():
+            counts, self._is_stepping = self._is_stepping and weight.grad is not None, False
         if (
             counts
         ):  # a forward pass that is still open gets a further interval, and then loses those gradients
@@ -138,7 +139,7 @@ def run_refills(weight: TableWeight, refills: list[Refill]) -> None:
 
 def shard_of(weight: Any) -> Any:
     """The store of the rows that this process holds."""
-    return getattr(weight.store, "shard", weight.store)
+    return getattr(store := weight.table.store, "shard", store)
 
 
 def _before_load(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

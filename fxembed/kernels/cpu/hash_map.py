@@ -5,7 +5,9 @@ the `passed` of those before, so that a search knows where to stop.
 """
 
 from array import array
+from collections import namedtuple
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,14 @@ from .. import hashing
 from ..id_map import MOST_COUNT, UNIT
 from .compiling import jit, kernel
 from .runtime import COUNT, EXTRA, FAULTS, LINE, RECORDS, address, launch, share, tasks
-from .simd import advance, fetch_and_add, pointer, prefetch, record, zeros
+from .simd import advance, allocate, fetch_and_add, free, pointer, prefetch, record, zeros
 
-_SLOTS, _AHEAD = 5, 32
+_SLOTS, _AHEAD, _BLOCK = 5, 64, 2048
 _FULLEST, _AFTER_GROWTH = 0.8, 0.56
 _BUCKET = np.dtype([("ids", np.int64, _SLOTS), ("values", np.int32, _SLOTS), ("passed", np.int32)])
 _PASSED = 3 * _SLOTS  # its place in a bucket, as are the values', in words of 4 bytes
-_MAP = "buckets each first owned partitions"
+_Map = namedtuple("_Map", "buckets each first owned partitions")
+_MAP = " ".join(_Map._fields)
 _ACCESS = np.dtype([(name, np.int64) for name in f"count ids values sizes {_MAP}".split()])
 _LOOKUP = np.dtype([(name, np.int64) for name in f"count ids times counts padding reserved {_MAP}".split()])
 MISS = np.dtype([(name, np.int64) for name in ("lookup", "place", "id")])
@@ -85,15 +88,16 @@ def _items(buckets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return buckets["ids"][used], buckets["values"][used]
 
 
-def find_rows(lookups: Sequence[Sequence[int]], misses: np.ndarray | None) -> int:
-    """Put each id's value in its place if that is a row, and else 0. Returns how many `misses` it listed.
+def find_rows(lookups: Sequence[Sequence[int]], misses: int) -> int:
+    """Put each id's value in its place if that is a row, and else 0. Returns the number of misses.
 
-    A lookup is: its number of ids; the addresses of those, of how often each occurs and of the rows' counts,
-    the last two or 0; the padding id; 2 if that has row 1, or else 1; and its map's `described`.
+    They are listed at `misses`, unless that is 0. A lookup is: its number of ids; the addresses of those, of
+    how often each occurs and of the rows' counts, the last two or 0; the padding id; 2 if that has row 1, or
+    else 1; and its map's `described`.
     """
-    records = np.array(lookups, np.int64).view(_LOOKUP)[:, 0]
+    records = np.frombuffer(array("q", chain(*lookups)), _LOOKUP)
     work = 0 if any(lookup[3] for lookup in lookups) else sum(lookup[0] for lookup in lookups) * LINE
-    return launch(_find_rows(), records, work, 0 if misses is None else address(misses))
+    return launch(_find_rows(), records, work, misses)
 
 
 @jit
@@ -115,16 +119,19 @@ def _fetch(m: Any, id_: int) -> None:
 
 
 @jit
+def _value_in(bucket: int, id_: int) -> Any:
+    ids, words, value = pointer(bucket, np.int64), pointer(bucket, np.int32), np.int64(0)
+    for slot in range(_SLOTS):
+        value |= words[2 * _SLOTS + slot] & -np.int64(ids[slot] == id_)
+    return value
+
+
+@jit
 def _value(m: Any, id_: int) -> Any:
     (partition, at), value = _home(m, id_), np.int64(0)
     for _ in range(m.each):
-        ids, words = (
-            pointer(_bucket(m, partition, at), np.int64),
-            pointer(_bucket(m, partition, at), np.int32),
-        )
-        for slot in range(_SLOTS):
-            value |= words[2 * _SLOTS + slot] & -np.int64(ids[slot] == id_)
-        if value or not words[_PASSED]:
+        value = _value_in(_bucket(m, partition, at), id_)
+        if value or not pointer(_bucket(m, partition, at), np.int32)[_PASSED]:
             break
         at = at + 1 if at + 1 < m.each else 0
     return value
@@ -149,26 +156,52 @@ def _find_rows() -> Any:
     """Counting is for one thread alone."""
 
     def body(job: Any) -> None:
+        scratch = allocate(16 * _BLOCK)
+        if not scratch:
+            return
+        homes, left = pointer(scratch, np.int64), pointer(scratch + 8 * _BLOCK, np.int64)
         for _, part, parts in tasks(job):
             for index in range(job[COUNT]):
                 m = record(job[RECORDS], index, _LOOKUP)
                 ids, (first, end) = pointer(m.ids, np.int64), share(m.count, part, parts)
-                for at in range(first, min(first + _AHEAD, end)):
-                    _fetch(m, ids[at])
-                for at in range(first, end):
-                    _fetch(m, ids[min(at + _AHEAD, end - 1)])
-                    id_ = ids[at]
-                    row = 1 if (id_ == m.padding) & (m.reserved == 2) else max(_value(m, id_), 0)
-                    ids[at] = row
-                    if not row and job[EXTRA]:
-                        miss = record(job[EXTRA], fetch_and_add(advance(job, FAULTS), 1), MISS)
-                        miss.lookup, miss.place, miss.id = index, at, id_
+                for start in range(first, end, _BLOCK):
+                    for at in range(_find_at_home(m, start, min(start + _BLOCK, end), homes, left)):
+                        id_ = ids[left[at]]
+                        row = 1 if (id_ == m.padding) & (m.reserved == 2) else max(_value(m, id_), 0)
+                        ids[left[at]] = row
+                        if not row and job[EXTRA]:
+                            miss = record(job[EXTRA], fetch_and_add(advance(job, FAULTS), 1), MISS)
+                            miss.lookup, miss.place, miss.id = index, left[at], id_
                 counts, times = pointer(m.counts, np.int32), pointer(m.times, np.int64)
                 for at in range(first, end if m.counts else first):
-                    added = UNIT * (times[at] if m.times else 1)
-                    counts[ids[at]] = min(counts[ids[at]] + added, MOST_COUNT)
+                    prefetch(advance(counts, ids[min(at + _AHEAD, end - 1)]), 1, zeros(1))
+                    counts[ids[at]] = min(counts[ids[at]] + UNIT * (times[at] if m.times else 1), MOST_COUNT)
+        free(scratch)
 
     return body
+
+
+@jit
+def _find_at_home(m: Any, start: int, stop: int, homes: Any, left: Any) -> int:
+    """With no branch, for the ids whose rows are in their first bucket.
+
+    It lists the others, and counts them.
+    """
+    ids, count, size = pointer(m.ids + 8 * start, np.int64), 0, stop - start
+    where = _Map(m.buckets, m.each, m.first, m.owned, m.partitions)  # which no write can then change
+    for at in range(size):
+        partition, bucket = _home(where, ids[at])
+        homes[at] = _bucket(where, partition, bucket)
+    for at in range(min(_AHEAD, size)):
+        prefetch(pointer(homes[at], np.int32), 1, zeros(1))
+    for at in range(size):
+        prefetch(pointer(homes[min(at + _AHEAD, size - 1)], np.int32), 1, zeros(1))
+        row = _value_in(homes[at], ids[at])
+        is_left: Any = np.int64(row <= 0)
+        ids[at] = row ^ ((row ^ ids[at]) & -is_left)
+        left[count], count = start + at, count + is_left
+        prefetch(pointer(homes[at] + 64 * is_left, np.int32), 1, zeros(1))
+    return count
 
 
 @kernel

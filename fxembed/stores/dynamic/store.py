@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_internals
-from ...kernels import buffers
 from ...kernels.cpu.hash_map import MISS, find_rows
+from ...kernels.cpu.runtime import address
 from ...kernels.id_map import Change, Ids, Refill
 from ...kernels.interface import NO_PADDING, Bags
 from ...optim.state import wrapped_state
@@ -39,6 +39,7 @@ from .saved import LoadedMap, SavedMap, load_map
 SPAN = 2**32
 _CHUNK = 1 << 16  # rows
 _lock = threading.RLock()  # a kernel must not search a map that another thread is replacing
+_misses = [np.empty(0, MISS)]
 
 
 class DynamicStore(RefillingStore):
@@ -72,9 +73,9 @@ class DynamicStore(RefillingStore):
     @staticmethod
     def resolve(batches: Sequence[tuple[TableWeight, Sequence[Ids]]]) -> None:
         """On a GPU, the host waits once for all the tables' ids."""
-        given = [t for _, batch in batches for ids in batch for t in (ids.values, ids.times) if t is not None]
-        if given[0].is_cpu:
+        if batches[0][1][0].values.is_cpu:
             return _resolve(batches)
+        given = [t for _, batch in batches for ids in batch for t in (ids.values, ids.times) if t is not None]
         refuse_capture(device := given[0].device, f"table {batches[0][0].table.name!r} is dynamic")
         copies = iter((on_host := torch.cat(given).cpu()).split_with_sizes(sizes := list(map(len, given))))
         check_ids(weight.table.status for weight, _ in batches)  # a batch with a bad id must change nothing
@@ -327,14 +328,15 @@ def _resolve(batches: Sequence[tuple[TableWeight, Sequence[Ids]]]) -> None:
     counted = [(weight, ids) for weight, batch in batches for ids in batch if ids.counted]
     with _lock:
         if counted:
-            size = sum(ids.values.numel() for _, ids in counted)
-            misses = buffers.empty((3 * size,), torch.int64, torch.device("cpu")).numpy().view(MISS)
-            if count := find_rows([_described(*each) for each in counted], misses):
-                _serve_misses(counted, misses[:count])
+            lookups = [_described(*each) for each in counted]
+            if (size := sum(lookup[0] for lookup in lookups)) > len(_misses[0]):
+                _misses[0] = np.empty(size, MISS)  # its pages are touched only if there are misses
+            if count := find_rows(lookups, address(_misses[0])):
+                _serve_misses(counted, _misses[0][:count])
         if others := [
             _described(weight, ids) for weight, batch in batches for ids in batch if not ids.counted
         ]:
-            find_rows(others, None)
+            find_rows(others, 0)
 
 
 def _described(weight: TableWeight, ids: Ids) -> tuple[int, ...]:
@@ -342,7 +344,7 @@ def _described(weight: TableWeight, ids: Ids) -> tuple[int, ...]:
     rows, count = store.rows, values.numel()
     if counted:
         store._seen += count if times is None else int(times.sum())
-    counts = rows.counts.ctypes.data if counted and rows.counts is not None else 0
+    counts = address(rows.counts) if counted and rows.counts is not None else 0
     given = count, values.data_ptr(), 0 if times is None else times.data_ptr()
     return *given, counts, store.padding, rows.reserved, *rows.map.described
 

@@ -18,11 +18,13 @@ from torch import Tensor
 
 from ...torch_internals.traps import mark_private
 from ...utils.format import in_bytes
+from ...utils.memory import available_memory
 
 _NOTICE = (
     "The .scratch files here hold the tables of a running fxembed job, and go when it ends.\n"
     "They are no checkpoint: to keep a model, call fxembed.save.\n"
 )
+_ROOM = 8  # times the files so far, since optimizer state may follow
 _SAMPLE = 16  # rows, which tell whether a batch's pages are in memory
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _folders: weakref.WeakValueDictionary[tuple[Path, int], Folder] = weakref.WeakValueDictionary()
@@ -86,10 +88,17 @@ class MappedFile(mmap.mmap):
             )
             raise OSError(error.errno, text) from None
         weakref.finalize(self, _remove, path, os.getpid())
-        self.madvise(mmap.MADV_RANDOM)
         tensor = mark_private(torch.frombuffer(self, dtype=dtype).resize_(shape))
         self.folder, self.path, self.rows, self.address = folder, path, shape[0], tensor.data_ptr()
         _files.add(self)
+        # Huge pages make lookups faster, but where they cannot all stay in memory, each row would read one.
+        all_fit = _ROOM * sum(map(len, _files)) < available_memory(
+            torch.device("cpu"), int(os.environ.get("WORLD_SIZE", 1))
+        )
+        for each in _files:
+            each.madvise(mmap.MADV_RANDOM)
+            with suppress(OSError):
+                each.madvise(mmap.MADV_HUGEPAGE if all_fit else mmap.MADV_NOHUGEPAGE)
         return self, tensor
 
     def share_in_memory(self, rows: np.ndarray) -> float:
@@ -107,6 +116,13 @@ class MappedFile(mmap.mmap):
         size = len(self) // self.rows
         for start in (np.unique(rows) * size).tolist():
             self.madvise(mmap.MADV_WILLNEED, start & -mmap.PAGESIZE, start % mmap.PAGESIZE + size)
+
+
+def page_faults() -> int:
+    """How often this process has had to wait for a disk."""
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 def _unlock(lock: int, process: int) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...tables.memory import Memory, in_reach
 from .cache import Values
-from .files import Folder, MappedFile
+from .files import Folder, MappedFile, page_faults
 from .tensor import CachedRows
 
 aten = torch.ops.aten
@@ -25,6 +25,7 @@ class Offloaded(Memory):
         self._name, self._folder = name, folder
         self._files: weakref.WeakSet[MappedFile] = weakref.WeakSet()
         self._hits = np.zeros(2)  # of how many
+        self._faults = -1  # `page_faults` when a sample last found nothing lacking
 
     def full(
         self, shape: Sequence[int], value: float | None, dtype: torch.dtype, device: torch.device
@@ -59,12 +60,18 @@ class Offloaded(Memory):
         return self.full(local.shape, None, like.dtype, like.device).copy_(in_reach(local))
 
     def prefetch(self, local: Tensor, rows: Tensor, is_early: bool) -> None:
-        if not len(rows) or not (local.is_cpu or is_early):  # a lookup fills the cache itself
+        if not rows.numel() or not (
+            self._folder if local.is_cpu else is_early
+        ):  # a lookup fills a cache itself
+            return
+        if local.is_cpu and self._faults == (faults := page_faults()):  # so all pages are still at hand
+            self._hits += not is_early
             return
         wanted = rows.cpu().numpy()
         if files := [file for file in self._files if file.rows == len(local)]:
             share = max(files, key=len).share_in_memory(wanted)
             self._hits += 0 if is_early else (share, 1)
+            self._faults = faults if local.is_cpu and share == 1 else -1
             for file in files if share < 1 else ():
                 file.ask_for(wanted)
         if isinstance(local, CachedRows):
