@@ -25,7 +25,7 @@ OPTIMIZERS = {"Adam": torch.optim.Adam, "Adagrad": torch.optim.Adagrad}
 
 def trainer(
     rows: int, bags: int, kind: Any, folder: str | None
-) -> tuple[nn.Module, Callable[[Tensor], None]]:
+) -> tuple[nn.Module, Callable[[Tensor], None], Any]:
     table = nn.EmbeddingBag(rows, WIDTH, mode="sum", device="meta")
     fxembed.transform(table, offload=folder and {"": folder}, device="cpu", strict=True)
     optimizer, gradient = kind(table.parameters()), torch.randn(bags, WIDTH)
@@ -35,7 +35,7 @@ def trainer(
         table(batch).backward(gradient)
         optimizer.step()
 
-    return table, step
+    return table, step, optimizer
 
 
 def draw(rows: int, *shape: int) -> Tensor:
@@ -77,7 +77,10 @@ def beyond_ram(steps: int = 60) -> None:
     print_header(title, "loop", "median ms a step", "hit rate", "the process's own memory, GB")
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        table, step = trainer(rows, 2048, torch.optim.Adam, folder)
+        table, step, optimizer = trainer(rows, 2048, torch.optim.Adam, folder)
+        step(draw(rows, 2048, 1))
+        for key in ("exp_avg", "exp_avg_sq"):  # as after long training. Pages of zeros would need no reading
+            optimizer.state[table.weight][key].fill_(1e-6)
         print_row("building it", f"{(time.perf_counter() - start) * 1e3:,.0f} in all", "", "")
         for name, loop in (("plain", list), ("pipeline", lambda batches: fxembed.pipeline(table, batches))):
             times = [time.perf_counter()]

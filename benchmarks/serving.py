@@ -70,7 +70,9 @@ def main() -> None:
         run = quantize_inference_model(
             copy.deepcopy(plain), per_table_weight_dtype=dict.fromkeys(KEYS, dtype)
         )
-        sizes[name] = sum(t.nbytes for key, t in run.state_dict().items() if "sparse" in key)
+        sizes[name] = sum(
+            t.nbytes for key, t in run.state_dict().items() if key.endswith("weight") and "sparse" in key
+        )
         servers[name] = lambda values, lengths, run=run: run(
             torchrec.KeyedJaggedTensor(KEYS, values, lengths=lengths)
         )

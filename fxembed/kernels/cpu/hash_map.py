@@ -17,7 +17,7 @@ from .. import hashing
 from ..id_map import MOST_COUNT, UNIT
 from .compiling import jit, kernel
 from .runtime import COUNT, EXTRA, FAULTS, LINE, RECORDS, address, launch, share, tasks
-from .simd import advance, allocate, fetch_and_add, free, pointer, prefetch, record, zeros
+from .simd import advance, allocate, exchange, fetch_and_add, free, pointer, prefetch, record, zeros
 
 _SLOTS, _AHEAD, _BLOCK = 5, 64, 2048
 _FULLEST, _AFTER_GROWTH = 0.8, 0.56
@@ -27,6 +27,7 @@ _Map = namedtuple("_Map", "buckets each first owned partitions")
 _MAP = " ".join(_Map._fields)
 _ACCESS = np.dtype([(name, np.int64) for name in f"count ids values sizes {_MAP}".split()])
 _LOOKUP = np.dtype([(name, np.int64) for name in f"count ids times counts padding reserved {_MAP}".split()])
+_LOOKUP_BYTES = _LOOKUP.itemsize
 MISS = np.dtype([(name, np.int64) for name in ("lookup", "place", "id")])
 
 for _function in (hashing.mixed, hashing.partition_of):
@@ -95,9 +96,8 @@ def find_rows(lookups: Sequence[Sequence[int]], misses: int) -> int:
     how often each occurs and of the rows' counts, the last two or 0; the padding id; 2 if that has row 1, or
     else 1; and its map's `described`.
     """
-    records = np.frombuffer(array("q", chain(*lookups)), _LOOKUP)
-    work = 0 if any(lookup[3] for lookup in lookups) else sum(lookup[0] for lookup in lookups) * LINE
-    return launch(_find_rows(), records, work, misses)
+    records = np.frombuffer(array("q", chain(*lookups, [0])), _LOOKUP, len(lookups))  # and then a lock
+    return launch(_find_rows(), records, sum(lookup[0] for lookup in lookups) * LINE, misses)
 
 
 @jit
@@ -153,12 +153,13 @@ def _get() -> Any:
 
 @kernel
 def _find_rows() -> Any:
-    """Counting is for one thread alone."""
+    """The threads take turns to count."""
 
     def body(job: Any) -> None:
         scratch = allocate(16 * _BLOCK)
         if not scratch:
             return
+        lock = pointer(job[RECORDS] + job[COUNT] * _LOOKUP_BYTES, np.int64)
         homes, left = pointer(scratch, np.int64), pointer(scratch + 8 * _BLOCK, np.int64)
         for _, part, parts in tasks(job):
             for index in range(job[COUNT]):
@@ -172,13 +173,22 @@ def _find_rows() -> Any:
                         if not row and job[EXTRA]:
                             miss = record(job[EXTRA], fetch_and_add(advance(job, FAULTS), 1), MISS)
                             miss.lookup, miss.place, miss.id = index, left[at], id_
-                counts, times = pointer(m.counts, np.int32), pointer(m.times, np.int64)
-                for at in range(first, end if m.counts else first):
-                    prefetch(advance(counts, ids[min(at + _AHEAD, end - 1)]), 1, zeros(1))
-                    counts[ids[at]] = min(counts[ids[at]] + UNIT * (times[at] if m.times else 1), MOST_COUNT)
+                if m.counts:
+                    while exchange(lock, 1):
+                        pass
+                    _count(m, first, end)
+                    exchange(lock, 0)
         free(scratch)
 
     return body
+
+
+@jit
+def _count(m: Any, first: int, end: int) -> None:
+    rows, counts, times = pointer(m.ids, np.int64), pointer(m.counts, np.int32), pointer(m.times, np.int64)
+    for at in range(first, end):
+        prefetch(advance(counts, rows[min(at + _AHEAD, end - 1)]), 1, zeros(1))
+        counts[rows[at]] = min(counts[rows[at]] + UNIT * (times[at] if m.times else 1), MOST_COUNT)
 
 
 @jit

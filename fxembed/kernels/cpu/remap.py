@@ -21,6 +21,7 @@ from .simd import (
     advance,
     allocate,
     copy_bytes,
+    exchange,
     fetch_and_add,
     free,
     intrinsic,
@@ -120,10 +121,10 @@ def _remap() -> Any:
                     stop = min(start + _BLOCK, end)
                     missing = _find_rows(work, start, stop, end, scratch)
                     if work.unit:
-                        while _exchange(advance(job, EXTRA), 1):
+                        while exchange(advance(job, EXTRA), 1):
                             pass
                         _count(work, start, stop, scratch, missing)
-                        _exchange(advance(job, EXTRA), 0)
+                        exchange(advance(job, EXTRA), 0)
         free(scratch)
 
     return body
@@ -264,11 +265,6 @@ def _scan() -> Any:
                     ids[to + at], counts[to + at] = work.first + places[at], found[at]
 
     return body
-
-
-@intrinsic
-def _exchange(_: Any, place: Any, value: Any) -> Any:
-    return types.int64(place, types.int64), lambda _c, b, _, args: b.atomic_rmw("xchg", *args, "acq_rel")
 
 
 @intrinsic

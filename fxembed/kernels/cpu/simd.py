@@ -119,6 +119,11 @@ def fetch_and_add(_: Any, counter: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def exchange(_: Any, place: Any, value: Any) -> Any:
+    return types.int64(place, types.int64), lambda _c, b, _, args: b.atomic_rmw("xchg", *args, "acq_rel")
+
+
+@intrinsic
 def opaque(_: Any, number: Any) -> Any:
     """The number, hidden from LLVM, which then does not unroll a short loop that counts through it."""
     return types.int64(types.int64), lambda _c, b, _, args: _opaque(b, *args)

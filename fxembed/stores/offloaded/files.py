@@ -113,9 +113,17 @@ class MappedFile(mmap.mmap):
 
     def ask_for(self, rows: np.ndarray) -> None:
         """Have the system read all their pages at once. A kernel would wait for one after another."""
-        size = len(self) // self.rows
-        for start in (np.unique(rows) * size).tolist():
-            self.madvise(mmap.MADV_WILLNEED, start & -mmap.PAGESIZE, start % mmap.PAGESIZE + size)
+        assert _libc is not None
+        size, advise = (
+            len(self) // self.rows,
+            _libc.madvise,
+        )  # which lets other threads run, unlike the method
+        for start in (np.unique(rows) * size + self.address).tolist():
+            advise(
+                ctypes.c_void_p(start & -mmap.PAGESIZE),
+                ctypes.c_size_t(start % mmap.PAGESIZE + size),
+                mmap.MADV_WILLNEED,
+            )
 
 
 def page_faults() -> int:

@@ -69,7 +69,7 @@ class Offloaded(Memory):
             return
         wanted = rows.cpu().numpy()
         if files := [file for file in self._files if file.rows == len(local)]:
-            share = max(files, key=len).share_in_memory(wanted)
+            share = sum(file.share_in_memory(wanted) for file in files) / len(files)
             self._hits += 0 if is_early else (share, 1)
             self._faults = faults if local.is_cpu and share == 1 else -1
             for file in files if share < 1 else ():
