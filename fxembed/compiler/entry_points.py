@@ -18,12 +18,12 @@ from torch import nn
 
 from .. import torch_internals
 from ..ops import eager
-from ..passes.scoring.logits import TRANSPOSES
 from ..tables import watch
 from ..tables.modules import table_modules
 from ..tables.store import PLAIN
 from ..tables.table import table_of, tables_of
 from ..torch_internals import own_parameters, own_weight
+from ..torch_internals.eager_types import TRANSPOSES
 from ..torch_internals.graphs import Interruption
 from .backend import Options, reason_for
 from .capture import CapturedMethod, captured_methods, is_running

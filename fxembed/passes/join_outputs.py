@@ -22,6 +22,7 @@ from .nodes import (
     only_adds_axes,
     real_users,
     reshaped_in_place,
+    stops_gradient,
 )
 from .outputs import add_output, drop_unread_outputs, lookup_behind
 
@@ -43,7 +44,8 @@ def join_outputs(gm: fx.GraphModule) -> fx.GraphModule:
     After:   y, = batched_lookup(...)
 
     Other tensors may sit among them: the join then stays, with one argument for each stretch of
-    lookups. Left alone: results that are also used elsewhere, and graphs that record no shapes.
+    lookups. Left alone: results that are also used elsewhere or reshaped under `no_grad`, and graphs that
+    record no shapes.
     """
     reshaped = reshaped_in_place(gm)
     for node in list(gm.graph.nodes):
@@ -107,7 +109,7 @@ def _trace_back(join: fx.Node, item: fx.Node, dim: int) -> _JoinedLookup | None:
                 if whole_rows and rows.requires_grad == value.requires_grad
                 else None
             )
-        if not _keeps_elements(node, example(source)):
+        if not _keeps_elements(node, example(source)) or stops_gradient(node):
             return None
         chain.append(source)
     return None

@@ -45,6 +45,15 @@ def is_hooked(node: fx.Node) -> bool:
     return any(name_of(user) == "register_hook" for user in node.users)
 
 
+def stops_gradient(step: fx.Node) -> bool:
+    """To its first argument, as under `no_grad`. A view that is made there still says it `requires_grad`."""
+    source, value = example(step.args[0]), example(step)
+    try:
+        return source.requires_grad and value is not source and value.grad_fn is None
+    except RuntimeError:  # such a view, written to since
+        return True
+
+
 def only_adds_axes(getitem: fx.Node) -> bool:
     """As `x[:, None]` does."""
     index = getitem.args[1] if isinstance(getitem.args[1], tuple) else (getitem.args[1],)

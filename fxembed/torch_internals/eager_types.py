@@ -15,7 +15,8 @@ from .graph_breaks import break_graph
 from .parallel import call_around
 
 _LOOKUPS_AND_FACTS = {"embedding", "embedding_bag", "detach", "_get_data_attr", "size", "dim", "numel"}
-_TRANSPOSES = {"t", "transpose", "permute", "T", "mT", "numpy_T"}  # the last is `.T` from torch 2.14 on
+# "numpy_T" is `.T` from torch 2.14 on.
+TRANSPOSES = {"t", "T", "numpy_T", "mT", "transpose", "swapaxes", "swapdims", "permute"}
 _ON_TRIAL = "fxembed_place"
 
 
@@ -67,4 +68,4 @@ def _may_start_a_product(target: Any, args: Any) -> bool:
     name = args[1] if target is getattr else getattr(target, "__name__", target)
     if target is operator.getitem:
         return isinstance(args[1][0] if isinstance(args[1], tuple) and args[1] else args[1], slice)
-    return name in _TRANSPOSES or (name == "linear" and not _is_eager(args[0]))
+    return name in TRANSPOSES or (name == "linear" and not _is_eager(args[0]))

@@ -100,6 +100,30 @@ def test_nothing_of_the_tables_size_is_made_and_the_value_is_torchs(name, place)
     assert operators(step, model, optimizer, 0)["fxembed::update"] == 1
 
 
+def frozen_view(w):
+    with torch.no_grad():
+        view = w.t()
+    return view.square().mean() + w.abs().mean()
+
+
+def frozen_step(w):
+    squares = w.square()
+    with torch.no_grad():
+        doubled = squares * 2
+    return doubled.mean() + squares.mean()
+
+
+def written_step(w):
+    squares = w.square()
+    squares[3] = 0
+    return squares.mean()
+
+
+@pytest.mark.parametrize("penalty", [frozen_view, frozen_step, written_step])
+def test_a_step_under_no_grad_or_a_write_to_one_counts(penalty):
+    assert_trains_alike(twins(Ranker(penalty)), descending(PLACES["forward"]))
+
+
 def test_with_inductor():
     models = twins(Ranker(), compile=True)
     step = descending(lambda model: model(True))

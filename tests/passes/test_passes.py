@@ -285,10 +285,18 @@ def joined_without_grad(self, x):
         return torch.cat(rows, 1)
 
 
+def reshaped_without_grad(self, x):
+    a, b = self.a(x), self.b(x)
+    with torch.no_grad():
+        b = b.unsqueeze(1)
+    return torch.cat([a.unsqueeze(1), b], 1)
+
+
 @pytest.mark.parametrize(
     "forward",
     [
         used_twice,
+        reshaped_without_grad,
         joined_without_grad,
         lambda self, x: torch.cat([self.a(x), self.b(x)], 1).unsqueeze_(0),
         lambda self, x: torch.stack([self.a(x), self.b(x)], -1),
@@ -298,6 +306,7 @@ def joined_without_grad(self, x):
     ],
     ids=[
         "used twice",
+        "a view under no_grad",
         "no_grad",
         "reshaped in place",
         "interleaved",

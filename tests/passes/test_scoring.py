@@ -53,7 +53,15 @@ def leading_rows(m, h, y):
     return (each * (y > 5).view(-1)).sum()
 
 
+def measured_on_the_way(m, h, y):
+    columns = m.item.weight.swapaxes(0, 1)
+    with torch.no_grad():
+        best = (h[:, 0] @ columns).topk(3).indices
+    return ce((h @ columns).view(-1, ITEMS), y.flatten()), best
+
+
 FUSED = {
+    "measured": measured_on_the_way,
     "plain": lambda m, h, y: ce(last(m, h), y[:, 0]),
     "one query": lambda m, h, y: ce(h[0, 0] @ m.item.weight.t(), y[0, 0].abs() % 7),
     "tied": lambda m, h, y: ce(m.head(h).flatten(0, 1), y.flatten(), label_smoothing=0.1),
@@ -102,7 +110,37 @@ def scaled_unseen(m, h, y):
     return ce(logits, y[:, 0])
 
 
+def frozen(view):
+    def end(m, h, y):
+        with torch.no_grad():
+            columns = view(m.item.weight)
+        return ce(h[:, 0] @ columns[:].T if len(columns) > 50 else h[:, 0] @ columns, y[:, 0].clamp(max=50))
+
+    return end
+
+
+def frozen_view_of_logits(m, h, y):
+    logits = m.head(h)
+    with torch.no_grad():
+        flat = logits.view(-1, ITEMS)
+    return ce(flat, y.flatten()) + h.sum()
+
+
+def written_copy(write):
+    def end(m, h, y):
+        write(columns := m.item.weight.t().contiguous())
+        return ce(h[:, 0] @ columns, y[:, 0])
+
+    return end
+
+
 LEFT = {
+    "stands between it and the weight": frozen(lambda w: w.t()),
+    "stands between it": frozen(lambda w: w[:60]),
+    "stands between": frozen(lambda w: w.T.contiguous()),
+    "`view` reads them": frozen_view_of_logits,
+    "writes to a copy of its weight": written_copy(lambda w: w.mul_(0.1)),
+    "writes to a copy": written_copy(lambda w: w[:, 0].zero_()),
     "`topk` reads them": lambda m, h, y: last(m, h).topk(1, axis=0).values,
     "`itruediv` reads them": scaled_unseen,
     "`mul` reads": lambda m, h, y: ce(last(m, h[:1]) * h[:1, 0, :1], y[:1, 0].abs() % 9),

@@ -12,9 +12,21 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...ops.full_softmax import FullSoftmaxLoss
 from ...ops.topk import TopK
 from ...torch_internals import tree_leaves
+from ...torch_internals.eager_types import TRANSPOSES
 from ..context import context_of
 from ..effects import Effects
-from ..nodes import CASTS, RESHAPES, SHAPE_QUERIES, add_module, erase, example, name_of, real_users
+from ..nodes import (
+    CASTS,
+    RESHAPES,
+    SHAPE_QUERIES,
+    add_module,
+    erase,
+    example,
+    is_hooked,
+    name_of,
+    real_users,
+    stops_gradient,
+)
 from ..purity import only_writes
 
 _ARITHMETIC = {
@@ -25,12 +37,12 @@ _ARITHMETIC = {
 }
 _LOSSES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 PRODUCTS, ENDS = {"matmul", "mm"}, {"cross_entropy", "nll_loss", "topk"}
-TRANSPOSES = {"t", "T", "numpy_T", "mT", "transpose", "swapaxes", "swapdims", "permute"}
 STEPS = {*_ARITHMETIC, *TRANSPOSES, *RESHAPES, *CASTS, "radd", "rmul", "getitem", "log_softmax"}
 _KEEP_THEM = (
     "Give them only to cross_entropy or topk, within the method, after at most a bias, a temperature and "
     "reshapes. To leave ids out of a ranking, call fxembed.topk with exclude="
 )
+_READ_IT = "Multiply by the weight itself, and apply any scale or bias to the logits"
 
 
 class UsedElsewhereError(Exception):
@@ -70,6 +82,13 @@ class Rewrite:
         product = self._product
         if self._effects.contested(self._table):
             raise _refusal(product, "the method writes to its weight", "Write to it outside")
+        view: Any = product.args[1]
+        while view is not self._table:
+            if self._effects.contested(view):
+                raise _refusal(view, "the method writes to a copy of its weight", _READ_IT)
+            if is_hooked(view) or (example(product).requires_grad and stops_gradient(view)):
+                raise _refusal(view, "a hook or `no_grad` stands between it and the weight", _READ_IT)
+            view = view.args[0]
         try:
             queries, bias = self._kept(product.args[0]), _argument(product, 2, "bias")
             logits = _Logits(queries, None, example(product).dtype, example(product).dim() - 1)
@@ -129,7 +148,7 @@ class Rewrite:
                     logits = logits._replace(queries=self._add("float", logits.queries), dtype=after.dtype)
                 return self._scaled(logits, function, step.args[is_first])
             return self._biased(logits, function, step.args[is_first]) if is_last else None
-        if not is_first:
+        if not is_first or stops_gradient(step):
             return None
         if name in CASTS or name == "contiguous":
             return logits if after.device == before.device else None
