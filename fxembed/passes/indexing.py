@@ -81,6 +81,7 @@ def _index_the_ids(gm: fx.GraphModule, context: Context, lookup: fx.Node) -> Non
         return
     rows = len(context.tensors[table])
     is_range = all_ids.target is torch.arange and all_ids.args in ((rows,), (0, rows))
+    is_range &= all_ids.kwargs.keys().isdisjoint(("start", "end", "step"))
     if not is_range and [size for size in example(all_ids).shape if isinstance(size, int)] != [rows]:
         return
     effects = Effects(gm, {lookup})
