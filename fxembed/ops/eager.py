@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import kernels
 from ..kernels.interface import ID_DTYPES, Pooling
 from ..tables import watch
+from ..tables.gradient import without_all_columns
 from ..tables.modules import why_not_options, why_not_weight
 from ..tables.table import register, table_of
 from ..utils.source import caller
@@ -98,19 +99,13 @@ def indexed_by(name: str, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     if name.strip("_") != "getitem":
         return None
     matrix, index = args
-    if type(index) is tuple and len(index) == 2 and (index[1] is ... or _is_everything(index[1])):
-        index = index[0]
-    return matrix, index
+    return matrix, without_all_columns(index)
 
 
 def are_indices(name: str, ids: Any) -> bool:
     """A lone index would give a view, and a mask is no index."""
     is_integer = isinstance(ids, Tensor) and ids.dtype in ID_DTYPES
     return is_integer and (ids.dim() == 1 if name == "index_select" else ids.dim() > 0)
-
-
-def _is_everything(index: Any) -> bool:
-    return type(index) is slice and index == slice(None)
 
 
 def _is_list_of_ids(index: Any) -> bool:

@@ -234,8 +234,7 @@ def _as_masked_fill(name: str, gradient: Tensor, *args: Any, **kwargs: Any) -> t
     elif name != "__setitem__":
         return None
     index, value = args
-    if isinstance(index, tuple) and len(index) == 2 and (index[1] is ... or index[1] == slice(None)):
-        index = index[0]
+    index = without_all_columns(index)
     if not isinstance(value, int | float):
         return None
     if isinstance(index, RowGradient):
@@ -247,6 +246,12 @@ def _as_masked_fill(name: str, gradient: Tensor, *args: Any, **kwargs: Any) -> t
         mask[index] = True
         return mask, 0
     return None
+
+
+def without_all_columns(index: Any) -> Any:
+    """`rows`, for `[rows, :]` and `[rows, ...]`. Any other index is returned."""
+    columns = index[1] if isinstance(index, tuple) and len(index) == 2 else None
+    return index[0] if columns is ... or (type(columns) is slice and columns == slice(None)) else index
 
 
 def _is_sparse(value: object) -> bool:

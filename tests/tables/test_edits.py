@@ -29,7 +29,7 @@ ON_ROWS = [
 DENSE = [
     *("p.grad.clamp_(min=0.01)", "p.grad += 1", "p.grad.add_(p.detach(), alpha=0.1)", "p.grad[3] = 1"),
     *("p.grad.masked_fill_(~KEEP, 0.5)", "p.grad = p.grad.exp()", "p.grad /= KEEP + 1", "p.grad[2].zero_()"),
-    "seen = p.grad.sum(1)",
+    *("seen = p.grad.sum(1)", "p.grad[torch.arange(2).numpy(), torch.arange(2, 4).numpy()] = 0"),
 ]  # fmt: skip
 
 
