@@ -79,15 +79,17 @@ def compile_graph(
     options: Options,
     log: CompileLog,
     pipelined: bool = False,
+    **questions: Any,
 ) -> Callable[..., Any]:
-    """Adds to `log` the graph's history, and whatever keeps the lookups from being one batched call."""
+    """Adds to `log` the graph's history, and whatever keeps the lookups from being one batched call.
+
+    `questions` are those of `Context` about a lookup's node, which only the capturing code can answer.
+    """
     trapped_inputs.install(table_of)
     dynamo.claim_compilation()
     history = History(log.method, options)
-    context = Context(model, options.kernel, notes=log.notes, regroups=log.regroups)
+    context = Context(model, options.kernel, notes=log.notes, regroups=log.regroups, **questions)
     context.inductor = options.inductor is not None
-    if log.is_found:  # lookups in a named method keep their meaning where another inlines that
-        context.is_implicit = lambda lookup: "in _call_original" not in (lookup.stack_trace or "")
     placeholders = gm.graph.find_nodes(op="placeholder")
     context.tensors = {node: value for node, value in zip(placeholders, inputs) if isinstance(value, Tensor)}
     if model is not None and dynamo.is_whole_call(gm):

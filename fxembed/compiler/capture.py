@@ -34,7 +34,7 @@ from ..torch_internals.graphs import Interruption
 from ..torch_internals.traps import TRAPPED, spring
 from ..utils.methods import InstanceMethod
 from ..utils.reasons import Reason
-from ..utils.source import caller
+from ..utils.source import caller, is_within
 from . import torchrec
 from .backend import NotFusedError, Options, compile_graph, reason_for
 from .history import CompileLog
@@ -341,7 +341,17 @@ class CapturedMethod(InstanceMethod):
 
     def _compile(self, gm: fx.GraphModule, inputs: Sequence[Any], compiling: bool) -> Callable[..., Any]:
         options = replace(self.options, inductor={}) if compiling else self.options
-        return compile_graph(gm, inputs, self.owner, options, self.log, self.prefetcher is not None)
+        return compile_graph(
+            gm,
+            inputs,
+            self.owner,
+            options,
+            self.log,
+            self.prefetcher is not None,
+            # Lookups in a named method keep their meaning where another inlines that.
+            is_implicit=lambda lookup: self.log.is_found and not is_within(_call_original, lookup),
+            is_in_table_forward=functools.partial(is_within, _table_forward),
+        )
 
     def _fell_back(self, interruption: Interruption) -> None:
         if not self._has_warned:

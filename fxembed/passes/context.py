@@ -39,6 +39,7 @@ class Context:
     has_bare_lookups: bool = False  # that no table module makes
     inductor: bool = False  # whether it will compile the dense stage
     is_implicit: Callable[[fx.Node], bool] = lambda lookup: False  # see `Lookup.implicit`
+    is_in_table_forward: Callable[[fx.Node], bool] = lambda lookup: False
     # Graphs, since the passes also run on the bodies of checkpoints within them.
     to_stage: fx.Graph | None = None  # the one whose input stage is to be split off
     whole_call: fx.Graph | None = None  # the one that is all that the model's method does

@@ -121,5 +121,5 @@ def _module_path(node: fx.Node) -> str:
 def _is_by_a_module(node: fx.Node, context: Context) -> bool:
     stack = list(node.meta.get("nn_module_stack", {}).values())
     kind = stack[-1][1] if stack else type(context.model)
-    is_in_its_frame = not stack and "in _table_forward" in (node.stack_trace or "")  # after a graph break
+    is_in_its_frame = not stack and context.is_in_table_forward(node)  # after a graph break
     return is_in_its_frame or (isinstance(kind, type) and issubclass(kind, TableModule))

@@ -26,6 +26,13 @@ def source_in(stack_trace: str | None) -> Source | None:
     return min(frames, key=lambda frame: f"{os.sep}torchrec{os.sep}" in frame.file, default=None)
 
 
+def is_within(function: Any, node: Any) -> bool:
+    """Whether a graph's node was traced within a call of the function."""
+    code = function.__code__
+    frame = rf'File "{re.escape(code.co_filename)}", line \d+, in {code.co_name}$'
+    return re.search(frame, node.stack_trace or "", re.MULTILINE) is not None
+
+
 def source_of_error(error: BaseException) -> Source | None:
     """The innermost frame of its traceback that is neither ours, torch's nor Python's."""
     python = os.path.dirname(os.__file__) + os.sep

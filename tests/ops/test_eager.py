@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxembed
 from fxembed.optim import LazyAdam, RowWiseAdagrad
+from fxembed.utils.source import is_within
 
 from ..helpers import Model, assert_close, assert_trains_alike, descending, lookups, loss_of, tables, twins
 
@@ -137,6 +138,11 @@ def test_indexing_a_lookup_of_every_row(everything, sparse):
     assert len(models[1].a.weight.grad.lazy.ids()) in ([ROWS - 1] if sparse else [3, 4])  # less the padding
 
 
+def test_a_range_with_a_step_is_not_every_row():
+    model = Model(lambda self, i: self.a(torch.arange(0, ROWS, step=2))[i // 2], a=parts()["a"])
+    assert_trains_alike(twins(model), descending(lambda m: loss_of(m(ids()))))
+
+
 @pytest.mark.parametrize("kind", [LazyAdam, RowWiseAdagrad])
 @pytest.mark.parametrize("entry", ["forward", "loss", "outside"])
 def test_our_optimizers_move_the_rows_and_keep_the_state_that_they_would(kind, entry):
@@ -206,3 +212,14 @@ def test_watching_ends_when_it_finds_nothing():
 def test_a_weight_that_the_loop_indexes_without_a_tensor(index):
     models = twins(Model(lambda self: self.a(ids()), a=nn.Embedding(ROWS, 6)))
     assert assert_trains_alike(models, descending(lambda m: loss_of([m(), m.a.weight[index]]))) == {"a": True}
+
+
+def test_a_lookup_knows_the_functions_that_it_was_traced_within():
+    within = []
+
+    def collect(gm):
+        (lookup,) = gm.graph.find_nodes(op="call_function", target=F.embedding)
+        within.extend(is_within(function, lookup) for function in (Scaled.forward, Indexing.loss))
+
+    fxembed.transform(nn.Sequential(Scaled(ROWS, 6)), passes=[collect])(ids())
+    assert within == [True, False]
