@@ -43,6 +43,9 @@ def find_culprit(reference: ReferenceRun, options: Options) -> tuple[str | None,
 
 def _later_pass(reference: ReferenceRun, options: _Without) -> str | None:
     """Which of the passes that always run is at fault. They may have had nothing to work on until now."""
+    for name in ("scoring", "penalties"):
+        if not _fails(reference, replace(options, left_out=(name,))):
+            return name
     if not reference.sharded:
         return None
     shared = any(weight.store.group for weight in reference.sharded.values())

@@ -150,13 +150,13 @@ def test_a_pruned_model_is_verified_and_explained_without_being_counted():
     torch.testing.assert_close(dict(model.named_buffers()), state, rtol=0, atol=0)
 
 
-def spoil(monkeypatch, name):
+def spoil(monkeypatch, name, plain_too=False):
     """Make one of the passes that always run wrong, once it has a batched call to work on."""
     right, backend = getattr(fxembed.passes, name), sys.modules["fxembed.compiler.backend"]
 
     def wrong(gm):
         sharded = any(isinstance(t, TableWeight) for t in context_of(gm).tensors.values())
-        if sharded and gm.graph.find_nodes(op="call_module"):
+        if (sharded or plain_too) and gm.graph.find_nodes(op="call_module"):
             after_tanh(slightly_larger)(gm)
         return right(gm)
 
@@ -178,6 +178,12 @@ def test_a_pruned_model_blames_pruning_only_if_whole_tables_are_right(monkeypatc
     assert blamed(prune, passes=[after_tanh(slightly_larger)]) == "wrong"
     spoil(monkeypatch, "prune")
     assert blamed(prune) == "prune"
+
+
+@pytest.mark.parametrize("name", ["scoring", "penalties"])
+def test_a_pass_that_always_runs_is_blamed_in_a_plain_model(monkeypatch, name):
+    spoil(monkeypatch, name, True)
+    assert blamed() == name
 
 
 def blame_on_a_rank(rank):
