@@ -26,6 +26,7 @@ from ..torch_internals import trapped_inputs, traps
 from ..torch_internals.parallel import call_around
 from ..torch_internals.traps import TRAPPED, behind, spring, trap_of
 from ..utils import devices
+from ..utils.traverse import live_objects
 from .idle_steps import ADAMS, IdleSteps
 
 SMALLEST = 2**18  # values in a table
@@ -33,6 +34,7 @@ FEWEST_ROWS = 4  # to each id of a step
 LONGEST_PAUSE = 63  # steps, after a lag that ended too soon to pay
 _WORTHWHILE = 3  # steps
 _lags: weakref.WeakSet[Lag] = weakref.WeakSet()
+traps.all_objects = live_objects
 
 
 class Lag:

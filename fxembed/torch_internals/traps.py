@@ -10,7 +10,7 @@ import gc
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +43,7 @@ _storage = Tensor.untyped_storage
 lock = threading.RLock()  # held while a trap is set or sprung
 TRAPPED: dict[type, type] = {}  # each class that a trapped tensor may have, and the one that it stands for
 _classes: dict[type, type] = {}
+all_objects: Callable[[], Iterable[Any]] = gc.get_objects  # `optim.lagging` sets one that sees frozen ones
 
 
 @dataclass(eq=False)
@@ -138,7 +139,7 @@ def _spring(tensor: Tensor) -> Tensor:
 
 
 def _spring_all() -> None:
-    for each in gc.get_objects():
+    for each in all_objects():
         spring(each)
 
 

@@ -276,6 +276,17 @@ def test_every_read_of_a_weight_or_its_state_is_current(is_watched):
             )
 
 
+def test_a_trace_has_tables_catch_up_that_the_collector_has_frozen():
+    pair = Pair().train(4)
+    assert pair.is_behind()
+    gc.freeze()
+    try:
+        torch.jit.trace(torch.sin, torch.ones(1))
+    finally:
+        gc.unfreeze()
+    assert not pair.is_behind()
+
+
 def ema(model, optimizer):
     (averaged := optim.swa_utils.AveragedModel(model)).update_parameters(model)
     return averaged.module.state_dict()
