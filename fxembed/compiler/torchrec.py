@@ -46,8 +46,9 @@ def require_fixed_mappings(collisions: dict[str, nn.Module]) -> None:
         if module.training:
             raise ValueError(
                 f"TorchRec's managed collisions in {path!r} cannot train on several ranks: each would give "
-                "the same rows to other ids. Hash the ids into a plain table, with `prune=` if it is too "
-                "large. To keep the mapping as it is, call `.eval()` on that module first."
+                "the same rows to other ids. Look the raw ids up in a plain table, and pass "
+                "`dynamic={name: fxembed.Dynamic()}` to `transform`. To keep the mapping as it is, call "
+                "`.eval()` on that module first."
             )
 
 

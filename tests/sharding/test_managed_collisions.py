@@ -27,7 +27,10 @@ def colliding(rank):
     )
     batch = torchrec.KeyedJaggedTensor(["f"], torch.randint(2**62, (8,)), lengths=torch.ones(8).int())
     plain(batch)
-    model, refusal = copy.deepcopy(plain), r"managed collisions in '.*\.t' cannot train on several ranks"
+    model, refusal = (
+        copy.deepcopy(plain),
+        r"managed collisions in '.*\.t' cannot train on several ranks.*dynamic=",
+    )
     with pytest.raises(ValueError, match=refusal):
         fxembed.transform(model)
 
