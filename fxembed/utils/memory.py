@@ -10,6 +10,7 @@ import torch
 from .devices import runtime_of
 
 RANKS_PER_HOST = 8
+_GROUP = Path("/sys/fs/cgroup")
 
 
 def available_memory(device: torch.device, ranks: int) -> int:
@@ -19,7 +20,20 @@ def available_memory(device: torch.device, ranks: int) -> int:
         return runtime.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, if it has one
-        group = Path("/sys/fs/cgroup")
-        used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))["anon"]
-        free = min(free, int((group / "memory.max").read_text()) - int(used))
-    return free // min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", RANKS_PER_HOST)))
+        used = dict(map(str.split, (_GROUP / "memory.stat").read_text().splitlines()))["anon"]
+        free = min(free, int((_GROUP / "memory.max").read_text()) - int(used))
+    return _share(free, ranks)
+
+
+def total_memory(device: torch.device, ranks: int) -> int:
+    """The same if nothing were in use, which does not vary from moment to moment."""
+    if runtime := runtime_of(device):
+        return runtime.mem_get_info(device)[1]
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        total = min(total, int((_GROUP / "memory.max").read_text()))
+    return _share(total, ranks)
+
+
+def _share(size: int, ranks: int) -> int:
+    return size // min(ranks, int(os.environ.get("LOCAL_WORLD_SIZE", RANKS_PER_HOST)))

@@ -149,7 +149,7 @@ def _before_ddp(rank):
 
 def _too_large(rank):
     model = pair(SHARDING)[1].module
-    rows.available_memory = lambda *_: 1000
+    rows.available_memory = rows.total_memory = lambda *_: 1000
     with pytest.raises(RuntimeError, match=r"'item'.*do not fit.*fxembed\.save"):
         pickle.dumps(model.item.weight)
     assert is_wrapped(model.item.weight.detach().clone()) and model.item.weight[3].shape == (8,)

@@ -26,7 +26,7 @@ from ..weight import (
     wrap_like,
 )
 from . import remote
-from .rows import fits
+from .rows import is_drawn_whole
 from .views import TRANSPOSES
 
 aten = torch.ops.aten
@@ -96,7 +96,7 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _works_on_whole(tensor: TableWeight) -> bool:
     """`trunc_normal_` draws again and again, and reads what it drew."""
-    return not tensor.store.is_updating and is_initialising() and fits(tensor)
+    return not tensor.store.is_updating and is_initialising() and is_drawn_whole(tensor)
 
 
 def _takes_one_collective(tensor: TableWeight) -> bool:

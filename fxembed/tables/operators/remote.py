@@ -14,7 +14,7 @@ from ..callers import keeps_shards
 from ..gradient import RowGradient
 from ..recipes import OperatorCall
 from ..weight import TableWeight
-from .rows import fits, read_rows, read_whole, write_rows
+from .rows import fits, is_drawn_whole, read_rows, read_whole, write_rows
 from .views import OVERWRITES, WeightView
 
 aten = torch.ops.aten
@@ -107,7 +107,7 @@ def _reduce_part(name: str, dims: list[int], options: dict[str, Any], part: Tabl
 
 def _fill(func: Any, tensor: TableWeight, args: Any, kwargs: Any) -> Tensor:
     """A whole table draws the random numbers that the untransformed model's would."""
-    if fits(tensor):
+    if is_drawn_whole(tensor):
         return tensor.copy_(
             func(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
         )

@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 
 from ...utils.format import in_bytes
-from ...utils.memory import available_memory
+from ...utils.memory import available_memory, total_memory
 from ...utils.reasons import Reason
 from ...utils.source import caller, source_in
 from ..weight import TableWeight, stored_shape
 
 _COPIES = 2  # the parts as they arrive, and the whole
+_DRAWN_WHOLE = 1 / 8  # the most of a rank's memory
 
 
 def fits(tensor: TableWeight) -> bool:
     group = tensor.store.group
     return _COPIES * tensor.nbytes <= available_memory(tensor.device, group.size if group else 1)
+
+
+def is_drawn_whole(tensor: TableWeight) -> bool:
+    """Whether it gets an untransformed table's random values. All ranks and runs must decide alike."""
+    group = tensor.store.group
+    return tensor.nbytes <= _DRAWN_WHOLE * total_memory(tensor.device, group.size if group else 1)
 
 
 def read_whole(tensor: TableWeight, use: str, by_id: bool = True) -> Tensor:
