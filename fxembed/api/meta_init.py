@@ -5,9 +5,11 @@ A table is filled in chunks of rows. Each has a seed of its own, so the values d
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..compiler.torchrec import init_functions, is_collection
 from ..tables.init import Init, seeded
@@ -15,7 +17,8 @@ from ..tables.memory import in_reach
 from ..tables.modules import TableModule, table_modules
 from ..tables.placement import Block
 from ..tables.store import Store
-from ..torch_internals import own_weight, reset_method, version
+from ..torch_internals import own_weight, reset_method, storage_of
+from ..torch_internals.writes import Writes
 from .contents import refill
 
 _CHUNK = 1 << 18  # values. Changing it changes what a seed gives
@@ -69,19 +72,31 @@ class MetaInitializer:
             refill(tensor, tensor.detach().to(self._device))
 
     def _reset(self, blank: dict[str, Tensor]) -> None:
-        tables = {path: module.weight for path, module in table_modules(self._model) if module.weight.is_meta}
-        versions = {path: version(weight) for path, weight in tables.items()}
+        tables = {path: module for path, module in table_modules(self._model) if module.weight.is_meta}
+        weights = {path: module.weight for path, module in tables.items()}
+        before = {id(t): t.detach() for t in (*weights.values(), *blank.values())}
+        writes = Writes()
+
+        def was_set(tensor: Tensor) -> bool:
+            return storage_of(tensor) in writes.storages or storage_of(tensor) != storage_of(
+                before[id(tensor)]
+            )
+
+        def is_unset(tensor: Tensor) -> bool:
+            if tensor.is_floating_point() or tensor.is_complex():
+                return bool(tensor.isnan().any())
+            return bool(tensor.numel() and (tensor == _unset(tensor)).all()) and not was_set(tensor)
+
         for path, module in reversed(list(self._model.named_modules())):  # as in `__init__`, the parts first
-            if (
-                isinstance(module, TableModule)
-                or is_collection(module)
-                or not (reset := reset_method(module))
-            ):
+            reset = reset_method(module)
+            if not reset or _is_torchs(reset) or is_collection(module):
                 continue
             if not path or any(name.startswith(f"{path}.") for name in (*blank, *tables)):
-                with seeded(path, self._seed):
+                with seeded(path, self._seed), writes, _SkippedOnMeta(writes):
                     reset()
-        lost = [path for path, weight in tables.items() if version(weight) != versions[path]]
+        lost = [
+            p for p, table in tables.items() if was_set(weights[p]) or not _is_torchs(reset_method(table))
+        ]
         if lost and not self._init:
             warnings.warn(
                 f"fxembed: a `reset_parameters` sets table {lost[0]!r}, but tables on meta are filled chunk "
@@ -89,10 +104,10 @@ class MetaInitializer:
                 stacklevel=5,
             )
         for name, tensor in blank.items():
-            if self._init and _is_unset(tensor):
-                with seeded(name, self._seed):
+            if self._init and is_unset(tensor):
+                with seeded(name, self._seed), writes:
                     self._init(name, tensor)
-            if _is_unset(tensor):
+            if is_unset(tensor):
                 raise ValueError(
                     f"{name!r} is on the meta device, and no `reset_parameters` sets it. Build it on a real "
                     "device, or fill it in the `init=` function given to `transform`."
@@ -105,6 +120,22 @@ def _unset(tensor: Tensor) -> float:
     return math.nan if tensor.is_floating_point() or tensor.is_complex() else torch.iinfo(tensor.dtype).max
 
 
-def _is_unset(tensor: Tensor) -> bool:
-    exact = not (tensor.is_floating_point() or tensor.is_complex())
-    return bool(tensor.numel() and (tensor == _unset(tensor)).all() if exact else tensor.isnan().any())
+def _is_torchs(reset: Any) -> bool:
+    """Whether it is the `reset_parameters` of torch's own tables."""
+    return getattr(reset, "__func__", None) in (
+        nn.Embedding.reset_parameters,
+        nn.EmbeddingBag.reset_parameters,
+    )
+
+
+class _SkippedOnMeta(TorchFunctionMode):
+    """`trunc_normal_` asks whether a tensor is on `meta`, and then writes nothing. That counts as a write."""
+
+    def __init__(self, writes: Writes) -> None:
+        self._writes = writes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if result is True and func == Tensor.is_meta.__get__:  # type: ignore[attr-defined]
+            self._writes.storages.add(storage_of(args[0]))
+        return result
