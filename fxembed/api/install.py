@@ -22,13 +22,13 @@ from ..tables.init import Init, on_meta
 from ..tables.placement import Placement
 from ..tables.store import PLAIN, Store
 from ..tables.table import Table, set_table, store_of, unregister
-from ..tables.weight import TableWeight, gather, is_wrapped, wrap_like, wrapped_weights
+from ..tables.weight import TableWeight, is_wrapped, wrap_like, wrapped_weights
 from ..torch_internals import own_weight
 from ..torch_internals.parallel import is_fsdps, names_to_ignore
 from ..utils.devices import runtime_of
 from ..utils.methods import InstanceMethod
 from .agreement import agree
-from .contents import fit_optimizers, refill, require_no_step_in_backward
+from .contents import fit_optimizers, gather_state, gather_to_restore, refill, require_no_step_in_backward
 from .meta_init import MetaInitializer
 from .stores import StoreOptions
 
@@ -132,14 +132,15 @@ def place_tables(
 def gather_tables(model: nn.Module) -> nn.Module:
     """Give every rank all the rows of each table again, in plain modules. All must call it."""
     stores = {m: store_of(own_weight(m)) for m in model.modules() if is_wrapped(own_weight(m))}
-    for weight in wrapped_weights(model):
-        if (whole := weight.store.gather_to_restore(weight)) is None:
-            whole = gather(weight)
+    weights = [(weight, weight.store, len(weight.local)) for weight in wrapped_weights(model)]
+    for weight, *_ in weights:
+        whole = gather_to_restore(weight)
         weight.store.detach()
         while weight.table.hooks:
             weight.table.hooks.pop().remove()
         refill(weight, whole)
         unregister(weight)
+    gather_state(weights)
     plain: dict[nn.Module, nn.Module] = {}
     for table, store in stores.items():
         vars(table).pop(torch_internals.CONVERSION, None)

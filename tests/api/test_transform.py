@@ -17,7 +17,18 @@ from torch.utils.checkpoint import checkpoint
 
 import fxembed
 
-from ..helpers import Model, Recommender, assert_close, assert_same, batch, lookups, operators, tables, twins
+from ..helpers import (
+    Model,
+    Recommender,
+    assert_close,
+    assert_same,
+    batch,
+    largest_allocation,
+    lookups,
+    operators,
+    tables,
+    twins,
+)
 
 
 def test_it_keeps_the_object_class_parameters_and_keys():
@@ -396,3 +407,36 @@ def test_a_restored_table_is_still_one_to_our_optimizers(pruned):
     model(torch.arange(3)).sum().backward()
     (optimizer := fxembed.optim.RowWiseAdagrad(model.parameters())).step()
     assert [state["sum"].dim() for state in optimizer.state.values()] == [1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"offload": {"0": "cpu"}}, {"prune": {"0": fxembed.Prune(50)}}, {"dynamic": {"0": fxembed.Dynamic()}}],
+)
+def test_an_optimizer_trains_on_after_restore(options, monkeypatch):
+    monkeypatch.setattr("fxembed.optim.lagging.SMALLEST", 0)
+    results = []
+    for restores in (False, True):
+        torch.manual_seed(0)
+        model = fxembed.transform(nn.Sequential(nn.Embedding(200, 16)), **options)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for step in range(6):
+            model = fxembed.restore(model) if restores and step == 4 else model
+            optimizer.zero_grad()
+            model(torch.arange(3) + step % 4).square().sum().backward()
+            optimizer.step()
+        results.append(model.eval()(torch.arange(9)))
+    assert_close(*results)
+
+
+def test_how_a_table_draws_its_values_does_not_depend_on_free_memory(tmp_path, monkeypatch):
+    plain, model = twins(nn.Sequential(nn.Embedding(20_000, 16)), offload={"0": tmp_path})
+    monkeypatch.setattr("fxembed.tables.operators.rows.available_memory", lambda *_: 0)
+    for each in (plain, model):
+        torch.manual_seed(0)
+        nn.init.normal_(each[0].weight)
+    weight = model[0].weight
+    assert torch.equal(weight.local, plain[0].weight)
+    monkeypatch.setattr("fxembed.tables.operators.rows.total_memory", lambda *_: weight.nbytes)
+    assert largest_allocation(lambda: nn.init.normal_(weight, std=2)) < weight.nbytes / 10
+    assert weight.local.std().item() == pytest.approx(2, abs=0.05)

@@ -22,7 +22,19 @@ from fxembed.tables.weight import TableWeight
 
 from ..helpers import Model, assert_close, loss_of, operators, tables
 from ..ranks import on_ranks
-from ..sharded import TABLES, Ranker, assert_trains_alike, backward, draw, loss, mixed, pair, train, whole
+from ..sharded import (
+    TABLES,
+    Ranker,
+    assert_trains_alike,
+    backward,
+    draw,
+    loss,
+    mixed,
+    pair,
+    train,
+    uncaptured,
+    whole,
+)
 
 FUSED = [
     lambda p: optim.SGD(p, 0.1),
@@ -477,16 +489,71 @@ def test_what_nothing_initialises_is_refused():
     assert fxembed.transform(model, init=lambda name, tensor: tensor.fill_(3)).scale.tolist() == [3, 3]
 
 
-def test_a_parents_reset_parameters_runs_but_cannot_fill_tables():
+@pytest.mark.parametrize(
+    "fill",
+    [
+        nn.init.zeros_,
+        nn.init.trunc_normal_,
+        lambda weight: weight.data.normal_(0, 0.01),
+        lambda weight: setattr(weight, "data", weight.data * 0.01),
+    ],
+)
+def test_a_parents_reset_parameters_runs_but_cannot_fill_tables(fill):
     class Parent(nn.Sequential):
         def reset_parameters(self):
             nn.init.constant_(self[1].bias, -3)
-            nn.init.zeros_(self[0].weight)
+            fill(self[0].weight)
 
     with torch.device("meta"):
         model = Parent(nn.Embedding(5, 2), nn.Linear(2, 1))
     with pytest.warns(UserWarning, match="sets table '0'"):
         assert fxembed.transform(model)[1].bias.item() == -3
+
+
+def test_a_tables_own_reset_parameters_sets_all_but_its_weight():
+    class Zeros(nn.Embedding):
+        def reset_parameters(self):
+            nn.init.zeros_(self.weight)
+            for buffer in self.buffers():
+                buffer.fill_(True)
+
+    with torch.device("meta"):
+        model = nn.Sequential(Zeros(5, 2), Zeros(5, 2))
+        model[1].register_buffer("keep", torch.empty(2, dtype=torch.bool))
+    with pytest.warns(UserWarning, match="sets table '0'"):
+        assert fxembed.transform(model)[1].keep.tolist() == [True, True]
+
+
+@uncaptured
+def keeps_its_optimizer(rank):
+    for make in (lambda p: optim.Adam(p, 0.1, eps=1e-3), lambda p: RowWiseAdagrad(p, 0.1, eps=1e-3)):
+        torch.manual_seed(0)
+        plain, model = Ranker(), Ranker()
+        model.load_state_dict(plain.state_dict())
+        optimizers = [make(each.parameters()) for each in (plain, model)]
+        for step, sharding in enumerate([mixed(), mixed(1), None]):
+            if sharding:
+                fxembed.transform(model, plan=fxembed.plan(plain, sharding=sharding))
+            else:
+                fxembed.restore(model)
+            for each, optimizer in zip((plain, model), optimizers):
+                optimizer.zero_grad()
+                loss(each(*draw(step))).backward()
+                optimizer.step()
+        assert_close(whole(model), whole(plain))
+
+    fxembed.transform(model, plan=fxembed.plan(plain, sharding=mixed()))
+    alike = [optim.Adam(model.parameters()) for _ in range(2)]
+    loss(model(*draw(0))).backward()
+    for optimizer in alike:
+        optimizer.step()
+    fxembed.restore(model)
+    with pytest.raises(RuntimeError, match="Make a new optimizer"):
+        alike[0].step()
+
+
+def test_an_optimizer_trains_on_under_another_plan_and_after_restore():
+    on_ranks(2, keeps_its_optimizer)
 
 
 def test_a_plan_needs_its_ranks():
