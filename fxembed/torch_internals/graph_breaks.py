@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import dis
-import functools
 import itertools
 import os
 import types
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from .dynamo import in_our_call
+from .parallel import call_around
 
 _NOT_FROM_TENSORS = {
     "AttributeError",
@@ -71,15 +71,12 @@ def break_graph(why: str) -> None:
 
 
 def _break_if(owner: type, name: str, why: str, test: Callable[..., bool]) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if in_our_call() and test(*args, **kwargs):
             break_graph(why)
         return method(*args, **kwargs)
 
-    setattr(owner, name, checked)
+    call_around(owner, name, checked)
 
 
 def _hook_has_state(tensor: Any, tx: Any, name: str, hook: Any) -> bool:

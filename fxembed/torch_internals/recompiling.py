@@ -9,6 +9,7 @@ from torch import Tensor
 from . import size_hint
 from .dynamo import running
 from .graph_breaks import break_graph
+from .parallel import call_around
 
 # How many values one place may have in all graphs: as a constant; as a symbol, which `math.exp` or formatting
 # would fix again; as the length of a container that only grows; and otherwise.
@@ -21,10 +22,7 @@ def install() -> None:
     from torch._dynamo.variables.builder import VariableBuilder
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-    wrap, create_proxy = VariableBuilder._wrap, OutputGraph.create_proxy
-    create_symbol = ShapeEnv.create_symbol
-
-    def wrap_or_generalise(self: Any, value: Any) -> Any:
+    def wrap_or_generalise(wrap: Any, self: Any, value: Any) -> Any:
         """A counter becomes a symbol. Code that reads a growing list, or ever new text, runs eagerly."""
         if (captured := running()) and type(value) in (int, float, str, *_SIZED):
             seen = captured.values_seen[self.source.name]
@@ -37,7 +35,9 @@ def install() -> None:
                 return self.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
         return wrap(self, value)
 
-    def create_guarded_proxy(self: Any, kind: str, target: Any, args: Any, *more: Any, **options: Any) -> Any:
+    def create_guarded_proxy(
+        create_proxy: Any, self: Any, kind: str, target: Any, args: Any, *more: Any, **options: Any
+    ) -> Any:
         """Where a size of 1 is no case of its own, `squeeze` has to make it one."""
         if running() and args and str(getattr(target, "__name__", target)).startswith("squeeze"):
             tensor = args[0].node.meta.get("example_value")
@@ -49,7 +49,7 @@ def install() -> None:
                         bool(size == 1)
         return create_proxy(self, kind, target, args, *more, **options)
 
-    def create_symbol_above_zero(self: Any, val: Any, *args: Any, **options: Any) -> Any:
+    def create_symbol_above_zero(create_symbol: Any, self: Any, val: Any, *args: Any, **options: Any) -> Any:
         """Such a symbol is taken to be positive, yet nothing would keep a size of 0 from its graph."""
         if not (running() and options.get("do_not_specialize_zero_one") and options.get("positive", True)):
             return create_symbol(self, val, *args, **options)
@@ -58,9 +58,9 @@ def install() -> None:
             self.var_to_range[symbol] = type(bounds)(1, bounds.upper)
         return symbol
 
-    ShapeEnv.create_symbol = create_symbol_above_zero  # type: ignore[method-assign]
-    VariableBuilder._wrap = wrap_or_generalise  # type: ignore[method-assign]
-    OutputGraph.create_proxy = create_guarded_proxy  # type: ignore[method-assign]
+    call_around(ShapeEnv, "create_symbol", create_symbol_above_zero)
+    call_around(VariableBuilder, "_wrap", wrap_or_generalise)
+    call_around(OutputGraph, "create_proxy", create_guarded_proxy)
 
 
 def _grows(value: Any, lengths: dict[Any, None], source: Any) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import eager_types, global_hooks, graph_breaks, recompiling
 from .dynamo import running
+from .parallel import call_around
 
 
 @functools.cache
@@ -35,9 +36,7 @@ def _trace_tables_directly(passes_through: Callable[[nn.Module], bool]) -> None:
         record_nn_module_stack,
     )
 
-    call_function = UnspecializedNNModuleVariable.call_function
-
-    def call_directly(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call_directly(call_function: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         module = self.value
         if not (
             running()
@@ -55,7 +54,7 @@ def _trace_tables_directly(passes_through: Callable[[nn.Module], bool]) -> None:
             function = UserFunctionVariable(_call_table)  # type: ignore[arg-type]
             return function.call_function(tx, [self, *args], kwargs)
 
-    UnspecializedNNModuleVariable.call_function = call_directly  # type: ignore[method-assign]
+    call_around(UnspecializedNNModuleVariable, "call_function", call_directly)
 
 
 def _call_table(table: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,18 +68,16 @@ def _note_traced_code() -> None:
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
     from torch._dynamo.variables import LazyVariableTracker
 
-    inline = InstructionTranslatorBase.inline_user_function_return
-
-    def note_and_inline(self: Any, function: Any, args: Any, kwargs: Any, *more: Any, **options: Any) -> Any:
+    def note_and_inline(inline: Any, self: Any, function: Any, args: Any, *more: Any, **options: Any) -> Any:
         if captured := running():
             first: Any = args[0] if args else None
             if issubclass(type(first), LazyVariableTracker):  # a look inside would add a guard
                 first = first.unwrap()
             owner = vars(first).get("value") if first is not None else None
             captured.traced.add(vars(function).get("fn"), owner)
-        return inline(self, function, args, kwargs, *more, **options)
+        return inline(self, function, args, *more, **options)
 
-    InstructionTranslatorBase.inline_user_function_return = note_and_inline  # type: ignore[method-assign, assignment]
+    call_around(InstructionTranslatorBase, "inline_user_function_return", note_and_inline)
 
 
 def _fold_numpy_constants() -> None:
@@ -92,30 +89,26 @@ def _fold_numpy_constants() -> None:
     from torch._dynamo.variables import ConstantVariable, NumpyNdarrayVariable
     from torch._subclasses import FakeTensorMode
 
-    call_method, may_be_constant = NumpyNdarrayVariable.call_method, FakeTensorMode.may_turn_const
-
-    def call_or_fold(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def call_or_fold(call_method: Any, self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         constant = getattr(self.proxy.node.meta.get("example_value"), "constant", None)
         if running() and name == "item" and not args and constant is not None and constant.numel() == 1:
             return ConstantVariable.create(constant.item())
         return call_method(self, tx, name, args, kwargs)
 
-    def may_be_small_constant(self: Any, tensor: Tensor) -> bool:
+    def may_be_small_constant(may_be_constant: Any, self: Any, tensor: Tensor) -> bool:
         if running() and type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == torch.int64:
             return tensor.layout == torch.strided and tensor.numel() <= 8
         return may_be_constant(self, tensor)
 
-    NumpyNdarrayVariable.call_method = call_or_fold  # type: ignore[method-assign]
-    FakeTensorMode.may_turn_const = may_be_small_constant  # type: ignore[method-assign, assignment]
+    call_around(NumpyNdarrayVariable, "call_method", call_or_fold)
+    call_around(FakeTensorMode, "may_turn_const", may_be_small_constant)
 
 
 def _fold_numpy_scalars() -> None:
     """Dynamo would make an array of `np.sqrt(self.width)`."""
     from torch._dynamo.variables import ConstantVariable, NumpyVariable
 
-    call = NumpyVariable.call_function
-
-    def call_or_fold(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    def call_or_fold(call: Any, self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if (
             running()
             and isinstance(self.value, np.ufunc)
@@ -127,4 +120,4 @@ def _fold_numpy_scalars() -> None:
                 return ConstantVariable.create(float(result))
         return call(self, tx, args, kwargs)
 
-    NumpyVariable.call_function = call_or_fold  # type: ignore[method-assign]
+    call_around(NumpyVariable, "call_function", call_or_fold)

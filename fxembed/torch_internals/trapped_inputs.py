@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import TensorWeakRef
 
 from . import PLAIN_TYPES, dynamo
+from .parallel import call_around
 from .traps import TRAPPED, spring
 
 
@@ -21,14 +22,12 @@ def install(is_table: Callable[[Tensor], object]) -> None:
     from torch._dynamo.variables.builder import VariableBuilder
     from torch._guards import Guard
 
-    wrap, create = VariableBuilder.__call__, Guard.create
-
-    def spring_and_wrap(self: Any, value: Any) -> Any:
+    def spring_and_wrap(wrap: Any, self: Any, value: Any) -> Any:
         for name in value.__tensor_flatten__()[0] if type(value) in dynamo.EAGER_TYPES else ():
             spring(getattr(value, name))
         return wrap(self, spring(value))
 
-    def match_either(guard: Any, builder: Any) -> Any:
+    def match_either(create: Any, guard: Any, builder: Any) -> Any:
         if guard.inner_create_fn() is not GuardBuilder.TENSOR_MATCH:
             return create(guard, builder)
         value = getattr(guard.create_fn, "keywords", {}).get("value")
@@ -46,8 +45,8 @@ def install(is_table: Callable[[Tensor], object]) -> None:
                 )
         return create(guard, builder)
 
-    VariableBuilder.__call__ = spring_and_wrap  # type: ignore[method-assign]
-    Guard.create = match_either  # type: ignore[method-assign, assignment]
+    call_around(VariableBuilder, "__call__", spring_and_wrap)
+    call_around(Guard, "create", match_either)
 
 
 def is_compiled_elsewhere(tensor: Tensor) -> bool:
