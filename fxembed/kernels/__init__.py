@@ -59,3 +59,11 @@ def choose(kernel: str, device: torch.device, dtype: torch.dtype) -> Choice:
             )
         refusals.append(f"The {name!r} kernel {reason}.")
     raise UnsupportedError(" ".join(refusals) or f"No fast kernel runs on {device.type}.")
+
+
+def backend_or_none(kernel: str, like: torch.Tensor) -> Backend | None:
+    """What `choose` gives for a table of this tensor's device and dtype, if anything."""
+    try:
+        return choose(kernel, like.device, like.dtype).backend
+    except UnsupportedError:
+        return None

@@ -1,6 +1,5 @@
 """Lookups outside any graph, one at a time. They leave row gradients, as the batched calls do."""
 
-import inspect
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from ..tables import watch
 from ..tables.gradient import without_all_columns
 from ..tables.modules import why_not_options, why_not_weight
 from ..tables.table import register, table_of
+from ..utils.arguments import bound_arguments
 from ..utils.source import caller
 from .lookup import TableBatchedLookup, why_not_inputs
 from .spec import Lookup, Output
@@ -24,7 +24,6 @@ from .tally import counting
 POOLINGS = {None: Pooling.NONE, "sum": Pooling.SUM, "mean": Pooling.MEAN}
 INDEXED = Lookup(0, Pooling.NONE, implicit=True)
 _MOST_CALLS = 16  # kept for a table, each ready for one shape of ids
-_SIGNATURES = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
 
 
 @dataclass
@@ -55,9 +54,7 @@ def look_up(
     if lookup.padding_idx is not None and not -len(weight) <= lookup.padding_idx < len(weight):
         return None
     if (call := table.calls.get(key := (lookup, ids.shape, weight.device))) is None:
-        try:
-            kernels.choose(table.kernel, weight.device, weight.dtype)
-        except kernels.UnsupportedError:
+        if kernels.backend_or_none(table.kernel, weight) is None:
             return None
         if len(table.calls) >= _MOST_CALLS:
             table.calls.clear()
@@ -127,10 +124,10 @@ def _read_rows(func: Any, args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _read_by_function(func: Any, args: Any, kwargs: Any) -> Tensor | None:
-    if func not in _SIGNATURES:
+    if func not in (F.embedding, F.embedding_bag):
         return None
-    (bound := _SIGNATURES[func].bind(*args, **kwargs)).apply_defaults()
-    given, offsets = bound.arguments, bound.arguments.get("offsets")
+    given = bound_arguments(func, args, kwargs)
+    offsets = given.get("offsets")
     if (lookup := lookup_for(given, offsets)) is None:
         return None
     _register_bare(given["weight"])

@@ -81,9 +81,7 @@ def _add_penalty(weight: Tensor, table: Table, slopes: Tensor) -> bool:
     if (present := weight.grad) is None:
         if getattr(weight, "grad_dtype", None) not in (None, weight.dtype):
             return False
-        try:
-            backend = kernels.choose(table.kernel, weight.device, weight.dtype).backend
-        except kernels.UnsupportedError:
+        if (backend := kernels.backend_or_none(table.kernel, weight)) is None:
             return False
         install_hooks()
         lazy = LazyGradient(table.status, backend, weight.shape, weight.dtype, weight.device, False, [])

@@ -130,11 +130,7 @@ def _as_lazy(p: Tensor, gradient: Any) -> LazyGradient | None:
         return None
     if local.dim() != 2 or local.dtype not in TABLE_DTYPES or not local.numel():
         return None
-    try:
-        backend = kernels.choose(table.kernel, local.device, local.dtype).backend
-    except kernels.UnsupportedError:
-        return None
-    if not backend.sweeps:
+    if (backend := kernels.backend_or_none(table.kernel, local)) is None or not backend.sweeps:
         return None
     return LazyGradient(table.status, backend, local.shape, local.dtype, local.device, False, [], None, local)
 

@@ -12,6 +12,7 @@ from ..ops.lookup import why_not_inputs
 from ..tables.modules import why_not_options, why_not_weight
 from ..tables.store import PLAIN
 from ..tables.table import store_of
+from ..utils.arguments import bound_arguments
 from .context import Context
 from .effects import Effects
 from .nodes import erase, example, name_of, real_users
@@ -40,9 +41,7 @@ def _is_covered(context: Context, table: Any, ids: fx.Node) -> bool:
         return False
     if context.why_not_owner(weight) or why_not_weight(weight):
         return False
-    try:
-        kernels.choose(context.kernel, weight.device, weight.dtype)
-    except kernels.UnsupportedError:
+    if kernels.backend_or_none(context.kernel, weight) is None:
         return False
     return why_not_inputs(INDEXED, weight, example(ids), None, None) is None
 
@@ -67,12 +66,9 @@ def _index_the_ids(gm: fx.GraphModule, context: Context, lookup: fx.Node) -> Non
     users = {user: _indexing(user) for user in real_users(lookup)}
     if not users or not all(indexing and indexing[0] is lookup for indexing in users.values()):
         return
-    names = "input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"
-    given: dict[str, Any] = {**dict(zip(names, lookup.args)), **lookup.kwargs}
-    all_ids, table, padding = given["input"], given["weight"], given.get("padding_idx")
-    if given.get("sparse") or why_not_options(
-        given.get("max_norm"), given.get("scale_grad_by_freq", False), None
-    ):
+    given = bound_arguments(F.embedding, lookup.args, lookup.kwargs)
+    all_ids, table, padding = given["input"], given["weight"], given["padding_idx"]
+    if given["sparse"] or why_not_options(given["max_norm"], given["scale_grad_by_freq"], None):
         return
     if not all(
         _is_covered(context, table, ids)

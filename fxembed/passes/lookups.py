@@ -1,6 +1,5 @@
 """Finding the lookups in a graph, and telling which of them the kernels cover."""
 
-import inspect
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from ..ops.lookup import WEIGHTED_MEAN, why_not_inputs
 from ..ops.spec import Lookup
 from ..tables.modules import COMPUTED, TableModule, why_not_options, why_not_weight
 from ..torch_internals import is_fake
+from ..utils.arguments import bound_arguments
 from ..utils.reasons import Reason
 from .context import Context
 from .nodes import example
@@ -28,9 +28,7 @@ def summed_embedding(
     return (rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(-1)).sum(-2)
 
 
-_SIGNATURES: dict[Any, inspect.Signature] = {
-    function: inspect.signature(function) for function in (F.embedding, F.embedding_bag, summed_embedding)
-}
+_LOOKUPS = F.embedding, F.embedding_bag, summed_embedding
 
 
 @dataclass
@@ -50,14 +48,12 @@ def find_lookups(gm: fx.GraphModule, context: Context) -> list[Found]:
     """The graph's lookups. Those in another tracer's spelling are first rewritten as calls of `F`."""
     normalize_lookups(gm, context)
     calls = (node for node in gm.graph.nodes if node.op == "call_function")
-    return [_describe(gm, context, node) for node in calls if node.target in _SIGNATURES]
+    return [_describe(gm, context, node) for node in calls if node.target in _LOOKUPS]
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
     """A lookup's arguments, by their names in `torch.nn.functional`."""
-    bound = _SIGNATURES[node.target].bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    return bound.arguments
+    return bound_arguments(node.target, node.args, node.kwargs)
 
 
 def _describe(gm: fx.GraphModule, context: Context, node: fx.Node) -> Found:

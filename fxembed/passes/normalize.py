@@ -1,6 +1,5 @@
 """Each tracer spells a lookup in its own way. This writes them all as `F.embedding` and `F.embedding_bag`."""
 
-import inspect
 import operator
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import fx, nn
 
 from ..tables.modules import TableModule, why_not_module
 from ..torch_internals import own_weight
+from ..utils.arguments import bound_arguments
 from .context import Context
 from .indexing import normalize_indexing
 from .nodes import example, name_of
@@ -34,7 +34,7 @@ def normalize_lookups(gm: fx.GraphModule, context: Context) -> None:
 def _from_module(node: fx.Node, module: TableModule, context: Context) -> None:
     if reason := why_not_module(module):
         return context.leave_alone(str(node.target), own_weight(module), reason)
-    given = inspect.signature(type(module).forward).bind(module, *node.args, **node.kwargs).arguments
+    given = bound_arguments(type(module).forward, (module, *node.args), node.kwargs)
     options = (
         {key: given.get(key) for key in ("offsets", "per_sample_weights")}
         if isinstance(module, nn.EmbeddingBag)
@@ -76,7 +76,7 @@ def _from_bag_operator(node: fx.Node) -> None:
 
 def _from_nested_ids(node: fx.Node) -> None:
     """Take a jagged nested tensor apart, as `F.embedding_bag` would."""
-    given = inspect.signature(F.embedding_bag).bind(*node.args, **node.kwargs).arguments
+    given = bound_arguments(F.embedding_bag, node.args, node.kwargs)
     ids, weights = given["input"], given.get("per_sample_weights")
     if not all(_is_jagged(example(part)) for part in (ids, weights) if part is not None):
         return

@@ -1,6 +1,5 @@
 """Following a product's logits to their loss or their top k, and doing each step to the queries instead."""
 
-import inspect
 import operator
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from ...ops.full_softmax import FullSoftmaxLoss
 from ...ops.topk import TopK
 from ...torch_internals import tree_leaves
 from ...torch_internals.eager_types import TRANSPOSES
+from ...utils.arguments import bound_arguments
 from ..context import context_of
 from ..effects import Effects
 from ..nodes import (
@@ -35,7 +35,6 @@ _ARITHMETIC = {
     **dict.fromkeys(["add", "iadd"], operator.add),
     **dict.fromkeys(["sub", "subtract", "isub"], operator.sub),
 }
-_LOSSES = {function: inspect.signature(function) for function in (F.cross_entropy, F.nll_loss)}
 PRODUCTS, ENDS = {"matmul", "mm"}, {"cross_entropy", "nll_loss", "topk"}
 STEPS = {*_ARITHMETIC, *TRANSPOSES, *RESHAPES, *CASTS, "radd", "rmul", "getitem", "log_softmax"}
 _KEEP_THEM = (
@@ -120,7 +119,7 @@ class Rewrite:
                 raise _refusal(user)
             if user not in uses:
                 self._questions.append((user, node, self._like(node, logits)))
-            elif user.target in _LOSSES:
+            elif user.target in (F.cross_entropy, F.nll_loss):
                 self._end_in_loss(user, node, logits)
             elif name_of(user) == "topk":
                 self._end_in_topk(user, node, logits)
@@ -216,8 +215,8 @@ class Rewrite:
         return self._add(torch.movedim, like, -1, logits.axis)
 
     def _end_in_loss(self, loss: Any, node: fx.Node, logits: _Logits) -> None:
-        (bound := _LOSSES[loss.target].bind(*loss.args, **loss.kwargs)).apply_defaults()
-        given, smoothing = bound.arguments, bound.arguments.get("label_smoothing", 0.0)
+        given = bound_arguments(loss.target, loss.args, loss.kwargs)
+        smoothing = given.get("label_smoothing", 0.0)
         targets, weights = example(given["target"]), example(given["weight"])
         if given["input"] is not node or logits.axis != min(example(node).dim() - 1, 1):
             raise _refusal(loss, "the loss's classes are not the table's ids")
