@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import planner, torch_internals
 from ..planner import Plan
-from ..sharding.group import ShardGroup
+from ..sharding.group import ShardGroup, together
 from ..tables.weight import is_wrapped
 from ..utils.format import differences
 from .stores import StoreOptions
@@ -17,24 +17,21 @@ def agree(
     model: nn.Module, group: ShardGroup, plan: Plan | None, options: StoreOptions, seed: int
 ) -> tuple[Plan, int, StoreOptions]:
     """Rank 0's plan and seeds."""
-    given, error = plan is not None, None
-    try:
+    given = plan is not None
+    with together(group):
         if plan is None and group.rank == 0:
             plan = planner.plan(
                 model, group.size, prune=options.prune, dynamic=options.dynamic, offload=options.offload
             )
         if plan is not None:
             _check(model, group, plan, options)
-    except Exception as caught:
-        error = caught
-    group.raise_together(error)
     facts = _facts(model, plan if given else None) | options.facts()
     first, plan, seed, starts = group.gather(
         (facts, plan, seed, options.starts) if group.rank == 0 else None
     )[0]
-    if differing := differences(first, "on rank 0", facts, f"on rank {group.rank}", named=str):
-        error = ValueError(f"The ranks must have the same model and plan: {differing}.")
-    group.raise_together(error)
+    with together(group):
+        if differing := differences(first, "on rank 0", facts, f"on rank {group.rank}", named=str):
+            raise ValueError(f"The ranks must have the same model and plan: {differing}.")
     assert plan is not None
     return plan, seed, replace(options, starts=starts)
 

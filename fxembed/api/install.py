@@ -14,7 +14,7 @@ from ..optim.hooks import install_store_hooks
 from ..planner import Plan
 from ..sharding import weight_functions
 from ..sharding.ddp import watch_for_ddp
-from ..sharding.group import ShardGroup
+from ..sharding.group import ShardGroup, together
 from ..sharding.store import shard_stores
 from ..stores.dcp import adapt_dcp
 from ..tables.discovery import TableSpec, find_tables
@@ -82,8 +82,8 @@ def place_tables(
     }
 
     blank = [p for p in model.parameters() if p.is_meta]
-    initializer, values, error = MetaInitializer(model, init, seed, device), dict[str, Any](), None
-    try:
+    initializer, values = MetaInitializer(model, init, seed, device), dict[str, Any]()
+    with together(group):
         stores = options.make(model, specs, plan, group.rank if group else 0, init)
         for path, store in stores.items():
             require_no_step_in_backward(specs[path].weight, store)
@@ -95,25 +95,15 @@ def place_tables(
                 values[path] = rows
         if on_meta(model):
             initializer.fill_dense()
-    except Exception as caught:
-        if group is None:
-            raise
-        error = caught
     if group is not None and plan is not None:
-        group.raise_together(error)
         own = {f"{path}.weight".lstrip(".") for path in specs.keys() - stores} & names_to_ignore(model)
         for path, spec in specs.items():
             if path not in values and f"{path}.weight".lstrip(".") not in own:
                 group.broadcast(spec.weight.detach(), 0)
-    try:
+    with together(group):
         for path in options.offload.keys() - values:  # a disk may be full
             values[path] = stores[path].first_rows(specs[path].weight, specs[path].weight.device)
-    except OSError as caught:
-        if group is None:
-            raise
-        error = caught
     if group is not None and plan is not None:
-        group.raise_together(error)
         stores = shard_stores(stores, group, plan.exchange_dtype)
 
     for path, spec in specs.items():

@@ -3,8 +3,7 @@
 import copy
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch.distributed as dist
@@ -13,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_internals
 from ..compiler.capture import captured_methods
-from ..sharding.group import ShardGroup
+from ..sharding.group import ShardGroup, together
 from ..tables.table import tables_of
 from ..torch_internals.parallel import is_dtensor
 
@@ -49,17 +48,8 @@ class CheckpointGroup:
             other._group = _side_groups[self._group.control]
         return other
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """All wait at the end of the block, and raise if one did. It must hold no collective."""
-        try:
-            yield
-        except Exception as error:
-            if self._group is not None:
-                self._group.raise_together(error)
-            raise
-        if self._group is not None:
-            self._group.raise_together(None)
+    def together(self) -> AbstractContextManager[None]:
+        return together(self._group)
 
     def from_first(self, value: Any) -> Any:
         """Rank 0's value."""

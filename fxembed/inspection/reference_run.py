@@ -13,6 +13,7 @@ from ..compiler.dry_run import captured_afresh
 from ..compiler.saved_state import contents
 from ..kernels import UnsupportedError
 from ..optim.rules import parameters_of
+from ..sharding.group import together
 from ..tables.table import group_of
 from ..tables.weight import is_wrapped, read
 from ..torch_internals import is_plain
@@ -39,12 +40,12 @@ class ReferenceRun:
         self, options: Options | None = None, nudge: float = 0, seed: int = 0
     ) -> dict[str, Any]:
         """What it gives with no table sharded or pruned; and untransformed, unless there are options."""
-        error, seen = None, {}
         model = self.model
         with (
             captured_afresh(model, options, self.call.method),
             _whole_tables(self.call),
             _nudged(model, nudge, seed),
+            together(self._group),
         ):
             try:
                 with torch.compiler.set_stance("force_eager") if options is None else nullcontext():
@@ -52,11 +53,7 @@ class ReferenceRun:
             except Exception as caught:
                 if options is None:
                     caught.add_note("This was raised while fxembed.verify ran the untransformed model.")
-                if self._group is None:
-                    raise
-                error = caught
-        if self._group is not None:
-            self._group.raise_together(error)
+                raise
         for name, weight in self.sharded.items():
             if (key := f"{GRADIENT}{name!r}") in seen:
                 store = weight.store

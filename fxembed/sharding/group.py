@@ -144,6 +144,19 @@ class ShardGroup:
         wait(dist.all_reduce(tensor, op, self.data(tensor.device), async_op=True))
 
 
+@contextmanager
+def together(group: ShardGroup | None) -> Iterator[None]:
+    """All ranks wait at the end of the block, and raise if one did. It must hold no collective."""
+    try:
+        yield
+    except Exception as error:
+        if group is not None:
+            group.raise_together(error)
+        raise
+    if group is not None:
+        group.raise_together(None)
+
+
 def wait(work: Any) -> None:
     with among_ranks():
         work.wait()
