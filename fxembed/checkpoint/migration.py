@@ -11,14 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..torch_internals.loading import has_own_loading, module_facts, set_module_facts
+from ..torch_internals.loading import has_own_loading, set_module_facts
 from ..utils.format import differences
-from .weights import is_chunked, original_name, outline, wrapped_name
-
-
-def facts_of(model: nn.Module, state: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each module's version. A wrapper's gives way to that of the module inside."""
-    return {original_name(model, path): facts for path, facts in module_facts(state).items()}
+from .weights import facts_of, is_chunked, original_name, outline, wrapped_name
 
 
 class SavedModel:

@@ -11,6 +11,7 @@ from ..stores.refilling import shard_of
 from ..tables.memory import HostRows
 from ..tables.store import store_buffers
 from ..tables.weight import is_wrapped, local_of, read, stored_shape
+from ..torch_internals.loading import module_facts, set_module_facts
 from ..torch_internals.parallel import is_dtensor
 from .group import CheckpointGroup
 
@@ -40,8 +41,13 @@ def full_state_dict(model: nn.Module, *, rank: int | None = None) -> dict[str, A
         if key not in skipped:
             value = value.full_tensor() if is_dtensor(value) else value
             full[original_name(model, key)] = read(value, device) if isinstance(value, Tensor) else value
-    torch_internals.copy_module_versions(state, full, lambda path: original_name(model, path))
+    set_module_facts(full, facts_of(model, state))
     return full if device.type == "cpu" else {}
+
+
+def facts_of(model: nn.Module, state: Any) -> dict[str, dict[str, Any]]:
+    """Each module's version. A wrapper's gives way to that of the module inside."""
+    return {original_name(model, path): facts for path, facts in module_facts(state).items()}
 
 
 def original_name(model: nn.Module, key: str) -> str:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from .. import torch_internals
 from ..compiler.history import CompileLog
 from ..planner import Plan
 from ..tables.modules import table_modules
 from ..tables.store import PLAIN
 from ..tables.table import store_of, tables_of
 from ..torch_internals import own_weight
+from ..torch_internals.parallel import count_buckets
 from .flow import Op
 
 _FORWARD, _BACKWARD = 3, 2  # the collectives of one exchange
@@ -66,5 +66,5 @@ def _all_reduces(parameters: Sequence[nn.Parameter], sparse: set[int], size: int
     if size == 1:
         return 0, 0
     dense = [p for p in parameters if id(p) not in sparse]
-    count = torch_internals.count_buckets(dense) + len(parameters) - len(dense)
+    count = count_buckets(dense) + len(parameters) - len(dense)
     return count, round(sum(p.numel() * p.itemsize for p in dense) * 2 * (size - 1) / size)

@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import torch_internals
 from ..tables.modules import table_modules
 from ..tables.store import Store, store_buffers
 from ..tables.table import store_of
 from ..tables.weight import is_wrapped
-from ..torch_internals.parallel import keep_from_delay, names_to_ignore
+from ..torch_internals.parallel import keep_from_delay, keep_from_reducer, names_to_ignore
 from .replicas import expect_drift
 
 _wrappers: weakref.WeakKeyDictionary[nn.Module, set[Store]] = weakref.WeakKeyDictionary()
@@ -104,4 +103,4 @@ def _on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> Non
             store for store in dict.fromkeys(found.values()) if store.group and store.group.size > 1
         ]:
             shared[0].group.histories.copy_first_ranks_writes([store.number for store in shared])  # type: ignore[attr-defined]
-        torch_internals.keep_from_reducer(parent, {*found, *store_buffers(module)})
+        keep_from_reducer(parent, {*found, *store_buffers(module)})

@@ -179,22 +179,6 @@ def timeout_of(group: Any) -> Any:
     return group._get_backend(group._device_types[0]).options._timeout
 
 
-def keep_from_reducer(ddp: Any, names: set[str]) -> None:
-    """Have a `DistributedDataParallel` that is being built ignore these parameters, even if they are all."""
-    ddp.parameters_to_ignore |= names | {f".{name}" for name in names}  # as it names the root's own
-
-    def parameters() -> Any:
-        del ddp._build_params_for_reducer
-        found, sparse = ddp._build_params_for_reducer()
-        if found:
-            return found, sparse
-        ddp._build_debug_param_to_name_mapping = lambda _: {}
-        unused = torch.nn.Parameter(torch.zeros(1, device=ddp.device))  # the reducer must have one
-        return [unused], [False]
-
-    ddp._build_params_for_reducer = parameters
-
-
 def own_parameters(module: Any) -> dict[str, Any]:
     """By name. The dict stays current."""
     return module._parameters
@@ -270,11 +254,6 @@ def compiled_wrapper(model: Any) -> torch.nn.Module | None:
     return model if name == "_orig_mod" else compiled_wrapper(child(model, name)) if name else None
 
 
-def copy_module_versions(state: Any, to: Any, rename: Callable[[str], str]) -> None:
-    """A `state_dict` carries each module's version, by which some convert old entries on loading."""
-    to._metadata = {rename(path): facts for path, facts in getattr(state, "_metadata", {}).items()}
-
-
 def has_memory(tensor: Tensor) -> bool:
     """False of a subclass, a sparse tensor, and the gradients under `is_grads_batched`."""
     return type(tensor) in PLAIN_TYPES and torch._C._has_storage(tensor)
@@ -292,13 +271,6 @@ def set_version(tensor: Tensor, count: int) -> None:
 def gradient_hooks(tensor: Tensor) -> list[Any]:
     """The dicts that hold its hooks."""
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
-
-
-def count_buckets(parameters: Sequence[Tensor]) -> int:
-    """How many all-reduces DDP makes of these, with its default sizes and gradients that come last first."""
-    blanks = [torch.empty(p.shape, dtype=p.dtype, device="meta") for p in reversed(parameters)]
-    limits = [torch.distributed._DEFAULT_FIRST_BUCKET_BYTES, 25 << 20]
-    return len(torch.distributed._compute_bucket_assignment_by_size(blanks, limits)[0]) if blanks else 0
 
 
 def is_distributed() -> bool:

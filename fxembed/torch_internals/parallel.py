@@ -2,9 +2,10 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -76,6 +77,29 @@ def listen_to_ddp(listener: Any) -> None:
 def names_to_ignore(module: nn.Module) -> set[str]:
     """Those that the user has told DDP to leave to each rank."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def keep_from_reducer(ddp: Any, names: set[str]) -> None:
+    """Have a `DistributedDataParallel` that is being built ignore these parameters, even if they are all."""
+    ddp.parameters_to_ignore |= names | {f".{name}" for name in names}  # as it names the root's own
+
+    def parameters() -> Any:
+        del ddp._build_params_for_reducer
+        found, sparse = ddp._build_params_for_reducer()
+        if found:
+            return found, sparse
+        ddp._build_debug_param_to_name_mapping = lambda _: {}
+        unused = nn.Parameter(torch.zeros(1, device=ddp.device))  # the reducer must have one
+        return [unused], [False]
+
+    ddp._build_params_for_reducer = parameters
+
+
+def count_buckets(parameters: Sequence[Tensor]) -> int:
+    """How many all-reduces DDP makes of these, with its default sizes and gradients that come last first."""
+    blanks = [torch.empty(p.shape, dtype=p.dtype, device="meta") for p in reversed(parameters)]
+    limits = [torch.distributed._DEFAULT_FIRST_BUCKET_BYTES, 25 << 20]
+    return len(torch.distributed._compute_bucket_assignment_by_size(blanks, limits)[0]) if blanks else 0
 
 
 def keep_from_delay(ddp: Any, leave_out: Callable[[Tensor], bool]) -> None:
