@@ -16,7 +16,7 @@ from ..ops.eager import probe
 from ..ops.tally import Tally, counting
 from ..optim.optimizers import has_row_optimizer, optimizers_made
 from ..tables import watch
-from ..tables.gradient import keep_by_row
+from ..tables.accumulation import keep_by_row
 from ..tables.modules import table_modules, why_not_weight
 from ..tables.table import dry_run, table_of
 from ..tables.weight import is_wrapped

@@ -12,7 +12,8 @@ from torch import Tensor
 from .. import torch_internals
 from ..kernels.interface import Backend, BagGradients, Piece
 from ..tables import graphed
-from ..tables.gradient import ALL_REDUCED, RowGradient, add_to_weight, add_to_wrapper
+from ..tables.accumulation import add_to_weight, add_to_wrapper
+from ..tables.gradient import ALL_REDUCED, RowGradient
 from ..tables.lazy_gradient import LazyGradient, adding, materialize_all
 from ..tables.recipients import Recipients
 from ..tables.table import Table, TableStatus

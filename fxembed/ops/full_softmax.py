@@ -15,7 +15,7 @@ from .. import torch_internals
 from ..kernels import scoring
 from ..kernels.scoring import Queries, SoftmaxGradient
 from ..tables import watch
-from ..tables.gradient import dense_gradient
+from ..tables.accumulation import dense_gradient
 from ..tables.lazy_gradient import adding
 from ..tables.table import SCORED, store_of, table_of
 from ..tables.weight import TableWeight, is_wrapped, stored_shape, wrap_like

@@ -16,7 +16,7 @@ from ..kernels.interface import Backend, BagGradients, Bags, Feature, Inputs, La
 from ..ops.resolve import prefetch_rows, resolve
 from ..optim.hooks import install_hooks
 from ..optim.lagging import read_rows
-from ..tables.gradient import add_to_wrapper
+from ..tables.accumulation import add_to_wrapper
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.memory import ON_DEVICE
 from ..tables.weight import TableWeight
