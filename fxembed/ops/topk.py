@@ -39,6 +39,8 @@ def topk(table: nn.Module, queries: Tensor, k: int, *, exclude: Any = None) -> t
             f"topk takes a table's module, such as an nn.Embedding, but got {type(table).__name__}."
         )
     weight: Any = table.rows if hasattr(table, "row_of_id") else table.weight  # the first if it is restored
+    if torch_internals.is_exporting() or not isinstance(weight, Tensor):  # `export` has replaced the weight
+        return _best_of_all(queries @ table.weight.T, k, exclude)  # type: ignore[union-attr]
     is_raw = store_of(weight).takes_any_id or getattr(table, "sorted_ids", None) is not None
     row_of_id = None if is_raw else getattr(table, "row_of_id", store_of(weight).row_of_each_id())
     count, width = 2**63 - 1 if is_raw else len(weight if row_of_id is None else row_of_id), weight.shape[1]
@@ -75,6 +77,17 @@ class TopK(GraphCall):
             rows = F.embedding(ids + self.ids.start, weight)
             scores = (rows * queries.unsqueeze(-2)).sum(-1) + (0 if bias is None else bias[ids])
         return torch.return_types.topk((scores.to(self.dtypes[1]), ids))
+
+
+def _best_of_all(scores: Tensor, k: int, exclude: Any) -> tuple[Tensor, Tensor]:
+    """In torch's own operators, with all the scores at once."""
+    if exclude is None:
+        return tuple(scores.topk(k))  # type: ignore[return-value]
+    if not isinstance(exclude, Tensor):
+        raise TypeError("In an exported program, topk takes `exclude` as a padded tensor.")
+    places = exclude.long().clamp(min=-1) + 1  # padding goes to a column of its own
+    scores, ids = F.pad(scores, (1, 0)).scatter(-1, places, -torch.inf)[..., 1:].topk(k)
+    return scores, ids.masked_fill(scores == -torch.inf, -1)
 
 
 def _best(

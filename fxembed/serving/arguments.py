@@ -1,10 +1,12 @@
 """An exported program's arguments and results, which may only be tensors in tuples, lists and dicts."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_internals
 from ..jagged.convert import OptionalTensors, unpack_entries
 from ..jagged.tensor import Jagged, KeyedJagged, has_one_batch_size, offsets_of
-from ..utils.traverse import tensors_in
+from ..stores.compact import WeightById
+from ..utils.traverse import parts_of, walk
 
 Rebuild = Callable[[Any], Any]
 
@@ -24,82 +27,79 @@ def taken_apart(value: Any) -> tuple[Any, Rebuild]:
         values, offsets, lengths = nested
         if lengths is not None:
             [(values, offsets)] = unpack_entries([values], [offsets], [lengths], [None])
-        return _Bags((values, offsets)), _rebuild_nested
+        return Bags((values, offsets)), _rebuild_nested
+    if isinstance(value, WeightById):
+        return taken_apart(value[:])
     if isinstance(value, Tensor | str | int | float | None):
         return value, lambda given: given
+    if isinstance(value, np.ndarray):
+        raise TypeError("An exported program cannot take or return a NumPy array. Use a tensor.")
     if hasattr(value, "weights_or_none"):
         weights = () if value.weights_or_none() is None else (value.weights(),)
         if not hasattr(value, "keys"):
-            return _Bags((value.values(), value.offsets(), *weights)), lambda given: _rebuild_one(
+            return Bags((value.values(), value.offsets(), *weights)), lambda given: _rebuild_one(
                 value, *given
             )
         if not isinstance(value, KeyedJagged) and not has_one_batch_size(value):
             raise ValueError("export needs the same batch size for every key of a KeyedJaggedTensor.")
         lengths = value.lengths().view(len(value.keys()), -1)
-        return _Keyed((value.values(), lengths, *weights)), lambda given: _rebuild_keyed(value, *given)
+        return Keyed((value.values(), lengths, *weights)), lambda given: _rebuild_keyed(value, *given)
     if isinstance(value, Mapping) or hasattr(value, "batch_dims"):
         forms, rebuild = taken_apart(tuple(value.values()))
-        keys, kind = list(value.keys()), type(value) if isinstance(value, dict) else dict
-        return dict(zip(keys, forms)), lambda given: _as_mapping(
-            kind, zip(keys, rebuild([given[k] for k in keys]))
+        keys = list(value.keys())
+        return dict(zip(keys, forms)), lambda given: _rebuild_mapping(
+            value, dict(zip(keys, rebuild([given[key] for key in keys])))
         )
     if isinstance(value, list | tuple):
         parts, make = list(map(taken_apart, value)), getattr(value, "_make", type(value))
         forms = (list if isinstance(value, list) else tuple)(form for form, _ in parts)
         return forms, lambda given: make(rebuild(each) for (_, rebuild), each in zip(parts, given))
-    found = {id(tensor): (path, tensor) for path, tensor in reversed(tensors_in(value))}
+    inner = walk(value, lambda part: () if _is_field(part) else parts_of(part))
+    found = {id(part): (path, part) for path, part in reversed(list(inner)) if _is_field(part)}
     are_distinct = len({path[-1] for path, _ in found.values()}) == len(found)
-    named = {
-        ".".join(map(str, path[-1:] if are_distinct else path)): t for path, t in reversed(found.values())
+    fields = {
+        ".".join(str(key).lstrip("_") for key in (path[-1:] if are_distinct else path)): part
+        for path, part in reversed(found.values())
     }
+    named, refill = taken_apart(fields)
     return named, lambda given: copy.deepcopy(
-        value, {id(tensor): given[name] for name, tensor in named.items()}
+        value, {id(fields[name]): part for name, part in refill(given).items()}
     )
 
 
-class _Bags(tuple[Tensor, ...]):
+def _is_field(part: Any) -> bool:
+    is_array = isinstance(part, Tensor | WeightById | np.ndarray)
+    return is_array or hasattr(part, "weights_or_none") or hasattr(part, "batch_dims")
+
+
+class Bags(tuple[Tensor, ...]):
     """Values, offsets and perhaps weights."""
 
 
-class _Keyed(tuple[Tensor, ...]):
+class Keyed(tuple[Tensor, ...]):
     """Values, lengths by key and sample, and perhaps weights."""
 
 
-def plain(form: Any) -> Any:
+def plain(form: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
+    """In plain tuples, lists and dicts. `convert` gets each tensor, and each `Bags` or `Keyed`."""
+    if isinstance(form, Tensor | Bags | Keyed):
+        form = convert(form)
+        return form if isinstance(form, Tensor) else tuple(form)
     if isinstance(form, dict):
-        return {key: plain(each) for key, each in form.items()}
+        return {key: plain(each, convert) for key, each in form.items()}
     if isinstance(form, list | tuple):
-        return (list if isinstance(form, list) else tuple)(map(plain, form))
+        return type(form)(plain(each, convert) for each in form)
     return form
 
 
-def with_one_more(form: Any, size: int, spares: Callable[[Tensor], bool]) -> Any:
-    """A batch of that size, with its first sample twice. That gives a bag whose offsets are plain no ids."""
-    if isinstance(form, _Keyed):
-        return form[0], F.pad(form[1], (1, 0)), *form[2:]
-    if isinstance(form, _Bags):
-        values, offsets, *weights = form
+def _rebuild_mapping(like: Any, items: dict[Any, Any]) -> Any:
+    if not hasattr(like, "batch_dims"):
         return (
-            _again(values, int(offsets[1])),
-            F.pad(offsets + offsets[1], (1, 0)),
-            *(_again(w, int(offsets[1])) for w in weights),
+            type(like)(items) if isinstance(like, dict) and type(like).__module__ != "collections" else items
         )
-    if isinstance(form, dict):
-        return {key: with_one_more(each, size, spares) for key, each in form.items()}
-    if isinstance(form, list | tuple):
-        return type(form)(with_one_more(each, size, spares) for each in form)
-    is_by_sample = (
-        isinstance(form, Tensor) and form.dim() and len(form) in (size, size + 1) and not spares(form)
-    )
-    return _again(form, 1) if is_by_sample else form
-
-
-def _again(tensor: Tensor, count: int) -> Tensor:
-    return torch.cat([tensor[:count], tensor])
-
-
-def _as_mapping(kind: Any, items: Any) -> Any:
-    return kind(items) if kind.__module__ != "collections" else dict(items)
+    if torch_internals.is_exporting():
+        return _TracedTensorDict(items)
+    return type(like)(items, batch_size=_TracedTensorDict(items).batch_size[: like.batch_dims])
 
 
 def _rebuild_nested(given: Any) -> Any:
@@ -124,36 +124,73 @@ class _TracedNested(Jagged):
 
     is_nested = True
 
-    def sum(self, dim: int, mode: str = "sum") -> Tensor:
+    def sum(self, dim: int) -> Tensor:
         if dim % (self._values.dim() + 1) != 1:
             raise ValueError("export can reduce a nested tensor only along its jagged axis.")
         places = torch.arange(self._values.shape[0], device=self._values.device)
         return F.embedding_bag(
-            places, self._values, self._offsets.long(), mode=mode, include_last_offset=True
+            places, self._values, self._offsets.long(), mode="sum", include_last_offset=True
         )
 
     def mean(self, dim: int) -> Tensor:
-        return self.sum(dim, "mean")
+        return self.sum(dim) / self._offsets.diff()[:, None]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.sum, torch.mean):
+            return getattr(args[0], func.__name__)(*args[1:], **kwargs or {})
         if func not in (F.embedding, F.embedding_bag):
             raise ValueError(
                 f"export cannot trace `{func.__name__}` on a nested tensor. Use its values and offsets."
             )
-        given = inspect.signature(func).bind(*args, **kwargs or {}).arguments
-        ids, given["input"] = given["input"], given["input"].values()
-        if func is F.embedding:
-            return cls(func(**given), ids.offsets())
-        weights = given.get("per_sample_weights")
-        given |= {"offsets": ids.offsets(), "per_sample_weights": weights and weights.values()}
-        return func(**given | {"include_last_offset": True})
+        return _look_up_jagged(func, args, kwargs, cls)
+
+
+def _look_up_jagged(func: Any, args: Any, kwargs: Any, make: Callable[[Tensor, Tensor], Any]) -> Any:
+    given = inspect.signature(func).bind(*args, **kwargs or {}).arguments
+    ids, given["input"] = given["input"], given["input"].values()
+    if func is F.embedding:
+        return make(func(**given), ids.offsets())
+    weights = given.get("per_sample_weights")
+    given |= {"offsets": ids.offsets(), "per_sample_weights": None if weights is None else weights.values()}
+    return func(**given | {"include_last_offset": True})
+
+
+class _TracedTensorDict(dict[Any, Any]):
+    """Stands for a TensorDict, which could hold no `_TracedNested`."""
+
+    batch_dims = 1
+
+    def __getitem__(self, key: Any) -> Any:
+        return functools.reduce(dict.__getitem__, key if isinstance(key, tuple) else (key,), self)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def select(self, *keys: str) -> "_TracedTensorDict":
+        return _TracedTensorDict({key: self[key] for key in keys})
+
+    @property
+    def batch_size(self) -> Any:
+        first = next(iter(self.values()))
+        return (first.offsets().shape[0] - 1,) if isinstance(first, Jagged) else first.shape[:1]
+
+    shape = batch_size
 
 
 class WithoutOwnOperators(TorchFunctionMode):
     """Has torch's operators traced in the place of those for jagged features."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func in (F.embedding, F.embedding_bag)
+            and type(args[0]) is not _TracedNested
+            and args[0].is_nested
+        ):
+            return _look_up_jagged(func, args, kwargs, torch.nested.nested_tensor_from_jagged)
         instead = {"fxembed::select_key": _select_key, "fxembed::td_to_kjt": _join_entries}
         return instead.get(torch_internals.operator_name(func) or "", func)(*args, **kwargs or {})  # type: ignore[operator]
 

@@ -16,7 +16,7 @@ from ..tables.memory import in_reach
 from ..tables.modules import own_weights
 from ..tables.table import Table, check_ids, register, table_of
 from ..tables.weight import is_wrapped, local_of
-from .rows import CHUNK, held_ids, read_chunks, require_no_fsdp
+from .rows import CHUNK, held_ids, read_chunks, require_no_fsdp, restored_tables
 
 _seen: weakref.WeakKeyDictionary[Table, tuple[Tensor | None, Tensor]] = weakref.WeakKeyDictionary()
 
@@ -42,6 +42,10 @@ def changed_rows(model: nn.Module) -> dict[str, ChangedRows]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"changed_rows takes an nn.Module, but got {type(model).__name__}.")
     require_no_fsdp(model := torch_internals.unwrap(model), "changed_rows")
+    if restored_tables(model):
+        raise ValueError(
+            "changed_rows cannot read a table that `restore` has replaced. Call it before `restore`."
+        )
     weights = {register(w, name): (name, w) for name, w in reversed(own_weights(model).items())}
     weights = dict(reversed(weights.items()))
     for name, p in model.named_parameters():

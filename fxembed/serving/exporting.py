@@ -2,8 +2,10 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +22,8 @@ from ..tables.table import dry_run
 from ..torch_internals import tree_leaves, tree_map
 from ..torch_internals.traps import spring
 from ..utils.files import user_path
-from .arguments import Rebuild, WithoutOwnOperators, plain, taken_apart, with_one_more
+from .arguments import Rebuild, WithoutOwnOperators, plain, taken_apart
+from .batches import REFUSALS, other_batches
 from .rows import require_no_fsdp
 from .tables import Format, exported_tables, formats_of
 
@@ -28,7 +31,9 @@ from .tables import Format, exported_tables, formats_of
 class Exported(NamedTuple):
     bytes_before: int  # of the tables' rows and mappings, as they are trained
     bytes_after: int  # and in the program
-    difference: float  # the largest between its outputs and the model's, on the batches that were checked
+    difference: (
+        float  # the largest between its floating outputs and the model's, on the batches that were checked
+    )
 
 
 def export(
@@ -44,7 +49,7 @@ def export(
         fxembed.export(model, "ranker.pt2", (ids, offsets), dtype="int8")
 
     Every rank that shares the model must call it, and rank 0 writes. The model is left as it was. The program
-    is checked on the example and on a larger batch before it takes the place of an earlier file.
+    is checked on the example and on other batch sizes before it takes the place of an earlier file.
 
     example: the method's arguments, with at least two samples. Jagged ones become tuples of plain tensors.
     method: the one that the program is to run.
@@ -83,86 +88,67 @@ def _export(model: nn.Module, method: str, example: tuple[Any, ...], formats: An
     form, rebuild = taken_apart(example)
     module, first = _Program(model, method, rebuild), plain(form)
     with captured_afresh(model, None):
-        expected = [module(*first)]
-        second, output = _another_batch(module, form, expected[0])
-        expected.append(output)
-    with exported_tables(formats) as sizes:
+        output = _run(module, first)
+        second, single = other_batches(partial(_run, module), form, output)
+        batches, expected = [first, second], [output, _run(module, second)]
+        with suppress(*REFUSALS):
+            expected.append(_run(module, single))
+            batches.append(single)
+    with exported_tables(model, formats) as sizes:
+        is_exact = all(each in (None, spec.weight.dtype) for spec, each in formats.values())
         with captured_afresh(model, None):
-            from_the_tables = [module(*batch) for batch in (first, second)]
+            wanted = expected if is_exact else [_run(module, batch) for batch in batches]
         with captured_afresh(model, Options(), method):  # for its stand-ins of TorchRec's methods
             program = _trace(module, first, second)
-    program.example_inputs, run = None, program.module()
-    try:
-        found = [run(*batch) for batch in (first, second)]
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(f"The model's code ties the program to the example's sizes: {error}") from error
-    is_exact = all(each in (None, spec.weight.dtype) for spec, each in formats.values())
-    _require_alike(found, expected if is_exact else from_the_tables)
+    program.example_inputs = None
+    found = _check(program.module(), batches, wanted)
     torch.export.save(program, path)
-    gaps = [
-        _gap(*pair) for pair in zip(tree_leaves(found), tree_leaves(expected)) if isinstance(pair[0], Tensor)
-    ]
+    pairs = zip(tree_leaves(found), tree_leaves(expected))
+    gaps = [_gap(one, other) for one, other in pairs if isinstance(one, Tensor) and one.is_floating_point()]
     return Exported(*sizes, max(gaps, default=0.0))
 
 
-def _another_batch(module: nn.Module, form: Any, output: Any) -> tuple[Any, Any]:
-    """One of another size that the model takes, and what it gives.
+def _run(module: nn.Module, batch: Any) -> Any:
+    return module(*_copy_of(batch))
 
-    Only trying tells ids from other tensors.
-    """
-    tensors = [t for t in tree_leaves(plain(form)) if isinstance(t, Tensor) and t.dim()]
-    if (
-        any(len(tensor) < 2 for tensor in tensors if tensor.dim() == 1)
-        or max(map(len, tensors), default=0) < 2
-    ):
-        raise _too_small()
-    outputs = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.dim()]
-    for size in dict.fromkeys(map(len, outputs[:1] + tensors)):
-        if size < 2:
-            raise _too_small()
-        for spares in (lambda _: False, _may_be_in_bags):
-            batch = with_one_more(form, size, spares)
-            if [t.shape for t in tree_leaves(batch) if isinstance(t, Tensor) and t.dim()] != [
-                t.shape for t in tensors
-            ]:
-                with suppress(RuntimeError, ValueError, IndexError, AssertionError):
-                    return batch, module(*batch)
-    raise ValueError(
-        "export could not make a batch of another size that the model takes, so a program would be fit for "
-        "just "
-        "this one. Each tensor must have a row for each sample, or be a bag's ids, offsets or weights."
+
+def _copy_of(batch: Any) -> Any:
+    """A model may write to its inputs, and torch would take one tensor that is passed twice for one input."""
+    return plain(batch, lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format))
+
+
+def _check(program: nn.Module, batches: list[Any], wanted: list[Any]) -> list[Any]:
+    """Returns the outputs for the first two batches. Any third has one sample."""
+    try:
+        found = [_run(program, batch) for batch in batches[:2]]
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"The model's code ties the program to the example's sizes: {error}") from error
+    if not _are_alike(found, wanted[:2]):
+        raise ValueError(
+            "The exported program gives other outputs than the model, so nothing was written. The model "
+            "may draw random numbers in evaluation, keep state between calls, keep a batch's size in "
+            "Python, or rank tied scores."
+        )
+    with suppress(*REFUSALS):
+        singles = [_run(program, batch) for batch in batches[2:]]
+        if _are_alike(*(plain(each, torch.squeeze) for each in (singles, wanted[2:]))):
+            return found
+    warnings.warn(
+        "fxembed: for a batch of one sample, the exported program raises or differs from the model, which "
+        "may have a branch for that size. Serve it with at least two.",
+        stacklevel=4,
     )
-
-
-def _too_small() -> ValueError:
-    return ValueError(
-        "torch.export would fix a size of 0 or 1, so the example needs two samples, and two ids for each "
-        "feature."
-    )
-
-
-def _may_be_in_bags(tensor: Tensor) -> bool:
-    return tensor.dim() == 1 and not (tensor[0] == 0 and bool((tensor[1:] >= tensor[:-1]).all()))
+    return found
 
 
 def _trace(module: nn.Module, first: Any, second: Any) -> torch.export.ExportedProgram:
-    def apart(value: Any) -> Any:
-        """torch would take one tensor that is passed twice for one input."""
-        return (
-            value.detach().clone(memory_format=torch.contiguous_format)
-            if isinstance(value, Tensor)
-            else value
-        )
-
     def sizes(value: Any) -> Any:
         return [torch.export.Dim.AUTO] * value.dim() if isinstance(value, Tensor) and value.dim() else None
 
     for p in module.parameters():
         watch.stop([spring(p)])
     try:
-        program = torch.export.export(
-            module, tree_map(apart, first), dynamic_shapes=(tree_map(sizes, first),)
-        )
+        program = torch.export.export(module, _copy_of(first), dynamic_shapes=(tree_map(sizes, first),))
     except Exception as error:
         error.add_note("This was raised while fxembed.export had torch.export trace the model.")
         raise
@@ -171,34 +157,36 @@ def _trace(module: nn.Module, first: Any, second: Any) -> torch.export.ExportedP
     ]
     for at, (traced, one, other) in enumerate(zip(inputs, tree_leaves(first), tree_leaves(second))):
         if isinstance(one, Tensor):
-            is_ids = one.dim() == 1 and not one.is_floating_point()
+            is_ids = one.dim() == 1 and len(one) > 1 and not one.is_floating_point()
             if any(
                 str(size).isdigit() and (is_ids or size != more)
                 for size, more in zip(traced.shape, other.shape)
             ):
                 raise ValueError(
                     f"The model's code fixes the size of input {at}, {list(one.shape)}, so the program would "
-                    "take "
-                    "no other. That may be a Python loop over it, or `len` in place of `.shape[0]`."
+                    "take no other. That may be a Python loop over it, or `len` in place of `.shape[0]`."
                 )
+    for symbol, bounds in program.range_constraints.items():
+        if bounds.lower == 3:  # offsets with a last one, since torch takes the number of bags to be 2 or more
+            program.range_constraints[symbol] = type(bounds)(2, bounds.upper)
+        if str(bounds.upper).isdigit() and any(
+            str(symbol) in map(str, getattr(t, "shape", ())) for t in inputs
+        ):
+            warnings.warn(
+                f"fxembed: the model's code limits a size of the program's inputs to {bounds.upper}.",
+                stacklevel=4,
+            )
     return program
 
 
-def _require_alike(found: Any, expected: Any) -> None:
-    for one, other in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        if isinstance(one, Tensor) and one.shape == other.shape:
-            scale = float(other.double().nan_to_num(0, 0, 0).abs().max()) if other.numel() else 0
-            gap = _gap(one, other)
-            is_alike = gap <= TOLERANCES.get(one.dtype, 0 if not one.is_floating_point() else 1e-4) * scale
-        else:
-            is_alike = not isinstance(one, Tensor) and one == other
-        if not is_alike:
-            raise ValueError(
-                "The exported program gives other outputs than the model, so nothing was written. The model "
-                "may "
-                "draw random numbers in evaluation, keep state between calls, or keep a batch's size in "
-                "Python."
-            )
+def _are_alike(found: Any, expected: Any) -> bool:
+    def is_alike(one: Any, other: Any) -> bool:
+        if not isinstance(one, Tensor) or one.shape != other.shape:
+            return not isinstance(one, Tensor) and one == other
+        scale = float(other.double().nan_to_num(0, 0, 0).abs().max()) if other.numel() else 0
+        return _gap(one, other) <= TOLERANCES.get(one.dtype, 1e-4 if one.is_floating_point() else 0) * scale
+
+    return all(is_alike(*pair) for pair in zip(tree_leaves(found), tree_leaves(expected), strict=True))
 
 
 def _gap(one: Tensor, other: Tensor) -> float:

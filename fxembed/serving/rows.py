@@ -19,13 +19,17 @@ def require_no_fsdp(model: nn.Module, caller: str) -> None:
         if is_dtensor(p):
             raise ValueError(
                 f"{caller} cannot read {name!r}, which is FSDP's. Load `fxembed.full_state_dict(model)` into "
-                "a "
-                "new model, and pass that."
+                "a new model, and pass that."
             )
         if p.is_meta:
             raise ValueError(
                 f"{name!r} is on the meta device. Call `fxembed.transform` first, to give it memory."
             )
+
+
+def restored_tables(model: nn.Module) -> list[Any]:
+    """The compact ones. A copy's class is not this package's."""
+    return [module for module in model.modules() if hasattr(module, "sorted_ids")]
 
 
 def held_ids(weight: Any) -> tuple[Tensor, Tensor] | tuple[None, None]:

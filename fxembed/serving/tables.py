@@ -15,7 +15,7 @@ from ..tables.discovery import TableSpec, by_table, find_tables
 from ..tables.store import StoreState
 from ..tables.table import store_of
 from ..tables.weight import is_wrapped, stored_shape
-from .rows import held_ids, read_chunks
+from .rows import held_ids, read_chunks, restored_tables
 
 Format = torch.dtype | str | None
 _BITS = {"int8": 8, "int4": 4}
@@ -79,14 +79,15 @@ class ExportedRows(CompactRows):
             vectors = self.vectors(rows).masked_fill(kept[:, None] == 0, -torch.inf)
             tops = F.embedding_bag(places, vectors, offsets, mode=mode, include_last_offset=has_last)
             return tops.nan_to_num(torch.nan, torch.inf, 0)
-        # torch's operator for bytes takes sums alone, and with a padding_idx, the other fixes the batch's
-        # size.
+        # torch's operator for bytes takes sums alone; with a padding_idx, the other fixes the batch's size.
         if weights is not None or padding is not None:
             weights = kept.float() if weights is None else weights.reshape(-1).float() * kept
         options: dict[str, Any] = {"per_sample_weights": weights, "include_last_offset": has_last}
         if self.bits == 8 and rows.is_cpu:
             sums = torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
-                self.rows, rows, offsets.contiguous(), **options
+                self.rows,
+                *(t.clone(memory_format=torch.contiguous_format) for t in (rows, offsets)),
+                **options,
             )
         else:
             sums = F.embedding_bag(places, self.vectors(rows).float(), offsets, mode="sum", **options)
@@ -145,7 +146,7 @@ def formats_of(model: nn.Module, dtype: Format | Mapping[str, Format]) -> dict[s
                 f"Table {path!r} cannot be exported in {given[path]}: {spec.refusal}. Give dtype= a dict "
                 "without it."
             )
-    if any(isinstance(module, CompactRows) for module in model.modules()) and dtype is not None:
+    if dtype is not None and restored_tables(model):
         raise ValueError(
             "dtype= cannot convert a table that `restore` has replaced. Export before `restore`."
         )
@@ -153,9 +154,12 @@ def formats_of(model: nn.Module, dtype: Format | Mapping[str, Format]) -> dict[s
 
 
 @contextmanager
-def exported_tables(formats: Mapping[str, tuple[TableSpec, Format]]) -> Iterator[tuple[int, int]]:
+def exported_tables(
+    model: nn.Module, formats: Mapping[str, tuple[TableSpec, Format]]
+) -> Iterator[tuple[int, int]]:
     """For a while, the modules read those in place of their weights. Gives the bytes before and after."""
-    before = after = 0
+    kept = {id(t): t for table in restored_tables(model) for t in (table.rows, *table.buffers())}
+    before = after = sum(tensor.nbytes for tensor in kept.values())
     with ExitStack() as stack:
         for path, (spec, form) in formats.items():
             if form in (None, spec.weight.dtype) and not is_wrapped(spec.weight):
@@ -163,16 +167,17 @@ def exported_tables(formats: Mapping[str, tuple[TableSpec, Format]]) -> Iterator
                 continue
             table = ExportedRows(path, spec.weight, form, min(spec.paddings, default=None))
             before, after = before + table.bytes_before, after + table.rows.nbytes + table.mapping_bytes()
-            for module in dict.fromkeys([*spec.modules.values(), *spec.layers]):
-                for held in (torch_internals.own_parameters(module), torch_internals.own_modules(module)):
+            for module in list(model.modules()):
+                parameters = torch_internals.own_parameters(module)
+                if not (names := [name for name, p in parameters.items() if p is spec.weight]):
+                    continue
+                for held in (parameters, torch_internals.own_modules(module)):
                     stack.callback(_put_back, held, dict(held))
-                for name in [
-                    "weight",
-                    *(n for n, child in module.named_children() if isinstance(child, StoreState)),
-                ]:
+                for name in [*names, *(n for n, m in module.named_children() if isinstance(m, StoreState))]:
                     delattr(module, name)
-                vars(module)["weight"] = WeightById(table)
-                stack.callback(vars(module).pop, "weight")
+                for name in names:
+                    vars(module)[name] = WeightById(table)
+                    stack.callback(vars(module).pop, name)
             spec.modules[path].add_module("exported", table)
         yield before, after
 

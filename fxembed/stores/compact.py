@@ -159,6 +159,16 @@ class WeightById:
             self._refuse("takes any id, so it has no number of rows. Index it by id")
         return len(self._table.rows if self._table.row_of_id is None else self._table.row_of_id)
 
+    def __iter__(self) -> Any:
+        return iter(self._whole())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._whole().detach().__reduce_ex__(protocol)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "WeightById":
+        self._table.rows.requires_grad_(requires_grad)
+        return self
+
     @property
     def shape(self) -> torch.Size:
         return torch.Size((len(self), self._table.embedding_dim))
@@ -185,6 +195,7 @@ class WeightById:
             return self._whole()[index]
         if (ids := torch.as_tensor(ids, device=self.device)).dtype is torch.bool:
             return self._whole()[index]
+        ids = ids if ids.numel() else ids.long()
         ids = ids if self._table.sorted_ids is not None else torch.where(ids < 0, ids + len(self), ids)
         return self._at(ids)[(..., *rest)]
 
@@ -201,9 +212,12 @@ class WeightById:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_"):
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        elif name.startswith("_"):
+            object.__setattr__(self, name, value)
+        else:
             self._refuse(f"is computed from the module's `rows`. Set `{name}` on those")
-        object.__setattr__(self, name, value)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -222,7 +236,9 @@ class WeightById:
         if given["max_norm"] is not None:
             self._refuse("cannot be rescaled by max_norm")
         if padding is not None:
-            padding = getattr(table, "padding_row", None) if table.row_of_id is not None else padding
+            padding = (
+                getattr(table, "padding_row", None) if table.row_of_id is not None else padding % len(self)
+            )
         if "mode" not in given:
             return self._cut(table.vectors(table.rows_of(ids), padding))
         options = given["offsets"], given["per_sample_weights"], given["mode"], given["include_last_offset"]

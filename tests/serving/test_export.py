@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxembed
+from fxembed.serving.arguments import plain, taken_apart
 
 from .. import dynamic, sharded
 from ..helpers import Model, assert_close, tables
@@ -93,9 +95,9 @@ def test_rows_are_rounded_one_by_one(tmp_path, dtype, share, error):
 
 
 def test_the_model_trains_on_as_if_nothing_had_happened(tmp_path):
-    plain, models = sharded.Ranker(), []
+    first, models = sharded.Ranker(), []
     for exports in (False, True):
-        model = train(fxembed.transform(copy.deepcopy(plain), prune=PRUNE), sharded.draw, 3)
+        model = train(fxembed.transform(copy.deepcopy(first), prune=PRUNE), sharded.draw, 3)
         keys, parameters = list(model.state_dict()), list(model.parameters())
         if exports:
             fxembed.export(model, tmp_path / "a.pt2", sharded.draw(9), dtype="int8")
@@ -137,24 +139,22 @@ def test_jagged_and_other_arguments_become_plain_tensors(tmp_path):
     model.__class__ = type("Scorer", (Model,), {"score": score})
     fxembed.export(model, tmp_path / "a.pt2", arguments([2, 0, 3]), method="score")
     features, keyed, batch = args = arguments([1, 4, 0, 0, 2])
-    plain = (
+    tensors = (
         {k: (v.values(), v.offsets()) for k, v in features.items()},
         (keyed.values(), keyed.lengths().view(2, 5)),
     )
-    assert_close(load(tmp_path / "a.pt2")(*plain, vars(batch)), model.score(*args))
+    assert_close(load(tmp_path / "a.pt2")(*tensors, vars(batch)), model.score(*args))
     assert "fxembed" not in str([node.target for node in torch.export.load(tmp_path / "a.pt2").graph.nodes])
 
 
 def test_torchrecs_collections(tmp_path):
     torchrec = pytest.importorskip("torchrec")
     configs = [torchrec.EmbeddingBagConfig(20, 4, key, feature_names=[key]) for key in "ab"]
-    model = Model(
-        lambda self, kjt: self.sparse(kjt).values(), sparse=torchrec.EmbeddingBagCollection(configs)
-    )
+    model = torchrec.EmbeddingBagCollection(configs)
     first, other = (fxembed.td_to_kjt({"a": nested(n), "b": nested(n[::-1])}) for n in ([2, 1], [0, 3, 1, 1]))
     fxembed.export(fxembed.transform(model), tmp_path / "a.pt2", (first.to_torchrec(),), dtype="int8")
-    found = load(tmp_path / "a.pt2")((other.values(), other.lengths().view(2, 4)))
-    torch.testing.assert_close(found, model(other.to_torchrec()), atol=0.005, rtol=0)
+    found = load(tmp_path / "a.pt2")((other.values(), other.lengths().view(2, 4)))["values"]
+    torch.testing.assert_close(found, model(other.to_torchrec()).values(), atol=0.005, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -230,3 +230,78 @@ def _sharded(rank, folder):
 
 def test_rank_0_writes_sharded_tables(tmp_path):
     on_ranks(2, _sharded, tmp_path)
+
+
+def bags(lengths):
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    return torch.randint(20, (int(offsets[-1]), 2))[:, 0], offsets
+
+
+def _by_lengths(self, ids, lengths):
+    return torch.zeros(lengths.shape[0], 4).index_add(0, torch.repeat_interleave(lengths), self.rows(ids))
+
+
+def _in_place(self, ids):
+    ids %= 7
+    return self.rows(ids), self.rows.weight
+
+
+FORMS = {
+    "last offset": (lambda self, ids, offsets: self.bags(ids, offsets), bags),
+    "lengths": (_by_lengths, lambda n: (bags(n * 2)[0], torch.tensor(n) * 2)),
+    "nested": (
+        lambda self, batch: self.bags(batch.ids) + torch.sum(self.rows(batch.ids), dim=1),
+        lambda n: (Batch(nested(n), torch.ones(())),),
+    ),
+    "one user": (
+        lambda self, user, items: (self.rows(user) * self.rows(items)).sum(1),
+        lambda n: (torch.tensor([3]), 19 - torch.arange(len(n))),
+    ),
+    "topk": (
+        lambda self, seen: fxembed.topk(self.rows, self.rows(seen[:, 0]), 3, exclude=seen - 1)[0],
+        lambda n: (torch.randint(20, (len(n), 2)),),
+    ),
+    "in place": (_in_place, lambda n: (19 - torch.arange(len(n)),)),
+    "negative padding": (
+        lambda self, ids: F.embedding_bag(ids, self.rows.weight, padding_idx=-1),
+        lambda n: (torch.randint(18, 20, (len(n), 3)),),
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_quantised_programs_take_one_sample_and_many(tmp_path, form):
+    forward, draw = FORMS[form]
+    model = Model(forward, rows=nn.Embedding(20, 4), bags=nn.EmbeddingBag(20, 4, include_last_offset=True))
+    example = draw([1, 2, 1])
+    before = copy.deepcopy(plain(taken_apart(example)[0]))
+    assert fxembed.export(model, tmp_path / "a.pt2", example, dtype="int8").difference < 0.05
+    assert_close(plain(taken_apart(example)[0]), before)
+    program = load(tmp_path / "a.pt2")
+    for args in (draw([5]), draw([0, 3, 1, 2, 2])):
+        found = program(*plain(taken_apart(args)[0]))
+        torch.testing.assert_close(found, model(*args), atol=0.05, rtol=0)
+
+
+def test_a_tensordict_is_read_by_its_own_methods(tmp_path):
+    def forward(self, batch):
+        return self.rows(batch["user", "id"] + batch.select("item")["item"]).view(*batch.batch_size, -1)
+
+    def batch(size):
+        entries = {"item": torch.randint(9, (size,)), "user": {"id": torch.randint(9, (size,))}}
+        return pytest.importorskip("tensordict").TensorDict(entries, [size])
+
+    fxembed.export(model := Model(forward, rows=nn.Embedding(20, 4)), tmp_path / "a.pt2", (batch(3),))
+    assert_close(load(tmp_path / "a.pt2")((other := batch(5)).to_dict()), model(other))
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: self.rows(x) * (2 if x.shape[0] > 1 else 1), "a batch of one sample"),
+        (lambda self, x: torch.cat([self.rows(part) for part in x.split(64)]), "inputs to 64"),
+    ],
+)
+def test_sizes_that_a_program_cannot_serve_are_named(tmp_path, forward, message):
+    with pytest.warns(UserWarning, match=message):
+        fxembed.export(Model(forward, rows=nn.Embedding(5, 2)), tmp_path / "a.pt2", (torch.ones(4).long(),))

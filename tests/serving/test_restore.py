@@ -26,6 +26,7 @@ USES = [
     lambda w: F.normalize(w)[IDS] + F.embedding(IDS, w) + F.embedding_bag(IDS, w, mode="sum"),
     lambda w: torch.index_select(w, 0, IDS[0]) + w.index_select(0, IDS[1]) + torch.cat([w, w])[IDS[0] + 300],
     lambda w: torch.from_numpy(w.detach().cpu().numpy()),
+    lambda w: torch.cat([pickle.loads(pickle.dumps(w.detach())), w[[]], torch.stack(list(w))]),
     lambda w: torch.tensor([len(w), *w.shape, w.size(1)]),
 ]
 
@@ -55,6 +56,10 @@ def test_a_pruned_weight_answers_by_id():
     for write in (lambda w: w.__setitem__(3, 0), lambda w: w.data.mul_(2), nn.init.normal_, nn.init.zeros_):
         with pytest.raises(RuntimeError, match="computed from the module's `rows`"):
             write(model[0].weight)
+    model[0].weight.requires_grad = False
+    assert not model[0].rows.requires_grad
+    with pytest.raises(ValueError, match="before `restore`"):
+        fxembed.changed_rows(copy.deepcopy(model))
 
 
 def test_a_dynamic_weight_is_indexed_by_id_and_refuses_the_rest():
