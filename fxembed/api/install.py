@@ -145,7 +145,7 @@ def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
     weight_functions.install()
     refill(spec.weight, TableWeight(local, table))
     first, *tied = dict.fromkeys([*spec.modules.values(), *spec.layers])
-    table.store.attach(first)
+    table.store.attach(first, tied)
     for module in (first, *tied):
         table.hooks.append(module.register_load_state_dict_pre_hook(_load if module is first else _load_tied))
         vars(module)[torch_internals.CONVERSION] = InstanceMethod(_convert, module)

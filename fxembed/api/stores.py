@@ -63,7 +63,8 @@ class StoreOptions:
             for path in paths:
                 if refusal := tables[path].refusal:
                     raise ValueError(f"Table {path!r} cannot be {kind}: {refusal}.")
-        starts = {path: (torch.initial_seed() % 2**32, scale_of(tables[path].weight)) for path in dynamic}
+        seed = torch.initial_seed() % 2**32
+        starts = {path: (seed, scale_of(tables[path].weight, tables[path].paddings)) for path in dynamic}
         return StoreOptions(prune, dynamic, {path: _place(path, to) for path, to in offload.items()}, starts)
 
     @property

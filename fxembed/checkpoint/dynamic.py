@@ -65,7 +65,13 @@ class DynamicTables:
 
     def __init__(self, model: nn.Module, reader: Reader, values: dict[str, Any]) -> None:
         self._reader, self.outlines = reader, dict(reader.outlines)
-        self._weights = {n: w for n, w in dynamic_weights(model).items() if map_names(n)[0] in self.outlines}
+        self._weights = {n: w for n, w in dynamic_weights(model).items() if n in self.outlines}
+        for name in self._weights:
+            if map_names(name)[0] not in self.outlines:
+                raise ValueError(
+                    f"{name!r} is dynamic, but was saved as a plain table. Load the checkpoint first, and "
+                    "then call `transform` with `dynamic=`."
+                )
         self._owners = {key: name for key, name in values.get("dynamic", {}).items() if name in self._weights}
         self._loaded = {name: self._load_map(name, weight) for name, weight in self._weights.items()}
         for key, name in self._owners.items():

@@ -20,8 +20,8 @@ from . import folder
 from .dynamic import DynamicTables, join_parts
 from .group import CheckpointGroup
 from .growth import Growth, grown_entries
-from .migration import SavedModel, facts_of
-from .weights import is_chunked, original_name, outline
+from .migration import SavedModel
+from .weights import facts_of, is_chunked, original_name, outline
 from .wrappers import NamedOptimizers, Optimizers
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def save(
     optimizer: one, or a list.
     extra: small values for `load` to return, such as a step count or a scheduler's state. Rank 0's are kept.
     background: copy this rank's share to the CPU, and write it in a thread. Returns a future to wait for.
+        With a table that is offloaded to a folder, and so may not fit in RAM, it writes at once.
     """
     from . import chunks
 
@@ -76,10 +77,11 @@ def save(
             shares = [] if group.rank else writer.share_out(offers)
         share = group.to_each(shares)
         with group.together():
-            writer.take(share, copy=background)
-        if not background:
+            may_copy = background and not any(table.store.memory.is_on_disk for table in tables_of(model))
+            writer.take(share, copy=may_copy)
+        if not may_copy:
             _write(group, writer, pickled.getvalue(), fresh, stack)
-            return None
+            return threads.start(lambda: None) if background else None
         aside = group.for_background()
         rest = writer, pickled.getvalue(), fresh, stack.pop_all()
         return threads.start(functools.partial(_write, aside, *rest))

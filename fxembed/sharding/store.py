@@ -60,11 +60,11 @@ class ShardedStore(Store):
         )
         self.history: ShardHistory | None = None  # None on one rank
 
-    def attach(self, module: Any) -> None:
+    def attach(self, module: Any, tied: list[Any]) -> None:
         self.group.weights[self.number] = module.weight
         if self.group.size > 1:
             self.history = self.group.track(module.weight, self.number)
-        self.shard.attach(module)
+        self.shard.attach(module, tied)
 
     def detach(self) -> None:
         del self.group.weights[self.number]

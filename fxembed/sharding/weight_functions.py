@@ -40,6 +40,9 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     if func == _SET_GRADIENT:
         return func(*args) if args[1] is None or args[1] is args[0].grad else set_gradient(*args)
     if is_wrapped(first):
+        if name in ("__getitem__", "__setitem__") and _is_one_raw_id(first, args[1]):
+            found = run(func, (first, [int(args[1])], *args[2:]), kwargs)
+            return None if found is None else found[0]
         if name in NEED_MEMORY:
             whole = read_whole(first, f"`{name.strip('_')}`").requires_grad_(
                 first.requires_grad and name != "tolist"
@@ -69,6 +72,14 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
+def _is_one_raw_id(tensor: TableWeight, index: Any) -> bool:
+    """Unless torch can make a view of its row, which it would check against the module's shape."""
+    is_tensor = type(index) is Tensor and not index.dim() and index.dtype in (torch.int32, torch.int64)
+    if not (tensor.store.takes_any_id and (is_tensor or type(index) is int)):
+        return False
+    return (tensor.requires_grad and torch.is_grad_enabled()) or not 0 <= index < len(tensor)
+
+
 def _may_be_refilled(tensor: Any) -> bool:
     """By a later lookup, before backward reads a view of it."""
     return is_wrapped(tensor) and tensor.store.maps_ids
@@ -88,8 +99,6 @@ def _indexed(name: str, args: Any, kwargs: Any) -> Tensor | None:
     weight, index = indexed_by(name, args, kwargs) or (None, None)
     if not isinstance(weight, nn.Parameter):
         return None
-    if store_of(weight).takes_any_id and type(index) is int:
-        return _indexed("__getitem__", (weight, [index]), {})[0]  # type: ignore[index]
     if type(index) in (int, slice):
         view = weight.detach()[index]
         rows = (

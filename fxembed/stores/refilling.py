@@ -85,12 +85,10 @@ class RefillingStore(Store):
     def after_step(self, weight: TableWeight) -> None:
         with torch_internals.without_torch_function():
             counts, self._is_stepping = self._is_stepping and weight.grad is not None, False
-        if (
-            counts
-        ):  # a forward pass that is still open gets a further interval, and then loses those gradients
+        if counts:  # a forward pass that is still open gets a further interval, then loses those gradients
             self.end_step(weight, 1 + self._awaits_backward)
 
-    def attach(self, module: Any) -> None:
+    def attach(self, module: Any, tied: list[Any]) -> None:
         module.register_load_state_dict_pre_hook(_before_load)
 
     def __deepcopy__(self, memo: Any) -> Store:

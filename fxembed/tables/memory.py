@@ -17,6 +17,8 @@ def cached_rows(rows: int, width: int) -> int:
 class Memory:
     """This one is the device's own."""
 
+    is_on_disk = False
+
     def full(
         self, shape: Sequence[int], value: float | None, dtype: torch.dtype, device: torch.device
     ) -> Tensor:

@@ -215,8 +215,8 @@ class Store:
 
     # Its module
 
-    def attach(self, module: Any) -> None:
-        """The module's weight has just been given to this store."""
+    def attach(self, module: Any, tied: list[Any]) -> None:
+        """The module's weight, which the `tied` ones share, has just been given to this store."""
 
     def detach(self) -> None:
         """The weight is about to be plain again."""

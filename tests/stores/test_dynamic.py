@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 import fxembed
 from fxembed import Dynamic
@@ -327,3 +328,56 @@ def test_bad_options_are_named():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             fxembed.transform(tied, **options)
+
+
+def test_a_checkpoints_repeat_reads_the_fallback_again():
+    def tower(ids):
+        return module(ids).tanh() * scale
+
+    module, scale, ids = table(admit=2), torch.ones(4, requires_grad=True), torch.tensor([100])
+    optimizer = optim.SGD(module.parameters(), 0.0)
+    for has_row in (False, True):
+        outputs = [checkpoint(tower, ids, use_reentrant=False) for _ in range(2)]
+        [grad] = torch.autograd.grad(total := sum(outputs).sum(), scale, retain_graph=True)
+        assert_close(grad, sum(outputs)[0].detach())
+        total.backward()
+        optimizer.step()
+        assert bool(grad.any()) == has_row
+
+
+@pytest.mark.parametrize("loads_optimizer", [False, True])
+def test_a_load_leaves_no_id_with_anothers_optimizer_state(loads_optimizer):
+    runs = [(module := table(), optim.Adam(module.parameters(), 0.1)) for _ in range(2)]
+    for run, id_ in zip(runs, (111, 222)):
+        step(*run, torch.tensor([id_]))
+    (saved, its_optimizer), (module, optimizer) = runs
+    if loads_optimizer:
+        optimizer.load_state_dict(copy.deepcopy(its_optimizer.state_dict()))
+    module.load_state_dict(saved.state_dict())
+    for run in runs[not loads_optimizer :]:
+        step(*run, torch.tensor([0]))
+    assert_close(module.weight.data[111], saved.weight.data[111])
+
+
+def test_a_single_id_indexes_the_weight():
+    weight = table().weight
+    with torch.no_grad():
+        for id_ in (50, -1, 3, torch.tensor(-9)):
+            weight[id_] = float(id_)
+            assert_close((weight[id_] + 0, weight[[int(id_)]][0]), (torch.full((4,), float(id_)),) * 2)
+
+
+def test_a_padding_row_does_not_set_the_scale_of_fresh_rows():
+    module = fxembed.transform(nn.Embedding(1, 4, padding_idx=0), dynamic={"": Dynamic()})
+    assert 0.8 < module(torch.arange(1, 500)).std() < 1.2
+
+
+def test_refusals_of_mixed_modes_and_of_a_plain_checkpoint(tmp_path):
+    model = nn.Sequential(nn.Embedding(4, 2), nn.Embedding(4, 2))
+    model[1].weight = model[0].weight
+    fxembed.save(tmp_path / "plain", model)
+    fxembed.transform(model, dynamic={"0": Dynamic()})[1].eval()
+    with pytest.raises(RuntimeError, match="must all be in training mode"):
+        model[0](torch.tensor([9]))
+    with pytest.raises(ValueError, match="saved as a plain table"):
+        fxembed.load(tmp_path / "plain", model)

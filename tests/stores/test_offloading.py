@@ -220,3 +220,11 @@ def _sharded(rank, folder):
 
 def test_on_two_ranks(tmp_path):
     on_ranks(2, _sharded, tmp_path)
+
+
+def test_a_background_save_copies_no_folder_into_memory(tmp_path):
+    model = fxembed.transform(nn.Embedding(50, 4), offload={"": tmp_path / "rows"})
+    future = fxembed.save(tmp_path / "saved", model, background=True)
+    fxembed.load(tmp_path / "saved", plain := nn.Embedding(50, 4))  # so it is whole already
+    future.result()
+    assert_close(plain.weight.data, model.weight.data + 0)

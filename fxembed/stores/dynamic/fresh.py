@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,9 +40,10 @@ class FreshRows:
         return drawn
 
 
-def scale_of(weight: Tensor) -> float:
+def scale_of(weight: Tensor, paddings: Collection[int]) -> float:
     """The power of ten that is nearest to the size of its values, or 0."""
-    if weight.is_meta:
+    rows = [row for row in range(0, len(weight), len(weight) // _DRAWN + 1) if row not in paddings]
+    if weight.is_meta or not rows:
         return 1.0
-    size = float(weight.detach()[:: len(weight) // _DRAWN + 1].double().square().mean().sqrt())
+    size = float(weight.detach()[rows].double().square().mean().sqrt())
     return 10.0 ** round(math.log10(size)) if 0 < size < math.inf else 0.0

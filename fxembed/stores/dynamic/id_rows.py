@@ -46,6 +46,7 @@ class IdRows:
         self.room = (whole + np.bincount(extra, minlength=partitions))[owned.start :][: len(self.held)]
         self.counts = np.zeros(self.size, np.int32) if is_capped else None  # by row
         self.reassigned = 0
+        self.deferred: list[np.ndarray] = []  # ids that are not to get rows for now
         self._lend(np.empty(0, np.int64))
 
     @property
@@ -114,6 +115,8 @@ class IdRows:
         self._forget_the_rarest(self._histogram(ids) > 0)
         counts = np.minimum(UNIT * times - self.map.get(ids), MOST_COUNT)
         fresh = due = np.flatnonzero(counts >= UNIT * self.options.admit)
+        if self.deferred:
+            fresh = due = due[~np.isin(ids[due], np.concatenate(self.deferred))]
         if self.counts is not None:
             fresh, due = (due[each] for each in self._fitting(ids[due], self.room - self.held))
         elif self.size + len(fresh) > MOST_ROWS:

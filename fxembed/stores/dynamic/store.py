@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ... import torch_internals
 from ...kernels.cpu.hash_map import MISS, find_rows
@@ -48,8 +49,7 @@ class DynamicStore(RefillingStore):
     takes_any_id, kind, row_of_padding = True, "dynamic", 1
     remedy = (
         "Index its weight by id, rank with `fxembed.topk`, initialise it before `transform` or by `init=`, "
-        "and "
-        "keep it with `fxembed.save` or `fxembed.full_state_dict`"
+        "and keep it with `fxembed.save` or `fxembed.full_state_dict`"
     )
 
     def __init__(
@@ -66,9 +66,27 @@ class DynamicStore(RefillingStore):
         self.rows, self.fresh, self.partitions = self.blank_rows(), fresh, partitions_for(options)
         self._first_ids: int | None = None  # how many a plain weight had, if it started from one
         self._seen = self._missed = 0
+        self._reloaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since their last step
 
     def is_training(self) -> bool:
-        return self._module().training
+        if len(modes := {module.training for module in self._modules}) > 1:
+            raise RuntimeError(
+                f"Table {self.name!r} is dynamic, so the modules that share it must all be in training mode, "
+                "or all in evaluation mode."
+            )
+        return True in modes
+
+    def after_backward(self) -> None:
+        super().after_backward()
+        if not self._optimizers:
+            self.rows.deferred.clear()
+
+    def before_step(self, weight: TableWeight, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            optimizer.register_load_state_dict_post_hook(self._reloaded.add)
+        self._reloaded.discard(optimizer)
+        self.rows.deferred.clear()
+        super().before_step(weight, optimizer)
 
     @staticmethod
     def resolve(batches: Sequence[tuple[TableWeight, Sequence[Ids]]]) -> None:
@@ -79,18 +97,11 @@ class DynamicStore(RefillingStore):
         refuse_capture(device := given[0].device, f"table {batches[0][0].table.name!r} is dynamic")
         copies = iter((on_host := torch.cat(given).cpu()).split_with_sizes(sizes := list(map(len, given))))
         check_ids(weight.table.status for weight, _ in batches)  # a batch with a bad id must change nothing
-        _resolve(
-            [
-                (
-                    w,
-                    [
-                        Ids(next(copies), ids.counted, None if ids.times is None else next(copies))
-                        for ids in batch
-                    ],
-                )
-                for w, batch in batches
-            ]
-        )
+
+        def copy_of(ids: Ids) -> Ids:
+            return Ids(next(copies), ids.counted, None if ids.times is None else next(copies))
+
+        _resolve([(weight, list(map(copy_of, batch))) for weight, batch in batches])
         for tensor, rows in zip(given, send(on_host, device).split_with_sizes(sizes)):
             tensor.copy_(rows)
         return None
@@ -177,9 +188,9 @@ class DynamicStore(RefillingStore):
         by_id = Block(range(count), self.block.columns).of(weight.detach())
         return self._from_ids(by_id, size and max(size, self.rows.size), 0, device)
 
-    def attach(self, module: Any) -> None:
-        super().attach(module)
-        self._module: Any = weakref.ref(module)
+    def attach(self, module: Any, tied: list[Any]) -> None:
+        super().attach(module, tied)
+        self._modules = weakref.WeakSet([module, *tied])
         module.register_state_dict_post_hook(_add_mapping)
 
     def gather_to_restore(self, weight: TableWeight) -> Tensor:
@@ -234,6 +245,12 @@ class DynamicStore(RefillingStore):
     def adopt(self, weight: TableWeight, loaded: LoadedMap) -> None:
         """Make room for its rows, whose values are then to be written."""
         self.reserve(weight, len(loaded.places))
+        if stale := [optimizer for optimizer in self._optimizers if optimizer not in self._reloaded]:
+            old, new = self.rows.ids(), loaded.rows.ids()[: len(loaded.places)]
+            is_same = np.pad(old[: len(new)] == new[: len(old)], (0, max(len(new) - len(old), 0)))
+            rows = torch.from_numpy(np.flatnonzero(~is_same) + self.block.rows.start).to(weight.device)
+            for optimizer in stale:  # its state for these rows is that of other ids
+                run_refills(weight, self._resets(weight, optimizer, Change(rows, torch.zeros_like(rows))))
         with _lock:
             self.rows, self.fresh, self._first_ids = loaded.rows, loaded.fresh, None
         self._unreset.clear()  # the optimizer state that comes with the load must not be reset
@@ -295,6 +312,8 @@ class DynamicStore(RefillingStore):
         if len(given.rows):
             self._start_afresh(weight, given)
         self._missed += int(totals[rows == 0].sum())
+        if torch_internals.saved_tensors_are_hooked():  # a checkpoint's repeat must read the fallback again
+            self.rows.deferred.append(distinct[rows == 0])
         return rows[places]
 
     def _start_afresh(self, weight: TableWeight, given: Given) -> Change:
@@ -308,7 +327,7 @@ class DynamicStore(RefillingStore):
 
     def _rows_to_write(self, tensor: TableWeight, ids: np.ndarray) -> Tensor:
         """A write to the weight gives its ids rows. Those of other ranks are -1."""
-        weight, is_own = self._module().weight, self.rows.owns(ids)
+        weight, is_own = next((m.weight for m in self._modules), tensor), self.rows.owns(ids)
         if len(lacking := ids[is_own & (self.rows.rows_of(ids) == 0)]):
             if tensor.origin is not weight.origin or not self.rows.has_room_for(lacking):
                 tensor.refuse(f"id {lacking[0]} has no row to write to, and cannot be given one")

@@ -22,7 +22,7 @@ class Offloaded(Memory):
     """On a GPU, a cache stands before either."""
 
     def __init__(self, name: str, folder: Folder | None) -> None:
-        self._name, self._folder = name, folder
+        self._name, self._folder, self.is_on_disk = name, folder, folder is not None
         self._files: weakref.WeakSet[MappedFile] = weakref.WeakSet()
         self._hits = np.zeros(2)  # of how many
         self._faults = -1  # `page_faults` when a sample last found nothing lacking

@@ -81,9 +81,9 @@ class PrunedStore(RefillingStore):
             local[-1] = start
         return local
 
-    def attach(self, module: Any) -> None:
+    def attach(self, module: Any, tied: list[Any]) -> None:
         module.pruner = self.pruner.train(module.training)
-        super().attach(module)
+        super().attach(module, tied)
 
     def plain_module(self, module: Any) -> nn.Module:
         return restored_module(module, self.row_of_each_id())
