@@ -82,6 +82,7 @@ class Demand:
     queries: int = 0  # that are multiplied by the whole table
     gathered: bool = False  # whether their logits are needed whole, so that a sharded table has to travel
     cached: float = 1.0  # the share of its rows that is in the rank's own memory, if it is offloaded
+    takes_any_id: bool = False
 
 
 @dataclass(frozen=True)

@@ -199,7 +199,9 @@ def _demand(table: TableSpec, optimizer: _Optimizer, device: torch.device, count
     fused = rule.kernel is not None and not is_dense and (not all_rows or sweeps_on(device))
     per_value, swept = len(state) * state_size - per_row, fused and all_rows
     measured: dict[str, Any] = {**counts, "gathered": bool(counts["gathered"]), "swept": swept}
-    return Demand(size, trained, fused, per_value, per_row, map_bytes, **measured)
+    return Demand(
+        size, trained, fused, per_value, per_row, map_bytes, takes_any_id=table.takes_any_id, **measured
+    )
 
 
 def _dense_memory(model: nn.Module, tables: Mapping[str, TableSpec], optimizer: _Optimizer) -> int:

@@ -70,7 +70,8 @@ class Plan:
             return data
         ledger = Ledger(basis.cluster, (basis.demands[path] for path in self.placements))
         value_bytes = self.exchange_dtype.itemsize if self.exchange_dtype else None
-        width = id_bytes([p.shape[0] for p in self.placements.values() if p.kind != "replicated"])
+        sharded = {path: p.shape[0] for path, p in self.placements.items() if p.kind != "replicated"}
+        width = id_bytes([2**63 if basis.demands[path].takes_any_id else n for path, n in sharded.items()])
         for path, placement in self.placements.items():
             costs = Costs(placement.shape, basis.demands[path], basis.cluster, value_bytes, width)
             data["tables"][path].update(

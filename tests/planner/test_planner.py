@@ -592,3 +592,25 @@ def test_a_scored_table_is_cut_by_rows_if_only_queries_travel():
             planned(end, example=example, sharding={"item": "row_wise"})[1]["bytes_sent"]
             > 50 * fused["bytes_sent"]
         )
+
+
+def test_gpus_that_are_short_of_memory_leave_the_coldest_table_to_the_host():
+    model = Model(hot=meta(10**5, 64), cold=meta(10**6, 64))
+    options = {"optimizer": "SGD", "memory": 10**8}
+    result = plan(model, 2, device="cuda", **options)
+    assert result.offloaded == {"cold"} and max(per_rank(result, "memory")) <= 10**8
+    assert "Offloaded: cold, at " in repr(result)
+    loaded = Plan.from_json(text := result.to_json())
+    assert loaded == result and loaded.to_dict() == result.to_dict()
+    assert not plan(model, 2, device="cuda", optimizer="SGD", memory=PLENTY).offloaded
+    with pytest.raises(ValueError, match='must be "cpu" or null'):
+        Plan.from_json(text.replace('"offload": "cpu"', '"offload": "disk"'))
+    with pytest.raises(ShortOfMemoryError):
+        plan(model, 2, device="cpu", **options)
+
+
+def test_raw_ids_travel_in_eight_bytes():
+    model, options = model_of((1000, 4)), {"sharding": {"*": "row_wise"}, "memory": PLENTY}
+    plans = [plan(model, 2, dynamic=each, **options) for each in (None, {"t0": fxembed.Dynamic()})]
+    narrow, wide = (per_rank(Plan.from_json(each.to_json()), "bytes_sent")[0] for each in plans)
+    assert wide > narrow
