@@ -41,8 +41,8 @@ def run_on_a_rank(rank, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
 def test_a_pages_code_runs_as_one_program(page, tmp_path, monkeypatch):
     code = "\n".join(blocks(page, "python"))
-    if "import torchrec" in code:
-        pytest.importorskip("torchrec")
+    for optional in re.findall(r"^(?:import|from) (torchrec|onnxruntime|safetensors)", code, re.M):
+        pytest.importorskip(optional)
     (tmp_path / "model.py").write_text(code, "utf-8")
     if "init_process_group" in code:
         return on_ranks(2, run_on_a_rank, tmp_path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-ROOT = Path(__file__).parents[2]
+from .test_docs import ROOT, blocks
 
 TRAIN = """
 import copy, json, torch, fxembed
@@ -75,8 +76,14 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_trains_when_installed_without_extras(tmp_path, package):
+def forbid_caches(package):
+    """As in a read-only install. Permissions do not hold root back, but a file in the folder's place does."""
+    for folder in {path.parent for path in package.rglob("*.py")}:
+        (folder / "__pycache__").touch()
+
+
+@pytest.mark.parametrize(("package", "is_read_only"), [(wheel, False), (git_url, True)])
+def test_trains_when_installed_without_extras(tmp_path, monkeypatch, package, is_read_only):
     source, env = tmp_path / "source", tmp_path / "env"
     leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "venv")
     shutil.copytree(ROOT, source, symlinks=True, ignore=leftovers)
@@ -87,15 +94,22 @@ def test_trains_when_installed_without_extras(tmp_path, package):
     dependencies = set(site.iterdir())
 
     pip = [sys.executable, "-m", "pip", "--python", python]
-    run(*pip, "install", "--no-index", "--no-build-isolation", package(source), cwd=tmp_path)
+    run(*pip, "install", "--no-index", "--no-compile", "--no-build-isolation", package(source), cwd=tmp_path)
     shutil.rmtree(source)
 
     added = {path.name for path in set(site.iterdir()) - dependencies if path.suffix != ".dist-info"}
     assert added == {"fxembed"}
     assert (site / "fxembed" / "py.typed").is_file()
-    result = json.loads(run(python, "-c", TRAIN, cwd=tmp_path))
+    if is_read_only:
+        forbid_caches(site / "fxembed")
+        monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+        monkeypatch.setenv("HOME", os.devnull)
+    readme = blocks(ROOT / "README.md", "python")[0]
+    printed, _, last = run(python, "-c", readme + TRAIN, cwd=tmp_path).strip().rpartition("\n")
+    result = json.loads(last)
+    assert "1,000,000" in printed
     assert Path(result["file"]).is_relative_to(site)
     assert result["trained"] and result["drawn"]
-    assert "doctor" in run(env / "bin" / "fxembed", "--help", cwd=tmp_path)
+    assert re.search("cpu +yes", run(env / "bin" / "fxembed", "doctor", cwd=tmp_path))
     assert result["kernel"] == "cpu", result["report"]
     assert result["optional"] == []
