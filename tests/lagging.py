@@ -4,7 +4,7 @@ from unittest import mock
 
 from fxembed.kernels.lagging import catch_up
 from fxembed.optim import lagging
-from fxembed.torch_internals.traps import behind
+from fxembed.torch_internals.traps import raw_tensor
 
 
 def always_lagging():
@@ -14,7 +14,7 @@ def always_lagging():
 def peek(weight):
     """A copy of its current values."""
     if (lag := lagging._lag_of(weight)) is None:
-        return behind(weight).detach().clone()
+        return raw_tensor(weight).detach().clone()
     job = lag.job(None)
     copies = {name: getattr(job.table, name).clone() for name in ("weight", "last")}
     moment = None if job.table.moment is None else job.table.moment.clone()

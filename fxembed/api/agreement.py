@@ -56,7 +56,7 @@ def _check(model: nn.Module, group: ShardGroup, plan: Plan, options: StoreOption
     wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     for path, placement in plan.placements.items():
         weight = model.get_submodule(path).get_parameter("weight")
-        in_use = wrapped or (not is_wrapped(weight) and torch_internals.holders(weight) > 2)
+        in_use = wrapped or (not is_wrapped(weight) and torch_internals.use_count(weight) > 2)
         if in_use and (placement.kind != "replicated" or path in options.with_plan(plan).paths):
             raise ValueError(
                 f"Table {path!r} cannot be sharded while DistributedDataParallel or an autograd graph holds "

@@ -19,7 +19,7 @@ from ..utils.memory import available_memory
 from ..utils.traverse import live_objects
 
 
-def refill(tensor: Tensor, value: Tensor) -> None:
+def swap_data(tensor: Tensor, value: Tensor) -> None:
     """As `replace`, but it keeps its hooks, its `grad_dtype` and, unless it is wrapped, its class."""
     kind, dtype = type(tensor), tensor.dtype
     grad_dtype = tensor.grad_dtype if tensor.is_leaf else dtype

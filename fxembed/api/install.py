@@ -28,7 +28,7 @@ from ..torch_internals.parallel import is_fsdps, names_to_ignore
 from ..utils.devices import runtime_of
 from ..utils.methods import InstanceMethod
 from .agreement import agree
-from .contents import fit_optimizers, gather_state, gather_to_restore, refill, require_no_step_in_backward
+from .contents import fit_optimizers, gather_state, gather_to_restore, require_no_step_in_backward, swap_data
 from .meta_init import MetaInitializer
 from .stores import StoreOptions
 
@@ -114,7 +114,7 @@ def place_tables(
         if path in stores:
             _wrap(spec, table, table.store.first_rows(weight, weight.device) if local is None else local)
         elif local is not None:
-            refill(weight, local)
+            swap_data(weight, local)
     if blank:
         fit_optimizers(blank)
 
@@ -128,7 +128,7 @@ def gather_tables(model: nn.Module) -> nn.Module:
         weight.store.detach()
         while weight.table.hooks:
             weight.table.hooks.pop().remove()
-        refill(weight, whole)
+        swap_data(weight, whole)
         unregister(weight)
     gather_state(weights)
     plain: dict[nn.Module, nn.Module] = {}
@@ -143,7 +143,7 @@ def gather_tables(model: nn.Module) -> nn.Module:
 
 def _wrap(spec: TableSpec, table: Table, local: Any) -> None:
     weight_functions.install()
-    refill(spec.weight, TableWeight(local, table))
+    swap_data(spec.weight, TableWeight(local, table))
     first, *tied = dict.fromkeys([*spec.modules.values(), *spec.layers])
     table.store.attach(first, tied)
     for module in (first, *tied):
@@ -189,7 +189,7 @@ def _convert(module: Any, function: Callable[[Tensor], Tensor], recurse: bool = 
     with torch.no_grad():
         if (local := weight.store.memory.convert(weight.local, function)) is not weight.local:
             gradient = None if weight.grad is None else wrap_like(weight.grad, function(weight.grad.local))
-            refill(weight, wrap_like(weight, local))
+            swap_data(weight, wrap_like(weight, local))
             weight.grad = gradient
             weight.store.note_new_memory()
     return module

@@ -19,7 +19,7 @@ from ..tables.placement import Block
 from ..tables.store import Store
 from ..torch_internals import own_weight, reset_method, storage_of
 from ..torch_internals.writes import Writes
-from .contents import refill
+from .contents import swap_data
 
 _CHUNK = 1 << 18  # values. Changing it changes what a seed gives
 
@@ -58,18 +58,18 @@ class MetaInitializer:
         for tensor, value in real:
             tensor.data = torch.empty_like(value)
         for tensor in blank.values():
-            refill(tensor, torch.full(tensor.shape, _unset(tensor), dtype=tensor.dtype, device="cpu"))
+            swap_data(tensor, torch.full(tensor.shape, _unset(tensor), dtype=tensor.dtype, device="cpu"))
         try:
             self._reset(blank)
         except BaseException:
             for tensor in blank.values():
-                refill(tensor, torch.empty_like(tensor, device="meta"))
+                swap_data(tensor, torch.empty_like(tensor, device="meta"))
             raise
         finally:
             for tensor, value in real:
                 tensor.data = value
         for tensor in blank.values():
-            refill(tensor, tensor.detach().to(self._device))
+            swap_data(tensor, tensor.detach().to(self._device))
 
     def _reset(self, blank: dict[str, Tensor]) -> None:
         tables = {path: module for path, module in table_modules(self._model) if module.weight.is_meta}

@@ -21,8 +21,8 @@ from ..tables.memory import ON_DEVICE
 from ..tables.table import group_of, unregister
 from ..tables.weight import wrapped_weights
 from ..torch_internals.graphs import inductor_settings
-from ..torch_internals.traps import spring
-from .beside import forget_model, require_fsdp_off_meta, watch_model
+from ..torch_internals.traps import materialize
+from .data_parallel import forget_model, require_fsdp_off_meta, watch_model
 from .install import gather_tables, group_for, place_tables
 from .stores import Place, StoreOptions
 
@@ -109,5 +109,5 @@ def restore(model: Model) -> Model:
     model = gather_tables(release(model))  # type: ignore[assignment]
     materialize_gradients(p for p in model.parameters() if not is_spent(p.grad))
     for tensor in (*model.parameters(), *model.buffers()):
-        unregister(spring(tensor))
+        unregister(materialize(tensor))
     return model

@@ -14,7 +14,7 @@ from ..optim.state import fit_state
 from ..tables.memory import HostRows
 from ..tables.table import store_of
 from ..tables.weight import is_wrapped, local_of, stored_shape, wrap_like
-from ..torch_internals.traps import spring
+from ..torch_internals.traps import materialize
 from ..utils.format import differences
 from .own_state import OwnState
 from .weights import has_parts, is_chunked
@@ -46,7 +46,7 @@ class NamedOptimizer:
         for name, state in record["state"].items():
             for key, value in state.items():
                 if (
-                    type(spring(value)) is Tensor and value.is_sparse
+                    type(materialize(value)) is Tensor and value.is_sparse
                 ):  # as momentum, which another plan may shard
                     value = value.to_dense()
                 if is_chunked(stored := f"optimizer{self._number}/{name}/{key}", value):
@@ -69,15 +69,15 @@ class NamedOptimizer:
         )
         return differences(ours, f"in {self._kind}", theirs, "in the checkpoint")
 
-    def room_for(self, record: SavedOptimizer, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def allocate(self, record: SavedOptimizer, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Tensors to read the state into: the optimizer's own where it has them, so none is held twice."""
-        room = self._own.room_for(record.get("places", {}), outlines)
+        room = self._own.allocate(record.get("places", {}), outlines)
         for stored, (name, key) in record["tensors"].items():
             p, wanted = self._parameters[name], outlines[stored]
             device = p.device if wanted.dim() or not (p.dim() or key == "step") else torch.device("cpu")
             cut = wanted.shape in (stored_shape(p), stored_shape(p)[:1])
             shape = local_of(p).shape[: wanted.dim()] if cut else wanted.shape
-            local = spring(local_of(self._optimizer.state.get(p, {}).get(key)))
+            local = materialize(local_of(self._optimizer.state.get(p, {}).get(key)))
             facts = (shape, wanted.dtype, device, torch.strided)
             usable = type(local) is Tensor or has_parts(local) or isinstance(local, HostRows)
             if not usable or (local.shape, local.dtype, local.device, local.layout) != facts:

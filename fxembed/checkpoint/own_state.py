@@ -42,7 +42,7 @@ class OwnState:
 
         return _mapped(mark, state), places, tensors
 
-    def room_for(self, places: Places, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def allocate(self, places: Places, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
         room = {}
         for stored, (name, cut, beside) in places.items():
             p, wanted = self._parameters[name], outlines[stored]

@@ -151,7 +151,7 @@ def load(
                 hint = " To load into tables with more rows, pass grow=True." if could_grow else ""
                 raise ValueError(f"The checkpoint in {str(path)!r} does not fit: {why}.{hint}")
             dynamic.make_room()
-            tensors = saved.room(growth.entries) | optimizers.room_for(values, growth.outlines)
+            tensors = saved.room(growth.entries) | optimizers.allocate(values, growth.outlines)
         with group.together():
             growth.prepare(tensors)
             reader.read_into(dynamic.read_into(tensors))

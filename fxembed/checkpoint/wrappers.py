@@ -73,8 +73,8 @@ class NamedOptimizers:
             )
         return "; ".join(filter(None, (each.why_unfit(record) for each, record in self._pairs(values))))
 
-    def room_for(self, values: dict[str, Any], outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        rooms = (each.room_for(record, outlines) for each, record in self._pairs(values))
+    def allocate(self, values: dict[str, Any], outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        rooms = (each.allocate(record, outlines) for each, record in self._pairs(values))
         return {name: tensor for room in rooms for name, tensor in room.items()}
 
     def load(self, values: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
@@ -121,8 +121,8 @@ class _Wrapper:
             return f"{self.kind} was saved with other parameters, or with them in another order"
         return ""
 
-    def room_for(self, record: SavedOptimizer, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return self._own.room_for(record["places"], outlines)
+    def allocate(self, record: SavedOptimizer, outlines: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._own.allocate(record["places"], outlines)
 
     def load(self, record: SavedOptimizer, tensors: Mapping[str, Tensor]) -> None:
         with _loaded_already(self._inner):

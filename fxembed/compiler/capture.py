@@ -31,7 +31,7 @@ from ..tables.weight import is_wrapped
 from ..torch_internals import own_weight, tracing
 from ..torch_internals.dynamo import Captured
 from ..torch_internals.graphs import Interruption
-from ..torch_internals.traps import TRAPPED, spring
+from ..torch_internals.traps import TRAPPED, materialize
 from ..utils.methods import InstanceMethod
 from ..utils.reasons import Reason
 from ..utils.source import caller, is_within
@@ -386,7 +386,7 @@ def _eager_forward(table: Any, args: Any, kwargs: Any) -> Any:
     forward, weight = type(table).forward, own_weight(table)
     lags = type(weight) in TRAPPED and not torch_internals.is_watched()  # torch's lookup would end that
     if weight is None or not (lags or torch_internals.runs_for_real()):
-        spring(weight)  # before a tracer sees the lookup
+        materialize(weight)  # before a tracer sees the lookup
         return forward(table, *args, **kwargs)
     status = register(weight, type(table).__name__).status  # a copy of the model has yet to be registered
     if status.trains_as_written and is_an_ordinary_call():

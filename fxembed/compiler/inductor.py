@@ -19,7 +19,7 @@ from ..passes.penalties import Deferred
 from ..passes.subgraph import outline
 from ..sharding.lookup import wait_rows
 from ..torch_internals.graphs import GraphCall, run_inductor
-from ..torch_internals.traps import spring
+from ..torch_internals.traps import materialize
 
 
 def compile_dense_stage(
@@ -45,7 +45,7 @@ def compile_dense_stage(
 
         def run(*args: Any) -> Any:
             for at in matrices:  # the generated code reads their memory with no operator
-                spring(args[at])
+                materialize(args[at])
             return function(*args)
 
         return Calling(run)

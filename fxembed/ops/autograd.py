@@ -15,7 +15,7 @@ from ..optim.lagging import read_rows, up_to_date
 from ..torch_internals import dynamo
 from ..torch_internals.hooks import hooks_on, hooks_registered, is_wanted
 from ..torch_internals.ownership import with_ownership
-from ..torch_internals.traps import behind
+from ..torch_internals.traps import raw_tensor
 from ..utils.devices import is_capturing
 from .delivery import deliver, deliver_at_once, have_no_hooks, hooks_of, require_plain_backward
 from .spec import LookupPlan
@@ -39,7 +39,9 @@ def pool_rows(
         outputs = _look_up(plan, bags, plan.rows_of(tables))
     apart = frozenset().union(*groups)
     for own, places in groups.items():
-        attached = [behind(x).detach() if at in apart and at not in own else x for at, x in enumerate(inputs)]
+        attached = [
+            raw_tensor(x).detach() if at in apart and at not in own else x for at, x in enumerate(inputs)
+        ]
         share = [output if at in places else None for at, output in enumerate(outputs)]
         results = _apply(plan, bags, share, *attached)
         outputs = [result if at in places else outputs[at] for at, result in enumerate(results)]

@@ -82,7 +82,7 @@ def _losses(
     else:
         rows, row_of_id = range(stored_shape(weight)[0]), row_of_id[ids.start : ids.stop]
         asked = Queries(queries, row_of_id[targets].long(), *_by_row(bias, row_of_id, len(rows)))
-    if store.splits_rows or (trains and is_shared and not holders.is_spread(weight)):
+    if store.is_column_sharded or (trains and is_shared and not holders.is_spread(weight)):
         weight = TableWeight.read_stored(weight)
     top, sums, picked, total = _FullSoftmax.apply(weight, rows, trains, *asked)
     losses = sums.log() - (1 - smoothing) * ((picked if bias is None else picked + bias[targets]) - top)
@@ -113,7 +113,7 @@ def _by_row(bias: Tensor | None, row_of_id: Tensor, rows: int) -> tuple[Tensor, 
 
 def _requests(weight: Tensor, rows: range, asked: Queries, *more: Any) -> dict[int, tuple[range, Any]]:
     requests = {}
-    for rank, part in holders.holders(weight, rows).items():
+    for rank, part in holders.owner_ranks(weight, rows).items():
         bias, counts = (holders.among(values, rows, part) for values in asked[2:])
         own = Queries(asked.vectors, asked.targets - (part.start - rows.start), bias, counts)
         requests[rank] = part, (own, *more)

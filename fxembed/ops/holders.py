@@ -16,7 +16,7 @@ def is_spread(weight: Tensor) -> bool:
     return is_wrapped(weight) and bool(store.group) and store.group.size > 1 and bool(store.placement.ranks)
 
 
-def holders(weight: Tensor, rows: range) -> dict[int, range]:
+def owner_ranks(weight: Tensor, rows: range) -> dict[int, range]:
     """By rank: those of the rows that it has, if any."""
     if not is_spread(weight):
         return {0: rows}

@@ -40,7 +40,7 @@ def topk(table: nn.Module, queries: Tensor, k: int, *, exclude: Any = None) -> t
         )
     weight: Any = table.rows if hasattr(table, "row_of_id") else table.weight  # the first if it is restored
     if torch_internals.is_exporting() or not isinstance(weight, Tensor):  # `export` has replaced the weight
-        return _best_of_all(queries @ table.weight.T, k, exclude)  # type: ignore[union-attr]
+        return _best_of_all(queries @ table.weight.T, k, exclude)  # type: ignore[operator]
     is_raw = store_of(weight).takes_any_id or getattr(table, "sorted_ids", None) is not None
     row_of_id = None if is_raw else getattr(table, "row_of_id", store_of(weight).row_of_each_id())
     count, width = 2**63 - 1 if is_raw else len(weight if row_of_id is None else row_of_id), weight.shape[1]
@@ -118,14 +118,14 @@ def _best_rows(
         shifted = torch.stack([left_out[0], left_out[1] - (part.start - rows.start)])
         return part, (vectors, holders.among(bias, rows, part), k, shifted)
 
-    if store_of(weight).splits_rows:
+    if store_of(weight).is_column_sharded:
         step, found = max(_VALUES_TO_A_READ // weight.shape[1], 1), list[Any]()
         for part in (rows[start : start + step] for start in range(0, len(rows), step)):
             table = read_stored_rows(weight, torch.arange(part.start, part.stop, device=weight.device))
             scores, places = scoring.best(table, *request(part)[1])
             found = [scoring.best_of([*found, (scores, places + part.start - rows.start)], k)]
         return found[0]
-    parts = holders.holders(weight, rows)
+    parts = holders.owner_ranks(weight, rows)
     answers = holders.ask(weight, scoring.best, {rank: request(part) for rank, part in parts.items()})
     starts = (part.start - rows.start for part in parts.values())
     return scoring.best_of([(scores, places + start) for (scores, places), start in zip(answers, starts)], k)
@@ -167,7 +167,7 @@ def _best_ids(
 def _best_raw_ids(table: Any, weight: Any, queries: Tensor, k: int, left_out: Tensor) -> tuple[Tensor, ...]:
     """Among those that have rows."""
     store, vectors = store_of(weight), queries.reshape(-1, weight.shape[1])
-    if store.splits_rows:
+    if store.is_column_sharded:
         weight.refuse("`topk` needs whole rows, so shard it row-wise")
     with torch_internals.profiled("fxembed::topk"), torch_internals.without_autocast():
         if is_wrapped(weight):

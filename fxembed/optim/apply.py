@@ -17,7 +17,7 @@ from ..tables import watch
 from ..tables.lazy_gradient import LazyGradient
 from ..tables.memory import HostRows
 from ..tables.table import DENSE_ELSEWHERE, SCORED, TableStatus, table_of
-from ..torch_internals.traps import behind, spring
+from ..torch_internals.traps import materialize, raw_tensor
 from ..utils.format import named
 from ..utils.reasons import Reason
 from ..utils.source import caller
@@ -47,11 +47,13 @@ def run_updates(rule: Rule, updates: Iterable[Update], all_rows: bool = False) -
         state = target.state
         batches[lazy.backend, lazy.device, lazy.dtype, state and state[0].dtype].append((lazy, target))
         written += target.weight, *state
-    values = list(map(behind if all_rows else spring, written))
+    values = list(map(raw_tensor if all_rows else materialize, written))
     if not all(addresses := tuple(map(torch_internals.address_to_read, values))):
         for _, target in chain(*batches.values()):
             table = table_of(target.weight)
-            require_memory(repeat(table.name if table else "?"), map(behind, (target.weight, *target.state)))
+            require_memory(
+                repeat(table.name if table else "?"), map(raw_tensor, (target.weight, *target.state))
+            )
     one_by_one = overlap(addresses, tuple([tensor.nbytes for tensor in values]))  # or threads would race
     del values  # or a table that is to begin lagging would seem to share its memory
     for (backend, *_), batch in batches.items():

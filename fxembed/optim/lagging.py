@@ -24,7 +24,7 @@ from ..tables.memory import HostRows
 from ..tables.table import TableStatus, table_of
 from ..torch_internals import trapped_inputs, traps
 from ..torch_internals.parallel import call_around
-from ..torch_internals.traps import TRAPPED, behind, spring, trap_of
+from ..torch_internals.traps import TRAPPED, materialize, raw_tensor, trap_of
 from ..utils import devices
 from ..utils.traverse import live_objects
 from .idle_steps import ADAMS, IdleSteps
@@ -108,7 +108,7 @@ def at_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     """Its values, of which at least these rows are current. Hold `traps.lock`."""
     if (lag := _lag_of(tensor)) and len(rows):
         _run([lag], [lag.job(rows)])
-    return behind(tensor)
+    return raw_tensor(tensor)
 
 
 def up_to_date(bags: Bags, tables: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -119,7 +119,7 @@ def up_to_date(bags: Bags, tables: Sequence[Tensor]) -> Sequence[Tensor]:
         lags, starts = list(map(_lag_of, tables)), bags.id_starts.tolist()
         for at, lag in enumerate(lags):
             if lag and lag.has_lost_its_optimizer():
-                lags[at] = _lag_of(spring(tables[at]))
+                lags[at] = _lag_of(materialize(tables[at]))
         features = zip(bags.layout.features, starts, starts[1:])
         jobs = [
             lag.job(bags.ids[start:end])
@@ -127,7 +127,7 @@ def up_to_date(bags: Bags, tables: Sequence[Tensor]) -> Sequence[Tensor]:
             if (lag := lags[f.table]) and end > start
         ]
         _run(list(filter(None, lags)), jobs)
-        return list(map(behind, tables))
+        return list(map(raw_tensor, tables))
 
 
 def overwriting(refills: Sequence[Refill]) -> Sequence[Refill]:
@@ -139,7 +139,7 @@ def overwriting(refills: Sequence[Refill]) -> Sequence[Refill]:
         _run(
             [lag for lag, _ in lagging], [lag.job(r.change.rows, r.first) for (lag, _), r in lagging.items()]
         )
-        return [r._replace(target=behind(r.target)) if type(r.target) in TRAPPED else r for r in refills]
+        return [r._replace(target=raw_tensor(r.target)) if type(r.target) in TRAPPED else r for r in refills]
 
 
 def sweep(backend: Backend, rule: Rule, targets: Sequence[Target], statuses: Sequence[TableStatus]) -> None:
@@ -176,7 +176,7 @@ def _choose(
         tensors = target.weight, *target.state
         if why or lag is None or lag.history.rule is not rule or not _are_same(lag.tensors, tensors):
             for tensor in tensors:
-                spring(tensor)
+                materialize(tensor)
             status.lag_reason = why or _why_not_begin(target, status)
             others += [] if status.lag_reason else [at]
         else:
@@ -196,7 +196,7 @@ def _choose(
             continue
         for at, lag in members.items():
             for tensor in (targets[at].weight, *targets[at].state):
-                spring(tensor)
+                materialize(tensor)
             lag.status.lag_reason = "its history of steps was full, so all rows caught up"
     if others:
         traps.prepare()
@@ -214,7 +214,7 @@ def _choose(
 
 
 def _are_same(values: list[Tensor], tensors: Sequence[Tensor]) -> bool:
-    return len(values) == len(tensors) and all(map(operator.is_, values, map(behind, tensors)))
+    return len(values) == len(tensors) and all(map(operator.is_, values, map(raw_tensor, tensors)))
 
 
 _UNUSUAL = "the optimizer's settings are out of the usual range"
@@ -266,9 +266,9 @@ def _part(targets: Sequence[Target], chosen: list[int]) -> Sequence[Target]:
     """With the values behind any traps."""
     if not isinstance(targets, Targets):
         some = (targets[at] for at in chosen)
-        return [t._replace(weight=behind(t.weight), state=tuple(map(behind, t.state))) for t in some]
+        return [t._replace(weight=raw_tensor(t.weight), state=tuple(map(raw_tensor, t.state))) for t in some]
     weights, *states = (
-        [behind(column[at]) for at in chosen] for column in (targets.weights, *targets.states)
+        [raw_tensor(column[at]) for at in chosen] for column in (targets.weights, *targets.states)
     )
     settings, places = ([column[at] for at in chosen] for column in (targets.settings, targets.places))
     parts = targets.cache.setdefault("parts", {})

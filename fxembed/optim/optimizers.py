@@ -162,7 +162,7 @@ class _RowOptimizer(Optimizer):
                 weight, pieces = p, None
                 if type(gradient) is not RowGradient and is_wrapped(p):
                     weight, gradient, tensors = local_of(p), local_of(gradient), tuple(map(local_of, tensors))
-                    if tensors[-1].dim() == 1 and store_of(p).splits_rows:
+                    if tensors[-1].dim() == 1 and store_of(p).is_column_sharded:
                         across.append((p, Target(weight, (), settings, tensors, seed)))
                         continue
                 if is_table and type(gradient) is RowGradient and gradient.lazy.fits(weight):

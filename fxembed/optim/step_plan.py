@@ -24,7 +24,7 @@ from ..tables.lazy_gradient import CallGradient, LazyGradient
 from ..tables.memory import HostRows
 from ..tables.weight import is_wrapped, local_of
 from ..torch_internals import guards
-from ..torch_internals.traps import behind
+from ..torch_internals.traps import raw_tensor
 from . import lagging
 from .apply import note_fused, overlap
 from .rules import Group, OptimizerRule, State
@@ -167,7 +167,7 @@ class _Batch:
         torch.autograd.graph.increment_version(list(chain(targets.weights, *targets.states)))
 
     def _values(self, columns: list[list[Tensor]]) -> list[Tensor]:
-        return list(map(behind, chain(*columns)) if self._sweeps else chain(*columns))
+        return list(map(raw_tensor, chain(*columns)) if self._sweeps else chain(*columns))
 
     def _tensors(self, optimizer: Optimizer) -> tuple[list[Any], list[list[Tensor]]]:
         """The tables' states; and the tensors to write to: the weights, then each kind of state."""

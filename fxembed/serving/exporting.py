@@ -20,7 +20,7 @@ from ..inspection.comparison import TOLERANCES
 from ..tables import watch
 from ..tables.table import dry_run
 from ..torch_internals import tree_leaves, tree_map
-from ..torch_internals.traps import spring
+from ..torch_internals.traps import materialize
 from ..utils.files import user_path
 from .arguments import Rebuild, WithoutOwnOperators, plain, taken_apart
 from .batches import REFUSALS, other_batches
@@ -146,7 +146,7 @@ def _trace(module: nn.Module, first: Any, second: Any) -> torch.export.ExportedP
         return [torch.export.Dim.AUTO] * value.dim() if isinstance(value, Tensor) and value.dim() else None
 
     for p in module.parameters():
-        watch.stop([spring(p)])
+        watch.stop([materialize(p)])
     try:
         program = torch.export.export(module, _copy_of(first), dynamic_shapes=(tree_map(sizes, first),))
     except Exception as error:

@@ -113,7 +113,7 @@ def _mapping(weight: Any) -> tuple[Tensor | range, Tensor | None, Tensor | None]
     if not (store := store_of(weight)).takes_any_id:
         return range(stored_shape(weight)[0]), store.row_of_each_id(), None
     found = list(store.collect(weight, _ids_and_rows).values())
-    ids, rows = torch.cat(found[: 1 if store.splits_rows else None], 1).to(weight.device)
+    ids, rows = torch.cat(found[: 1 if store.is_column_sharded else None], 1).to(weight.device)
     ids, order = ids.sort()
     return (
         F.pad(rows[order], (1, 0)),

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.validation import lane
-from ..tables.store import serving
+from ..tables.store import answering_peers
 
 Request = Callable[[Any], Any]  # it is pickled, and called with the other rank's `owner`
 FOREVER = datetime.timedelta(days=3650)  # the timeout that its process group needs
@@ -78,7 +78,7 @@ class Peers:
         return time.monotonic() - self._place[1] > _STUCK_SECONDS
 
     def _serve(self, rank: int) -> None:
-        serving.set(True)
+        answering_peers.set(True)
         lane.set("serving")
         with suppress(RuntimeError):  # that rank has died
             while (request := self._receive(rank, _REQUESTS, FOREVER)) is not None:

@@ -47,7 +47,7 @@ class ShardedStore(Store):
         self.shard, self.group, self.exchange_dtype = shard, group, exchange_dtype
         self.number, self.siblings = number, siblings
         kind, holders = self.placement.kind, self.placement.ranks
-        self.splits_rows = kind == "column_wise" and len(holders) > 1
+        self.is_column_sharded = kind == "column_wise" and len(holders) > 1
         to_all = (
             kind == "replicated" or self.maps_ids > self.takes_any_id
         )  # each rank has a pruned table's map

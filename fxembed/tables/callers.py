@@ -4,14 +4,14 @@ import sys
 from typing import Any
 
 from .. import torch_internals
-from .store import Store, serving
+from .store import Store, answering_peers
 
 _ON_ALL_RANKS = "torch.optim.", "torch.distributed.", "torch.nn.utils.clip_grad", "fxembed.checkpoint."
 
 
 def keeps_shards(store: Store) -> bool:
     """Whether the running code is such that all ranks run it, and none reads its results alone."""
-    if store.is_updating or serving.get() or torch_internals.backward_number() >= 0:
+    if store.is_updating or answering_peers.get() or torch_internals.backward_number() >= 0:
         return True
     return any(module.startswith(_ON_ALL_RANKS) for module, _ in _library_frames())
 

@@ -20,7 +20,7 @@ from .memory import ON_DEVICE, Memory
 from .placement import Placement
 from .recipes import Recipe
 
-serving = ContextVar("serving", default=False)  # whether this thread answers other ranks
+answering_peers = ContextVar("answering_peers", default=False)  # whether this thread answers other ranks
 
 
 class StoreState(nn.Module):
@@ -57,7 +57,7 @@ class Store:
     memory: Memory = ON_DEVICE
     padding = NO_PADDING  # the module's id, if it maps ids
     partitions = 1  # by hash, which the holders share if it takes any id
-    splits_rows = False  # whether a row's columns lie on several ranks
+    is_column_sharded = False  # whether a row's columns lie on several ranks
     group: Any = None  # the `ShardGroup` that its lookups go through
     exchange_dtype: torch.dtype | None = None
     gradient_dtype: torch.dtype | None = None  # that DDP's communication hook sends gradients in
@@ -110,7 +110,7 @@ class Store:
         """Before the user's hooks."""
 
     def update_split_rows(self, rule: Rule, updates: Sequence[tuple[Any, Target]]) -> None:
-        """Apply a row-wise rule to all the step's weights whose stores `splits_rows`."""
+        """Apply a row-wise rule to all the step's weights that are sharded by column."""
         raise NotImplementedError
 
     def norm(self, gradient: Any, order: float) -> Tensor:

@@ -144,7 +144,7 @@ def memory_of(tensor: Tensor) -> list[Tensor]:
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
-def holders(tensor: Tensor) -> int:
+def use_count(tensor: Tensor) -> int:
     """How many references to it there are below Python."""
     return tensor._use_count()  # type: ignore[attr-defined]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import holders
+from . import use_count
 
 _our_own = [0]
 
@@ -96,7 +96,7 @@ class _Touch(torch.autograd.Function):
 
 def _held_accumulator(tensor: Tensor) -> Any:
     """None if there can be none, since nothing below Python holds the tensor."""
-    return _accumulator(tensor) if tensor.requires_grad and tensor.is_leaf and holders(tensor) > 1 else None
+    return _accumulator(tensor) if tensor.requires_grad and tensor.is_leaf and use_count(tensor) > 1 else None
 
 
 def _accumulator(tensor: Tensor) -> Any:

@@ -13,7 +13,7 @@ from torch.utils.weak import TensorWeakRef
 
 from . import PLAIN_TYPES, dynamo
 from .parallel import call_around
-from .traps import TRAPPED, spring
+from .traps import TRAPPED, materialize
 
 
 @functools.cache
@@ -24,8 +24,8 @@ def install(is_table: Callable[[Tensor], object]) -> None:
 
     def spring_and_wrap(wrap: Any, self: Any, value: Any) -> Any:
         for name in value.__tensor_flatten__()[0] if type(value) in dynamo.EAGER_TYPES else ():
-            spring(getattr(value, name))
-        return wrap(self, spring(value))
+            materialize(getattr(value, name))
+        return wrap(self, materialize(value))
 
     def match_either(create: Any, guard: Any, builder: Any) -> Any:
         if guard.inner_create_fn() is not GuardBuilder.TENSOR_MATCH:

@@ -2,7 +2,7 @@
 
 A trapped tensor is the same object, with the same autograd node and hooks. But it has no memory, so nothing
 can read it unnoticed, and it has dispatch keys that torch leaves unused, whose fallback sees every operator.
-Its class sees the few methods that are no operators. The first use springs the trap, and it is plain again.
+Its class sees the few methods that are no operators. The first use materializes it, and it is plain again.
 """
 
 import functools
@@ -40,7 +40,7 @@ _TORCHSCRIPT = {  # these read tensors that they are not given, or would record 
 _DATA: Any = Tensor.data
 _storage = Tensor.untyped_storage
 
-lock = threading.RLock()  # held while a trap is set or sprung
+lock = threading.RLock()  # held while a trap is set or removed
 TRAPPED: dict[type, type] = {}  # each class that a trapped tensor may have, and the one that it stands for
 _classes: dict[type, type] = {}
 all_objects: Callable[[], Iterable[Any]] = gc.get_objects  # `optim.lagging` sets one that sees frozen ones
@@ -54,8 +54,12 @@ class Trap:
 
 def trapped_class(kind: Any) -> type:
     if kind not in _classes:
-        methods: dict[str, Any] = {name: _springing(name) for name in _METHODS.split() if hasattr(kind, name)}
-        methods["data"] = property(lambda t: spring(t).data, lambda t, new: setattr(spring(t), "data", new))
+        methods: dict[str, Any] = {
+            name: _materializing(name) for name in _METHODS.split() if hasattr(kind, name)
+        }
+        methods["data"] = property(
+            lambda t: materialize(t).data, lambda t, new: setattr(materialize(t), "data", new)
+        )
         methods["detach"], methods["__module__"] = _detach, __name__
         methods["__new__"] = lambda _, *args, **kwargs: kind(*args, **kwargs)  # so copies are plain
         if kind is Tensor:
@@ -66,13 +70,13 @@ def trapped_class(kind: Any) -> type:
     return _classes[kind]
 
 
-def _springing(name: str) -> Callable[..., Any]:
-    return lambda tensor, *args, **kwargs: getattr(spring(tensor), name)(*args, **kwargs)
+def _materializing(name: str) -> Callable[..., Any]:
+    return lambda tensor, *args, **kwargs: getattr(materialize(tensor), name)(*args, **kwargs)
 
 
 def _detach(tensor: Tensor) -> Tensor:
     """`nn.Parameter(tensor)` has seen the other class, and insists that this gives the tensor's own."""
-    kind, alias = type(spring(tensor)), tensor.detach()
+    kind, alias = type(materialize(tensor)), tensor.detach()
     if sys._getframe(1).f_code is nn.Parameter.__new__.__code__ and kind is not Tensor:
         (alias := nn.Parameter(alias, False)).__class__ = kind
     return alias
@@ -117,18 +121,18 @@ def _trap_in(tensor: Tensor) -> Any:
         return vars(_storage(tensor)).get("trap")
 
 
-def behind(tensor: Tensor) -> Tensor:
+def raw_tensor(tensor: Tensor) -> Tensor:
     """Its values as they are, with no turn for the owner."""
     return trap.values if type(tensor) in TRAPPED and (trap := _trap_in(tensor)) else tensor
 
 
-def spring(tensor: Any) -> Any:
+def materialize(tensor: Any) -> Any:
     """Returns it."""
-    return _spring(tensor) if type(tensor) in TRAPPED else tensor
+    return _materialize(tensor) if type(tensor) in TRAPPED else tensor
 
 
 @outside_dynamo
-def _spring(tensor: Tensor) -> Tensor:
+def _materialize(tensor: Tensor) -> Tensor:
     with lock, _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         if (trap := _trap_in(tensor)) is not None:
             with torch._C._ExcludeDispatchKeyGuard(_KEYS):
@@ -138,17 +142,19 @@ def _spring(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _spring_all() -> None:
+def _materialize_all() -> None:
     for each in all_objects():
-        spring(each)
+        materialize(each)
 
 
 @outside_dynamo
 def _run(function: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as stack:
         for leaf in tree_leaves((args, kwargs)):
-            if _has_the_keys(leaf) and _has_the_keys(_spring(leaf)):  # it wraps one, as in `functionalize`
-                _spring_all()
+            if _has_the_keys(leaf) and _has_the_keys(
+                _materialize(leaf)
+            ):  # it wraps one, as in `functionalize`
+                _materialize_all()
                 stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_KEYS))
         with torch._C.DisableTorchFunction():  # which has had its turn
             return function(*args, **kwargs)
@@ -186,16 +192,16 @@ def _catch_other_readers() -> Any:
     # It makes an alias, and refuses one that has been through Python.
     make = Tensor._make_subclass
     Tensor._make_subclass = staticmethod(  # type: ignore[method-assign]
-        lambda cls, data, *args, **kwargs: make(cls, spring(data), *args, **kwargs)
+        lambda cls, data, *args, **kwargs: make(cls, materialize(data), *args, **kwargs)
     )
 
-    def after_springing(original: Any, *args: Any, **kwargs: Any) -> Any:
-        _spring_all()
+    def after_materializing(original: Any, *args: Any, **kwargs: Any) -> Any:
+        _materialize_all()
         return original(*args, **kwargs)
 
     for owner, names in _TORCHSCRIPT.items():
         for name in filter(functools.partial(hasattr, owner), names.split()):
-            call_around(owner, name, after_springing)
+            call_around(owner, name, after_materializing)
     library = torch.library.Library("_", "IMPL")
     for key in _KEY_NAMES:  # for operators that are defined later
         library.fallback(_run, key)

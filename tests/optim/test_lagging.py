@@ -23,7 +23,7 @@ from fxembed.compiler.capture import captured_methods
 from fxembed.kernels import lagging as specification
 from fxembed.kernels.cpu import Cpu
 from fxembed.optim import idle_steps, lagging
-from fxembed.torch_internals.traps import behind
+from fxembed.torch_internals.traps import raw_tensor
 
 from ..helpers import Model, assert_close, tables, twins
 
@@ -74,7 +74,7 @@ class Pair:
         return self
 
     def is_behind(self):
-        return not torch.allclose(behind(self.fused.item.weight), self.plain.item.weight, atol=1e-4)
+        return not torch.allclose(raw_tensor(self.fused.item.weight), self.plain.item.weight, atol=1e-4)
 
     def check(self):
         assert_close(
@@ -210,7 +210,7 @@ READS = {
         torch.nested.nested_tensor([torch.arange(99)], layout=torch.jagged), w
     ).values(),
     "functionalize": torch.func.functionalize(torch.sin),
-    "new": lambda w: w.new(1).fill_(1) * behind(w),
+    "new": lambda w: w.new(1).fill_(1) * raw_tensor(w),
     "trace": traced,
     "sum within a mode": within_a_mode(torch.sum),
     "product within a mode": within_a_mode(lambda w: w.T @ w.mul(2)),
@@ -226,11 +226,11 @@ READS = {
     "copy": copy.copy,
     "pickle": lambda w: pickle.loads(pickle.dumps(w)),
     "save": saved,
-    "repr": lambda w: torch.tensor(repr(w).startswith(("Parameter containing", "tensor"))) * behind(w),
+    "repr": lambda w: torch.tensor(repr(w).startswith(("Parameter containing", "tensor"))) * raw_tensor(w),
     "foreach": lambda w: torch._foreach_lerp([torch.zeros(w.shape)], [w], 0.5)[0],
     "copy_": lambda w: torch.zeros(w.shape).copy_(w),
     "setitem": in_a_list,
-    "data_ptr": lambda w: bool(w.data_ptr()) * behind(w),
+    "data_ptr": lambda w: bool(w.data_ptr()) * raw_tensor(w),
     "storage": lambda w: torch.empty(0).set_(w.untyped_storage()),
     "cat": lambda w: torch.cat([w]),
     "as_tensor": lambda w: torch.as_tensor(w, dtype=torch.float64),
@@ -491,7 +491,9 @@ def test_it_goes_on_after_a_read_of_the_weight_alone_and_under_a_hook():
 
 def test_the_state_goes_with_its_optimizer():
     pair = Pair().train()
-    state = weakref.ref(behind(pair.optimizers[1].state[pair.fused.item.weight]["exp_avg"]).untyped_storage())
+    state = weakref.ref(
+        raw_tensor(pair.optimizers[1].state[pair.fused.item.weight]["exp_avg"]).untyped_storage()
+    )
     pair.optimizers = []
     gc.collect()
     assert_close(pair.fused(draw(0)), pair.plain(draw(0)))

@@ -16,7 +16,7 @@ from torch import nn, optim
 import fxembed
 from fxembed.stores.offloaded.files import MappedFile
 from fxembed.tables.weight import local_of
-from fxembed.torch_internals.traps import behind
+from fxembed.torch_internals.traps import raw_tensor
 
 from .. import dynamic, sharded
 from ..helpers import Recommender, assert_close, batch, largest_allocation, loss_of, tables
@@ -33,7 +33,7 @@ def scratch(folder):
 
 
 def is_in(folder, tensor):
-    address = behind(local_of(tensor)).data_ptr()
+    address = raw_tensor(local_of(tensor)).data_ptr()
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, end = (int(each, 16) for each in line.split()[0].split("-"))
         if start <= address < end:

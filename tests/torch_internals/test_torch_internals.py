@@ -65,7 +65,7 @@ def test_no_other_module_uses_a_private_name():
         found += [f"{file.name}:{line} {name}" for name, line in dotted_names(file) if PRIVATE.search(name)]
         tree = ast.parse(file.read_text("utf-8"))
         uses = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr in theirs]
-        own = {node.attr for node in uses if ast.unparse(node.value) == "self"}
+        own = {node.attr for node in uses if ast.unparse(node.value) in ("self", "super()")}
         found += [f"{file.name}:{node.lineno} {node.attr}" for node in uses if node.attr not in own]
     assert not found
 
@@ -90,7 +90,7 @@ def test_a_modules_hooks_and_parts_are_seen(register):
 
 def test_a_tensors_hooks_writes_and_holders_are_seen():
     tensor = torch.zeros(2)
-    assert (torch_internals.version(tensor.add_(1)), torch_internals.holders(tensor)) == (1, 1)
+    assert (torch_internals.version(tensor.add_(1)), torch_internals.use_count(tensor)) == (1, 1)
     torch_internals.set_version(tensor, 7)
     assert torch_internals.version(tensor) == 7
     for register in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):

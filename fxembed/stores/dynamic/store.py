@@ -7,9 +7,8 @@ the first holder's fallback and padding rows are in use, though all keep their p
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -18,29 +17,25 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import torch_internals
-from ...kernels.cpu.hash_map import MISS, find_rows
-from ...kernels.cpu.runtime import address
-from ...kernels.id_map import Change, Ids, Refill
+from ...kernels.id_map import Change, Refill
 from ...kernels.interface import NO_PADDING, Bags
 from ...optim.state import wrapped_state
 from ...tables.gradient import add_rows_to_gradient
 from ...tables.memory import in_reach
 from ...tables.placement import Block, Placement
 from ...tables.recipes import ReplacedByParts
-from ...tables.table import check_ids
 from ...tables.weight import ShardedReadError, TableWeight, is_wrapped, local_of
-from ...utils.devices import refuse_capture, send
+from ...utils.devices import send
 from ..refilling import RefillingStore, run_refills, shard_of
 from ..restored import restored_module
 from .fresh import FreshRows
 from .id_rows import Given, IdRows
 from .options import Dynamic, partitions_for
+from .resolving import lock, resolve
 from .saved import LoadedMap, SavedMap, load_map
 
 SPAN = 2**32
 _CHUNK = 1 << 16  # rows
-_lock = threading.RLock()  # a kernel must not search a map that another thread is replacing
-_misses = [np.empty(0, MISS)]
 
 
 class DynamicStore(RefillingStore):
@@ -65,7 +60,7 @@ class DynamicStore(RefillingStore):
         self.shape, self.padding = (ids, fresh.width), NO_PADDING if padding is None else padding
         self.rows, self.fresh, self.partitions = self.blank_rows(), fresh, partitions_for(options)
         self._first_ids: int | None = None  # how many a plain weight had, if it started from one
-        self._seen = self._missed = 0
+        self.seen = self.missed = 0
         self._reloaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # since their last step
 
     def is_training(self) -> bool:
@@ -88,30 +83,14 @@ class DynamicStore(RefillingStore):
         self.rows.deferred.clear()
         super().before_step(weight, optimizer)
 
-    @staticmethod
-    def resolve(batches: Sequence[tuple[TableWeight, Sequence[Ids]]]) -> None:
-        """On a GPU, the host waits once for all the tables' ids."""
-        if batches[0][1][0].values.is_cpu:
-            return _resolve(batches)
-        given = [t for _, batch in batches for ids in batch for t in (ids.values, ids.times) if t is not None]
-        refuse_capture(device := given[0].device, f"table {batches[0][0].table.name!r} is dynamic")
-        copies = iter((on_host := torch.cat(given).cpu()).split_with_sizes(sizes := list(map(len, given))))
-        check_ids(weight.table.status for weight, _ in batches)  # a batch with a bad id must change nothing
-
-        def copy_of(ids: Ids) -> Ids:
-            return Ids(next(copies), ids.counted, None if ids.times is None else next(copies))
-
-        _resolve([(weight, list(map(copy_of, batch))) for weight, batch in batches])
-        for tensor, rows in zip(given, send(on_host, device).split_with_sizes(sizes)):
-            tensor.copy_(rows)
-        return None
+    resolve = staticmethod(resolve)
 
     def pin(self, bags: Bags, feature: int) -> None:
         if self.rows.counts is not None:  # or no row ever changes hands
             super().pin(bags, feature)
 
     def end_step(self, weight: TableWeight, patience: int) -> None:
-        with _lock:
+        with lock:
             if (given := self.rows.reassign(patience)) is not None and len(given.rows):
                 self._drop_gradients(weight, self._start_afresh(weight, given))
 
@@ -162,7 +141,7 @@ class DynamicStore(RefillingStore):
         return slice(self.rows.reserved if self.block.rows.start else 0, self.rows.size)
 
     def ids_in_use(self) -> Tensor:
-        with _lock:
+        with lock:
             return torch.from_numpy(self.rows.ids()[self.in_use().start or 1 :])
 
     def require_whole(self, use: str) -> None:
@@ -209,7 +188,7 @@ class DynamicStore(RefillingStore):
             "capacity": len(local_of(weight)),
             "waiting": int((rows.map.sizes - rows.held).sum()),
             "bookkeeping": rows.nbytes,
-            "hit_rate": 1 - self._missed / self._seen if self._seen else None,
+            "hit_rate": 1 - self.missed / self.seen if self.seen else None,
             "reassigned": rows.reassigned,
         }
         return {"dynamic": figures}
@@ -217,7 +196,7 @@ class DynamicStore(RefillingStore):
     # Saving and loading
 
     def saved_map(self) -> SavedMap:
-        with _lock:
+        with lock:
             return SavedMap.of(self.rows, self.fresh)
 
     def gather_state(self, weight: TableWeight, device: torch.device) -> tuple[Tensor, SavedMap]:
@@ -251,7 +230,7 @@ class DynamicStore(RefillingStore):
             rows = torch.from_numpy(np.flatnonzero(~is_same) + self.block.rows.start).to(weight.device)
             for optimizer in stale:  # its state for these rows is that of other ids
                 run_refills(weight, self._resets(weight, optimizer, Change(rows, torch.zeros_like(rows))))
-        with _lock:
+        with lock:
             self.rows, self.fresh, self._first_ids = loaded.rows, loaded.fresh, None
         self._unreset.clear()  # the optimizer state that comes with the load must not be reset
 
@@ -304,14 +283,14 @@ class DynamicStore(RefillingStore):
 
     # Giving rows out
 
-    def _admit(self, weight: TableWeight, ids: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+    def admit(self, weight: TableWeight, ids: np.ndarray, times: np.ndarray | None) -> np.ndarray:
         """For ids that have no row, in any order: count them, and return the rows that they have then."""
         distinct, places = np.unique(ids, return_inverse=True)
         totals = np.bincount(places, times).astype(np.int64)
         rows, given = self.rows.see(distinct, totals, functools.partial(self.reserve, weight))
         if len(given.rows):
             self._start_afresh(weight, given)
-        self._missed += int(totals[rows == 0].sum())
+        self.missed += int(totals[rows == 0].sum())
         if torch_internals.saved_tensors_are_hooked():  # a checkpoint's repeat must read the fallback again
             self.rows.deferred.append(distinct[rows == 0])
         return rows[places]
@@ -331,63 +310,16 @@ class DynamicStore(RefillingStore):
         if len(lacking := ids[is_own & (self.rows.rows_of(ids) == 0)]):
             if tensor.origin is not weight.origin or not self.rows.has_room_for(lacking):
                 tensor.refuse(f"id {lacking[0]} has no row to write to, and cannot be given one")
-            with _lock:
-                self._admit(weight, lacking, np.full(len(lacking), self.rows.options.admit))
+            with lock:
+                self.admit(weight, lacking, np.full(len(lacking), self.rows.options.admit))
         if tensor.origin is weight.origin and len(tensor.local) < len(weight.local):
             tensor.local = weight.local.detach()
         rows = np.where(is_own, self.rows.rows_of(ids) + self.block.rows.start, -1)
         return torch.from_numpy(np.where(ids == self.rows.padding, 1, rows))
 
 
-def _resolve(batches: Sequence[tuple[TableWeight, Sequence[Ids]]]) -> None:
-    """Of ids on the host.
-
-    The lookups that are not counted come last, to see the rows that the others give out.
-    """
-    counted = [(weight, ids) for weight, batch in batches for ids in batch if ids.counted]
-    with _lock:
-        if counted:
-            lookups = [_described(*each) for each in counted]
-            if (size := sum(lookup[0] for lookup in lookups)) > len(_misses[0]):
-                _misses[0] = np.empty(size, MISS)  # its pages are touched only if there are misses
-            if count := find_rows(lookups, address(_misses[0])):
-                _serve_misses(counted, _misses[0][:count])
-        if others := [
-            _described(weight, ids) for weight, batch in batches for ids in batch if not ids.counted
-        ]:
-            find_rows(others, 0)
-
-
-def _described(weight: TableWeight, ids: Ids) -> tuple[int, ...]:
-    (values, counted, times), store = ids, shard_of(weight)
-    rows, count = store.rows, values.numel()
-    if counted:
-        store._seen += count if times is None else int(times.sum())
-    counts = address(rows.counts) if counted and rows.counts is not None else 0
-    given = count, values.data_ptr(), 0 if times is None else times.data_ptr()
-    return *given, counts, store.padding, rows.reserved, *rows.map.described
-
-
-def _serve_misses(lookups: Sequence[tuple[TableWeight, Ids]], misses: np.ndarray) -> None:
-    misses = misses[np.argsort(misses["lookup"].astype(np.min_scalar_type(len(lookups))), kind="stable")]
-    ends = np.bincount(misses["lookup"], minlength=len(lookups)).cumsum()
-    by_table: dict[int, list[tuple[TableWeight, Ids, np.ndarray]]] = {}
-    for (weight, ids), its in zip(lookups, np.split(misses, ends[:-1])):
-        if len(its):
-            by_table.setdefault(id(weight), []).append((weight, ids, its))
-    for found in by_table.values():
-        times = [
-            np.ones(len(its)) if ids.times is None else ids.times.numpy()[its["place"]]
-            for _, ids, its in found
-        ]
-        lacking, weight = np.concatenate([its["id"] for *_, its in found]), found[0][0]
-        rows = shard_of(weight)._admit(weight, lacking, np.concatenate(times))
-        for _, ids, its in found:
-            ids.values.numpy()[its["place"]], rows = rows[: len(its)], rows[len(its) :]
-
-
 def _find(ids: Tensor, part: TableWeight) -> Tensor:
-    with _lock:
+    with lock:
         rows = (store := shard_of(part)).rows.rows_of(ids.numpy())
     return torch.from_numpy(np.where(rows < store.rows.reserved, rows, rows + store.block.rows.start))
 

@@ -69,7 +69,7 @@ class CachedRows(HostRows):
             if writes and self.shared.cache is not None:
                 self.shared.cache.clear()
             self.shared.write_back()
-        return traps.spring(self.shared.host) if self.view_of_host is None else self.view_of_host
+        return traps.materialize(self.shared.host) if self.view_of_host is None else self.view_of_host
 
     @staticmethod
     def read(kernel: Callable[..., Any], backend: Backend, bags: Bags, tables: Sequence[Any]) -> Any:

@@ -11,11 +11,11 @@ from torch import Tensor
 from ... import torch_internals
 from ...torch_internals import dynamo, is_fake, operators, tree_leaves, tree_map_only
 from ...torch_internals.parallel import plain_scalar
-from ...torch_internals.traps import spring
+from ...torch_internals.traps import materialize
 from ..callers import is_clipping, is_initialising
 from ..memory import ON_DEVICE
 from ..recipes import Computed, OperatorCall, ReplacedByParts, Write
-from ..store import serving
+from ..store import answering_peers
 from ..weight import (
     NeedsViewError,
     NeedsWholeError,
@@ -42,12 +42,12 @@ _TRACED = {aten.embedding, *operators.bag_lookups, *TRANSPOSES, aten.slice}
 
 def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
     if func.overloadpacket in _ALIASES:
-        alias = TableWeight(func(spring(args[0].local)), args[0].table, args[0].is_gradient)
+        alias = TableWeight(func(materialize(args[0].local)), args[0].table, args[0].is_gradient)
         alias.origin = args[0].origin
         return alias
     packet, leaves = func.overloadpacket, tree_leaves((args, kwargs))
     for leaf in leaves:
-        spring(local_of(leaf))
+        materialize(local_of(leaf))
     name, first = packet.__name__, next(leaf for leaf in leaves if isinstance(leaf, TableWeight))
     is_local, is_real = packet in _LOCAL or torch.Tag.pointwise in func.tags, not is_fake(first.local)
     if not is_real and packet not in _TRACED and first.__tensor_flatten__()[0] != ["local"]:
@@ -89,7 +89,7 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         return func(first.local.new_empty(first.shape), *args[1:], **kwargs)
     elif (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    if not is_real or serving.get():
+    if not is_real or answering_peers.get():
         first.refuse(f"`{name}` cannot be traced on it")
     return remote.run(func, first, args, kwargs)
 
@@ -135,7 +135,7 @@ def set_gradient(weight: TableWeight, value: Tensor) -> None:
 
 def _writing(tensors: Sequence[Any], redo: Any) -> ExitStack:
     with ExitStack() as stack:
-        for tensor in () if serving.get() else filter(is_wrapped, tensors):
+        for tensor in () if answering_peers.get() else filter(is_wrapped, tensors):
             TableWeight.writes[0] += 1
             stack.enter_context(tensor.store.writing(tensor, None, redo))
             tensor.origin.recipe = None
@@ -197,7 +197,7 @@ def _recipe(func: Any, wrapped: Sequence[TableWeight], args: Any, kwargs: Any) -
     if (
         (store := wrapped[0].store).is_updating
         or store.group is None
-        or serving.get()
+        or answering_peers.get()
         or is_fake(wrapped[0].local)
     ):
         return None

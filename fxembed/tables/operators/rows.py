@@ -64,7 +64,7 @@ def read_stored_rows(tensor: TableWeight, rows: Tensor, blank: bool = False) -> 
 def multiply(queries: Tensor, tensor: TableWeight, ids: Tensor | None) -> Tensor | None:
     """`queries @ tensor[ids].T`, by the holders. None if the rows are smaller than those products."""
     store, (rows, width) = tensor.store, stored_shape(tensor)
-    copies = len(store.placement.ranks) if store.splits_rows else 1
+    copies = len(store.placement.ranks) if store.is_column_sharded else 1
     if copies * len(queries) * rows >= width * len(tensor if ids is None else ids):
         return None
     logits = queries.new_zeros(len(queries), rows)
