@@ -22,7 +22,7 @@ def main():
         if failure:
             failed.append(seed)
             print(failure, end="\n\n", flush=True)
-    print(f"{len(seeds) - len(failed)} of {len(seeds)} cases agree. Those with each rewrite:")
+    print(f"{len(seeds) - len(failed)} of {len(seeds)} cases agree or are refused. Those with each feature:")
     print(*(f"{count:7} {what}" for what, count in sorted(total.items())), sep="\n")
     return f"Seeds that differ: {failed}" if failed else None
 

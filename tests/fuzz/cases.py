@@ -3,24 +3,25 @@
 import contextlib
 import pprint
 import random
+import tempfile
 import traceback
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import count
+from pathlib import Path
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
-
-import fxembed
+import torch.distributed as dist
 
 from ..lagging import always_lagging
-from ..sharded import KINDS
 from .batches import draw_batch
 from .loops import Loop, draw_loop, train
 from .models import Written, write_model
 from .program import build
+from .refusals import is_exportable, refusal
 from .runs import Run, TransformedRun
+from .stores import Stores, draw_stores
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Case:
     model: Written
     loop: Loop
     sparse: set[str]  # the parameters that get sparse gradients
-    sharding: dict[str, str]
+    stores: Stores
     pipelined: bool
 
     @property
@@ -39,20 +40,16 @@ class Case:
         return self.model.exact and self.seed % 3 > 0
 
     def __str__(self):
-        plan = f"sharding={self.sharding}, pipelined={self.pipelined}" * (self.ranks > 1)
-        return (
-            f"{self.model.source}\nentry={self.model.entry}\n{pprint.pformat(self.loop, width=110)}\n{plan}"
-        )
+        options = "\n".join(pprint.pformat(each, width=110) for each in (self.loop, self.stores))
+        return f"{self.model.source}\nentry={self.model.entry}, pipelined={self.pipelined}\n{options}"
+
+    def build(self, seed):
+        return self.stores.blank(build(self.model.source, seed))
 
     def train(self, run):
-        named = dict(run.module.named_parameters())
-        tables = {name for name in named if name.startswith("t")}
-        names = {"sparse": self.sparse, "tables": tables - self.sparse, "layers": named.keys() - tables}
         torch.manual_seed(self.seed)
         with always_lagging() if self.lags else contextlib.nullcontext():
-            train(
-                self.loop, run, {key: [named[name] for name in sorted(these)] for key, these in names.items()}
-            )
+            train(self.loop, run)
         return run
 
 
@@ -62,12 +59,12 @@ def draw_case(seed, ranks=1):
         draws = random.Random(f"{seed} {ranks} {attempt}")
         torch.manual_seed(0)
         model = write_model(draws, ranks > 1)
-        with contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError):
-            sparse, dense = _gradient_kinds(model, build(model.source, seed))
-            loop = draw_loop(draws, bool(sparse), bool(dense), model.exact, ranks > 1)
-            sharding = _draw_sharding(draws, model, sparse) if ranks > 1 else {}
-            case = Case(seed, ranks, model, loop, sparse, sharding, ranks > 1 and draws.random() < 0.5)
-            plain = case.train(Run(build(model.source, seed), case))
+        with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError, AssertionError):
+            sparse, dense = _gradient_kinds(model, built := build(model.source, seed))
+            loop = draw_loop(draws, bool(sparse), bool(dense), model.exact, is_exportable(model), ranks > 1)
+            stores = draw_stores(draws, model, built, loop, ranks > 1)
+            case = Case(seed, ranks, model, loop, sparse, stores, draws.random() < 0.5)
+            plain = case.train(Run(case.build(seed), case))
             if not _is_a_known_limit(case) and _is_well_conditioned(case, plain):
                 return case, plain
 
@@ -83,10 +80,14 @@ def _is_well_conditioned(case, plain):
     """Whether torch's own results stay well within the tolerance if each weight is off in its last bit."""
     if not all(weight.abs().max() < 100 for weight in plain.weights[-1].values()):
         return False
-    model = build(case.model.source, case.seed)
+    model = case.build(case.seed)
     for weight in model.parameters():
         weight.data.mul_(1 + 2**-23 * torch.randn(weight.shape).sign())
-    return not case.train(Run(model, case)).first_difference(plain, case.model.tolerance / 4)
+    text = case.train(Run(model, case)).first_difference(plain, case.model.tolerance / 4)
+    differs = torch.tensor(1 if text else 0)
+    if case.ranks > 1:  # each has seen its own outputs
+        dist.all_reduce(differs)
+    return not differs
 
 
 def _gradient_kinds(written, model):
@@ -96,54 +97,36 @@ def _gradient_kinds(written, model):
     return sparse, tables.keys() - sparse
 
 
-def _draw_sharding(draws, model, sparse):
-    fixed = {table.owner for table in model.tables if not table.shardable}
-    if fixed & {table.owner for table in model.tables if table.sparse}:
-        raise ValueError("DDP needs a sparse gradient in every step, and knows of it only from a module")
-    kinds = {}
-    for table in model.tables:
-        options = KINDS[:3] if any(t.sparse for t in model.tables if t.owner == table.owner) else KINDS
-        kinds.setdefault(table.owner, "replicated" if table.owner in fixed else draws.choice(options))
-    return {table.name: kinds[table.owner] for table in model.tables if table.kind != "Parameter"}
-
-
 def check(seed, ranks=1):
-    """What differs, as a report or None, and a tally of what was rewritten. All ranks must call it."""
-    with warnings.catch_warnings(record=True) as caught:
+    """What differs, as a report or None, and a tally of what was in effect. All ranks must call it."""
+    with warnings.catch_warnings(record=True) as caught, _shared_folder(ranks) as folder:
         warnings.simplefilter("always")
         case, plain = draw_case(seed, ranks)
         torch.compiler.reset()
-        model = build(case.model.source, seed)
+        run = TransformedRun(case, plain, folder)
         try:
-            run = case.train(TransformedRun(_transformed(model, case), case, plain))
-            run.finish()
+            case.train(run.start()).finish()
         except Exception as error:
-            if ranks > 1:  # the others cannot go on
+            if name := refusal(error, case):
+                run.tally = {name}
+            elif ranks > 1:  # the others cannot go on
                 error.add_note(f"Seed {seed}:\n{case}")
                 raise
-            return f"Seed {seed}:\n{case}\n{traceback.format_exc()}", Counter()
+            else:
+                return f"Seed {seed}:\n{case}\n{traceback.format_exc()}", Counter()
     if text := run.first_difference(plain, case.model.tolerance):
         return f"Seed {seed}:\n{case}\nOn rank {run.rank}, in {text}", Counter()
     eager = any("runs eagerly" in str(warning.message) for warning in caught)
-    return None, _tally(model) + Counter({"a part that Dynamo gave up on": eager})
+    refused = any(name.startswith("refused") for name in run.tally)
+    return None, Counter(run.tally) + Counter({"a part that Dynamo gave up on": eager, "refused": refused})
 
 
-def _transformed(model, case):
-    if case.ranks == 1:
-        return fxembed.transform(model)
-    fxembed.transform(model, plan=fxembed.plan(model, sharding=case.sharding))
-    return DistributedDataParallel(model, find_unused_parameters=True)
-
-
-def _tally(model):
-    report = fxembed.explain(model)
-    facts, found = report.to_dict(), set()
-    for graph in report.graphs:
-        rows = {stage: [(row.name, row.target) for row in s.rows] for stage, s in graph.snapshots.items()}
-        found |= {f"pass {after}" for before, after in pairwise(rows) if rows[before] != rows[after]}
-    found |= {f"captured {graph.method}" for graph in report.graphs}
-    found |= {f"regroup by {entry['done_by']}" for entry in facts["regroups"]}
-    for table in facts["tables"].values():
-        found |= {key for key in ("fused", "update_fused", "overlapped", "lags") if table[key]}
-        found |= {table["sharding"], table["dtype"]} - {None}
-    return Counter(found)
+@contextlib.contextmanager
+def _shared_folder(ranks):
+    with tempfile.TemporaryDirectory() as own:
+        folders = [own]
+        if ranks > 1:
+            dist.broadcast_object_list(folders)
+        yield Path(folders[0])
+        if ranks > 1:
+            dist.barrier()

@@ -76,6 +76,8 @@ class Step:
     edit: str | None  # of each parameter `p`'s gradient
     freeze: int | None  # which table is frozen for this step
     reload: bool  # whether the optimizers first load a copy of their own state
+    resume: bool  # whether a fresh model first takes over, from a checkpoint
+    serve: list[str]  # the methods of `Run` that follow the update
 
 
 @dataclass
@@ -90,8 +92,13 @@ class Loop:
     penalty: str | None  # on each table `p`, added to the loss by the loop
     penalty_first: bool  # whether that comes before the forward pass
 
+    @property
+    def reads_whole(self):
+        """Whether it takes each table or its gradient for a matrix."""
+        return "mean" in (self.penalty or "") or any("p.grad[" in (step.edit or "") for step in self.steps)
 
-def draw_loop(random, sparse, dense, exact, on_ranks):
+
+def draw_loop(random, sparse, dense, exact, exportable, on_ranks):
     """`sparse` and `dense`: whether any table gets such a gradient. `exact`: whether none is in 16 bits."""
 
     def seldom(*options, probability=0.15):
@@ -100,6 +107,7 @@ def draw_loop(random, sparse, dense, exact, on_ranks):
     size, varied = random.choice([2, 4, 5, 5, 9, 40]), seldom(True)
     zero_grad = seldom("set_to_none=False", "model", probability=0.25) or "set_to_none=True"
     halves = ["even", "odd", *["apart"] * (not on_ranks)]
+    serving = [name for name in ("changed_rows", "topk") if random.random() < 0.25]
     steps = [
         Step(
             [(varied and seldom(1, 3, 7, probability=0.4)) or size for _ in range(seldom(2, 3) or 1)],
@@ -111,11 +119,17 @@ def draw_loop(random, sparse, dense, exact, on_ranks):
             seldom(*_EDITS, *_DENSE_EDITS * (not sparse), probability=0.2),
             None if on_ranks else seldom(0, 1, 2, probability=0.03),
             not on_ranks and bool(seldom(True, probability=0.05)),
+            False,
+            [name for name in serving if random.random() < 0.6],
         )
         for _ in range(random.randint(4, 5) if on_ranks else random.randint(2, 4))
     ]
     if varied and seldom(True, probability=0.4):
         random.choice(steps).sizes[0] = 0
+    if seldom(True, probability=0.2):
+        random.choice(steps[1:]).resume = True
+    if seldom(True, probability=0.17 if exportable else 0.03):
+        random.choice(steps).serve.append("export")
     clips = [
         "clip_grad_norm_({}, 0.5)",
         "clip_grad_norm_({}, 0.5, foreach=True)",
@@ -159,16 +173,24 @@ def _draw_optimizers(random, sparse, dense, exact):
     return [optimizer(*part) for part in parts]
 
 
-def train(loop, run, parameters):
-    """`run` has the model and its batches, and keeps what it sees. `parameters`: see `Loop.optimizers`."""
-    scope = {"torch": torch, **parameters}
+def _optimizers(loop, run):
+    scope = {"torch": torch, **run.parameters()}
     optimizers = [eval(source, scope) for source in loop.optimizers]
     schedulers = [
         eval(f"torch.optim.lr_scheduler.{loop.scheduler.format('optimizer')}", {**scope, "optimizer": each})
         for each in (optimizers if loop.scheduler else ())
     ]
+    return optimizers, schedulers
+
+
+def train(loop, run):
+    """`run` has the model and its batches, and keeps what it sees."""
+    optimizers, schedulers = _optimizers(loop, run)
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=2, enabled=loop.scaled)
     for step in loop.steps:
+        if step.resume:
+            optimizers, schedulers = run.resume(optimizers, schedulers, lambda: _optimizers(loop, run))
+        parameters = run.parameters()
         trained = [p for p in (*parameters["tables"], *parameters["sparse"]) if p.requires_grad]
         frozen = [] if step.freeze is None else trained[step.freeze :][:1]
         for table in frozen:
@@ -188,6 +210,8 @@ def train(loop, run, parameters):
             scheduler.step()
         for table in frozen:
             table.requires_grad_()
+        for method in step.serve:
+            run.see(method, getattr(run, method)())
         run.see_weights()
     run.see("gradients after the last step", _gradients(run.module))
     run.see("optimizer state", [optimizer.state_dict()["state"] for optimizer in optimizers])

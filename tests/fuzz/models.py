@@ -22,6 +22,15 @@ class Written:
             return type(model).forward(model, *batch)
         return model.loss(*batch) if self.entry == "loss" else model(*batch)
 
+    def by_weight(self):
+        owners = dict.fromkeys(table.owner for table in self.tables)
+        return [[table for table in self.tables if table.owner == owner] for owner in owners]
+
+    def modules(self):
+        """The first table of each weight that a module has."""
+        modules = ([table for table in tables if table.kind != "Parameter"] for tables in self.by_weight())
+        return [tables[0] for tables in modules if tables]
+
 
 class Writer(Program):
     def __init__(self, random, on_ranks):
@@ -51,10 +60,10 @@ def write_model(random, on_ranks=False):
         move(p)
     for table in pending:
         look_up(p, table)
-    for move in () if on_ranks else (_index, _index, _regularise):
+    for move in (_index, _index, _regularise, _score):
         if p.chance(0.3):
             move(p)
-    entry = "forward" if on_ranks else p.pick("forward", "forward", "loss", "loss", "outside")
+    entry = p.pick("forward", "forward", "loss", "loss", "outside")
     names = p.features + p.totals
     outputs = [name for name in names if p.chance(0.07 if p.is_used(name) else 0.93)] or names[-1:]
     epsilon = max(torch.finfo(getattr(torch, dtype)).eps for dtype in p.dtypes)
@@ -291,13 +300,17 @@ def _read_weight(p):
         p.add(f"{weight}.data.mul_(0.875)")
         _repeat(p)
     else:
-        p.let(p.pick(*reads))
+        p.let(read := p.pick(*reads))
+        table.read_whole |= "ids" not in read
 
 
 def _index(p):
-    weight, ids = p.pick(*p.tables).weight, p.pick("ids[:, 1]", "ids[:, 0] - 3", "seq", "ids[:, 2].int()")
+    table, ids = p.pick(*p.tables), p.pick("ids[:, 1]", "ids[:, 0] - 3", "seq", "ids[:, 2].int()")
     forms = ["{0}[{1}]", "{0}[{1}, :]", "{0}.index_select(0, {1})", "torch.index_select({0}, 0, {1})"]
-    p.let(p.pick(*forms, "F.embedding(torch.arange(len({0})), {0})[{1}]", "{0}[{1}, 0]").format(weight, ids))
+    form = p.pick(*forms, "F.embedding(torch.arange(len({0})), {0})[{1}]", "{0}[{1}, 0]")
+    table.read_from_end |= "-" in ids or "len" in form
+    table.read_whole |= ", 0]" in form
+    p.let(form.format(table.weight, ids))
 
 
 PENALTIES = (
@@ -309,7 +322,34 @@ PENALTIES = (
 
 
 def _regularise(p):
-    p.let(p.pick(*PENALTIES).format(p.pick(*p.tables).weight))
+    penalty, table = p.pick(*PENALTIES), p.pick(*p.tables)
+    table.read_whole |= "mean" in penalty
+    p.let(penalty.format(table.weight))
+
+
+def _score(p):
+    """Multiply queries by a table, and take a loss, the top k, or the logits themselves."""
+    table, layer, feature = p.pick(*p.tables), p.fresh("layer"), _flat(p, p.feature() or "dense")
+    weight, (rows, width), table.read_whole = table.weight, p[table.weight].shape, True
+    # Its bias keeps a query from being zero, for which all ids would tie.
+    p.add_part(f"self.{layer} = nn.Linear({p[feature].shape[1]}, {width})")
+    queries = f"(self.{layer}({feature}.float()).tanh() / {width**0.5:.1f}).to({p[weight].dtype})"
+    products = ["{0} @ {1}.T", "F.linear({0}, {1})", f"torch.mm({{0}}, {{1}}[:{IDS}].t())"]
+    if p.chance(0.3):
+        head = p.fresh("layer")
+        p.add_part(f"self.{head} = nn.Linear({width}, {rows}, {p.chance(0.5)}, dtype={p[weight].dtype})")
+        p.add_part(f"self.{head}.weight = {weight}")
+        products = [f"self.{head}({{0}})"]
+    logits = p.pick("{}", "{}", "({}) / 0.5", "({}) * self.scale", "({}).float()").format(p.pick(*products))
+    ends = [
+        "F.cross_entropy({}, ids[:, 3])",
+        "F.cross_entropy({}, seq[:, 0], ignore_index=0, reduction='sum')",
+        "F.cross_entropy({}, ids[:, 0], reduction='none', label_smoothing=0.1)",
+        "F.nll_loss(F.log_softmax({}, -1), ids[:, 1], reduction='none')",
+        "({}).tanh()",
+        *["({}).topk(3).values"] * 2 * p.exact,
+    ]
+    p.let(p.pick(*ends).format(logits.format(queries, weight)))
 
 
 _MOVES = {

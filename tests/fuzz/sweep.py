@@ -1,5 +1,6 @@
 """Checking many seeds, in this process or in one set of ranks."""
 
+import faulthandler
 import gc
 import pickle
 import tempfile
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from ..ranks import on_ranks
 from .cases import check
+
+PATIENCE = 120  # seconds for a case on ranks, after which they show where they hang, and end
 
 
 def sweep(seeds, ranks=1):
@@ -34,8 +37,11 @@ def sweep(seeds, ranks=1):
 
 
 def _on_rank(rank, seeds, ranks, folder):
-    for seed, result in zip(seeds, _checks(seeds, ranks)):
-        Path(folder, f"{seed} {rank}").write_bytes(pickle.dumps(result))
+    results = _checks(seeds, ranks)
+    for seed in seeds:
+        faulthandler.dump_traceback_later(PATIENCE, exit=True)
+        Path(folder, f"{seed} {rank}").write_bytes(pickle.dumps(next(results)))
+    faulthandler.cancel_dump_traceback_later()
 
 
 def _checks(seeds, ranks):

@@ -15,6 +15,9 @@ class Table:
     sparse: bool
     owner: str  # of its weight: another table's name if it is tied
     shardable: bool = True
+    read_whole: bool = False  # as a matrix, which a dynamic table is not
+    read_from_end: bool = False  # by a negative id or by its length, which mean something else to one
+    own_padding: bool = False  # whether a lookup gives its own, which a dynamic table's must not
 
     @property
     def weight(self):
@@ -107,6 +110,8 @@ def look_up(p, table, pooled=None):
     bag = p.chance(0.4) if functional else table.kind == "EmbeddingBag"
     if functional:
         options = [f"padding_idx={p.pick(0, 2, -1)}"] * p.chance(0.3) + ["sparse=True"] * table.sparse
+        table.read_from_end |= "padding_idx=-1" in options
+        table.own_padding |= any("padding_idx" in option for option in options)
         mode, last = p.pick("sum", "sum", "mean"), p.chance(0.3)
         options += [f"mode={mode!r}", *["include_last_offset=True"] * last] if bag else []
     else:

@@ -7,30 +7,28 @@ import fxembed
 from .cases import check, draw_case
 from .sweep import sweep
 
+FEATURES = ["dynamic, and grown", "offloaded to a folder", "checkpoint"]
 
-def rewrites(seeds, ranks):
+
+def in_effect(seeds, ranks):
     total = Counter()
     for failure, tally in sweep(seeds, ranks):
         assert failure is None, failure
         total += tally
-    return set(total)
+    return total
 
 
 def test_random_models_train_as_their_twins():
-    passes = {f"pass {run.__name__}" for run in fxembed.passes.DEFAULT}
-    assert rewrites([6, *range(11, 20), 23], 1) >= {
-        *passes,
-        "regroup by lookup",
-        "regroup by node",
-        "update_fused",
-        "pass penalties",
-        "captured Model.loss",
-    }
+    passes = [f"pass {run.__name__}" for run in fxembed.passes.DEFAULT]
+    others = ["regroup by lookup", "regroup by node", "update_fused", "pass penalties", "captured Model.loss"]
+    others += ["offloaded to cpu", "overlapped", "refused"]
+    twice = [*FEATURES, "pass scoring", "lags", "topk", "changed_rows", "export"] * 2
+    assert not Counter(passes + others + twice) - in_effect([34, 60, 133, 168, 185, 206, 234, 299], 1)
 
 
 def test_random_plans_train_as_one_process():
-    kinds = {"row_wise", "column_wise", "table_wise", "replicated"}
-    assert rewrites([*range(4), 6], 2) >= {*kinds, "overlapped", "update_fused"}
+    kinds = ["row_wise", "column_wise", "table_wise", "replicated"]
+    assert not Counter([*kinds, "overlapped", "update_fused", *FEATURES]) - in_effect([39, 43], 2)
 
 
 def test_a_seed_gives_one_case():
@@ -40,11 +38,11 @@ def test_a_seed_gives_one_case():
 def test_a_wrong_gradient_is_found_and_shown(monkeypatch):
     transform = fxembed.transform
 
-    def spoil(model):
+    def spoil(model, **options):
         for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
             weight.register_hook(lambda gradient: gradient if gradient is None else gradient * 1.01)
-        return transform(model)
+        return transform(model, **options)
 
     monkeypatch.setattr(fxembed, "transform", spoil)
-    failure, _ = check(14)
+    failure, _ = check(263)
     assert "class Model" in failure and "is off by" in failure
