@@ -72,12 +72,13 @@ def _losses(
     store, trains = store_of(weight), torch.is_grad_enabled()
     if is_shared := bool(store.group) and store.group.size > 1:
         refuse_capture(weight.device, "its tables are sharded, and the host sizes their all-to-alls")
+    row_of_id = store.row_of_each_id()
     error = _check(targets, len(ids), on_host=is_shared or targets.is_cpu)
     if trains:
         store.meet_to_score(error)
     if error is not None:
         raise error
-    if (row_of_id := store.row_of_each_id()) is None:
+    if row_of_id is None:
         rows, asked = ids, Queries(queries, targets, bias, None)
     else:
         rows, row_of_id = range(stored_shape(weight)[0]), row_of_id[ids.start : ids.stop]
@@ -153,6 +154,10 @@ class _FullSoftmax(torch.autograd.Function):
         (_, top, *saved), weight, ctx.progress.ran_backward = ctx.saved_tensors, ctx.weight, True
         asked, needs = Queries(*saved), ctx.needs_input_grad
         require_plain_backward([weight])
+        own = [any(gradient is not None for gradient in gradients)]
+        ranks = store_of(weight).meet_in_backward([], own) if holders.is_spread(weight) else [own]
+        if not any(is_used for (is_used,) in ranks):  # DDP passes None for an output that the loss ignores
+            return (None,) * 7
         gradients = (*(torch.zeros_like(top) if g is None else g for g in gradients[:2]), gradients[2])
         with torch_internals.without_torch_function(), torch_internals.without_autocast():
             if is_wrapped(weight) and torch_internals.version(weight) != ctx.version:

@@ -41,6 +41,7 @@ class _OfWeight(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, compute: Compute, value: Any, snapshot: Any, slopes: Any) -> Tensor:
         result = value()
         ctx.save_for_backward(weight)
+        ctx.set_materialize_grads(False)
         ctx.compute, ctx.slopes, ctx.value = compute, slopes, slopes and result.clone()
         ctx.before = snapshot and (snapshot, weight, torch_internals.version(weight))
         return result
@@ -49,7 +50,7 @@ class _OfWeight(torch.autograd.Function):
     @torch_internals.outside_dynamo
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         with torch_internals.without_torch_function():
-            return _gradient(ctx, gradient), None, None, None, None
+            return None if gradient is None else _gradient(ctx, gradient), None, None, None, None
 
 
 def _gradient(ctx: Any, gradient: Tensor) -> Tensor | None:

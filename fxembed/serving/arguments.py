@@ -184,6 +184,15 @@ class _TracedTensorDict(dict[Any, Any]):
 class WithoutOwnOperators(TorchFunctionMode):
     """Has torch's operators traced in the place of those for jagged features."""
 
+    def __init__(self) -> None:
+        self._selected: dict[Any, Any] = {}  # by the ids of the arguments, which it keeps alive
+
+    def _select_key(self, *args: Any) -> Any:
+        """Once for each key, or torch could not tell that two reads have one size."""
+        if (key := (*map(id, args[:3]), *args[4:])) not in self._selected:
+            self._selected[key] = args, _select_key(*args)
+        return [tensor.clone() for tensor in self._selected[key][1]]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (
             func in (F.embedding, F.embedding_bag)
@@ -191,7 +200,7 @@ class WithoutOwnOperators(TorchFunctionMode):
             and args[0].is_nested
         ):
             return _look_up_jagged(func, args, kwargs, torch.nested.nested_tensor_from_jagged)
-        instead = {"fxembed::select_key": _select_key, "fxembed::td_to_kjt": _join_entries}
+        instead = {"fxembed::select_key": self._select_key, "fxembed::td_to_kjt": _join_entries}
         return instead.get(torch_internals.operator_name(func) or "", func)(*args, **kwargs or {})  # type: ignore[operator]
 
 

@@ -160,7 +160,8 @@ class _Read(torch.autograd.Function):
         ctx: Any, tensor: TableWeight, ids: Tensor | None, use: str | None, by_id: bool = True
     ) -> Tensor:
         ctx.tensor, ctx.rows = tensor, None if ids is None else tensor.store.rows_of(tensor, ids)
-        ctx.by_id = by_id
+        ctx.by_id, ctx.shape = by_id, tensor.shape if by_id else stored_shape(tensor)
+        ctx.set_materialize_grads(False)
         if use is None:
             return WeightView.of(tensor.detach(), ids, (), torch.ops.aten.alias.default, (), {})  # type: ignore[arg-type]
         return read_whole(tensor, use, by_id) if ids is None else read_rows(tensor, ids)
@@ -170,7 +171,12 @@ class _Read(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensor, store = ctx.tensor, ctx.tensor.store
         require_plain_backward([tensor])
-        count = len(store.meet_in_backward([ctx.rows is None]))
+        count = len(ranks := store.meet_in_backward([ctx.rows is None], [gradient is not None]))
+        if not any(is_used for (is_used,) in ranks):
+            return None, None, None, None
+        if gradient is None:
+            shape = ctx.shape if ctx.rows is None else (*ctx.rows.shape, *ctx.shape[1:])
+            gradient = torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
         if ctx.rows is not None:
             shares = (
                 store.group.gather((ctx.rows.cpu(), gradient.cpu().clone()))
@@ -222,6 +228,7 @@ class _Total(torch.autograd.Function):
     def forward(ctx: Any, tensor: TableWeight, compute: Any, order: float | None, scale: float) -> Tensor:
         ctx.order, ctx.scale, ctx.formula = order, scale, tensor.store.checksum_of(tensor)
         ctx.save_for_backward(tensor, (total := compute(tensor)).clone())  # it may be added to in place
+        ctx.set_materialize_grads(False)
         return total
 
     @staticmethod
@@ -229,9 +236,11 @@ class _Total(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         tensor, total = ctx.saved_tensors
         require_plain_backward([tensor])
-        bits = struct.unpack("q", struct.pack("d", float(gradient) * ctx.scale))
-        ranks = tensor.store.meet_in_backward([ctx.formula], bits)
-        scale = sum(struct.unpack("d", struct.pack("q", *each))[0] for each in ranks) / len(ranks)
+        bits = struct.unpack("q", struct.pack("d", 0 if gradient is None else float(gradient) * ctx.scale))
+        ranks = tensor.store.meet_in_backward([ctx.formula], [gradient is not None, *bits])
+        if not any(is_used for is_used, _ in ranks):
+            return None, None, None, None
+        scale = sum(struct.unpack("d", struct.pack("q", each))[0] for _, each in ranks) / len(ranks)
         if ctx.order is None:
             local = torch.full_like(tensor.local, scale)
         else:

@@ -43,7 +43,7 @@ def _create_proxy(
         while tx is not None:
             tx, place = tx.parent, (*place, tx.f_code, tx.instruction_pointer)
         if place in captured.untraced or not _may_start_a_product(target, args):
-            break_graph("it reads a sharded or pruned weight")
+            break_graph("it reads a sharded, pruned, dynamic or offloaded weight")
     proxy = create(graph, kind, target, args, kwargs, *more, **options)
     if place:
         proxy.node.meta[_ON_TRIAL] = place

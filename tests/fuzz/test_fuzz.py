@@ -23,12 +23,14 @@ def test_random_models_train_as_their_twins():
     others = ["regroup by lookup", "regroup by node", "update_fused", "pass penalties", "captured Model.loss"]
     others += ["offloaded to cpu", "overlapped", "refused"]
     twice = [*FEATURES, "pass scoring", "lags", "topk", "changed_rows", "export"] * 2
-    assert not Counter(passes + others + twice) - in_effect([34, 60, 133, 168, 185, 206, 234, 299], 1)
+    assert not Counter(passes + others + twice) - in_effect(
+        [34, 60, 132, 133, 168, 185, 206, 234, 236, 299], 1
+    )
 
 
 def test_random_plans_train_as_one_process():
     kinds = ["row_wise", "column_wise", "table_wise", "replicated"]
-    assert not Counter([*kinds, "overlapped", "update_fused", *FEATURES]) - in_effect([39, 43], 2)
+    assert not Counter([*kinds, "overlapped", "update_fused", *FEATURES]) - in_effect([36, 39, 43], 2)
 
 
 def test_a_seed_gives_one_case():

@@ -1,12 +1,14 @@
 """What DistributedDataParallel is told reaches the sharded tables as it would plain ones, or is refused."""
 
 import copy
+import itertools
 import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,7 +18,7 @@ from torch.nn.parallel.distributed import _MixedPrecision
 
 import fxembed
 
-from ..helpers import assert_close
+from ..helpers import Model, assert_close
 from ..ranks import on_ranks
 from ..sharded import uncaptured, whole
 
@@ -219,3 +221,34 @@ def too_early(rank):
 
 def test_transform_before_the_process_group_warns_at_the_ddp_line():
     on_ranks(2, too_early)
+
+
+SPARE_OUTPUTS = [
+    lambda self, ids: F.cross_entropy(self.used(ids) @ self.item.weight.T, ids),
+    lambda self, ids: self.item.weight[ids, 0].sum(),
+    lambda self, ids: self.item.weight.norm(2),
+    lambda self, ids: self.item.weight.square().sum(),
+    lambda self, ids: self.item.weight.cumsum(0).sum(),
+]
+
+
+def _ignored_outputs(rank):
+    warnings.filterwarnings("ignore", "fxembed")
+    for spare, kind in itertools.product(SPARE_OUTPUTS, ("row_wise", "replicated")):
+        torch.manual_seed(0)
+        tables = {name: nn.Embedding(9, 4) for name in ("used", "item")}
+        plain = Model(lambda self, ids, spare=spare: (self.used(ids).sum(), spare(self, ids)), **tables)
+        model = fxembed.transform(copy.deepcopy(plain), sharding={"item": kind})
+        for each in (plain, model):
+            optimizer = torch.optim.AdamW(each.parameters(), 0.1, eps=1e-3, weight_decay=0.5)
+            wrapped = DDP(each, find_unused_parameters=True)
+            for users in ([], [1]):
+                optimizer.zero_grad()
+                sum(wrapped(torch.arange(3) + rank)[: 1 + (rank in users)]).backward()
+                assert (each.item.weight.grad is None) == (not users)
+                optimizer.step()
+        assert_close(fxembed.full_state_dict(model), plain.state_dict())
+
+
+def test_an_output_that_the_loss_ignores_gives_no_gradient():
+    on_ranks(2, _ignored_outputs)

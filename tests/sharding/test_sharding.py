@@ -408,7 +408,7 @@ def direct_reads(rank):
     def build():
         return Model(scores, user=nn.Embedding(30, 4), item=nn.Embedding(30, 4))
 
-    with pytest.warns(UserWarning, match="it reads a sharded or pruned weight"):
+    with pytest.warns(UserWarning, match="it reads a sharded, pruned, dynamic or offloaded weight"):
         assert_trains_alike(*pair("row_wise", build))
     plain, model = pair({"user": "row_wise", "item": "replicated"}, build, strict=True)
     assert_trains_alike(plain, model)
