@@ -201,7 +201,7 @@ class WithoutOwnOperators(TorchFunctionMode):
         ):
             return _look_up_jagged(func, args, kwargs, torch.nested.nested_tensor_from_jagged)
         instead = {"fxembed::select_key": self._select_key, "fxembed::td_to_kjt": _join_entries}
-        return instead.get(torch_internals.operator_name(func) or "", func)(*args, **kwargs or {})  # type: ignore[operator]
+        return instead.get(torch_internals.operator_name(func) or "", func)(*args, **kwargs or {})
 
 
 def _select_key(values: Tensor, lengths: Tensor, weights: Tensor | None, _: None, keys: int, key: int) -> Any:
