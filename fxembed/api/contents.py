@@ -35,9 +35,10 @@ def require_no_step_in_backward(weight: Tensor, store: Store) -> None:
     """Such a table's gradient does not pass through its accumulator node, and may be whole only later."""
     if hooks_on_accumulator(weight):
         raise ValueError(
-            f"Table {store.name!r} is to be {store.kind}, so the hook on its gradient accumulator, such as "
-            "`apply_optimizer_in_backward` puts there, would not see its gradient. Leave that call out, and "
-            "give the table to an ordinary optimizer: its update is fused all the same."
+            f"Table {store.name!r} is to be {store.kind or 'sharded'}, so the hook on its gradient "
+            "accumulator, such as `apply_optimizer_in_backward` puts there, would not see its gradient. "
+            "Leave that call out, and give the table to an ordinary optimizer: its update is fused all "
+            "the same."
         )
 
 

@@ -27,7 +27,7 @@ def taken_apart(value: Any) -> tuple[Any, Rebuild]:
         values, offsets, lengths = nested
         if lengths is not None:
             [(values, offsets)] = unpack_entries([values], [offsets], [lengths], [None])
-        return Bags((values, offsets)), _rebuild_nested
+        return PlainJagged((values, offsets)), _rebuild_nested
     if isinstance(value, WeightById):
         return taken_apart(value[:])
     if isinstance(value, Tensor | str | int | float | None):
@@ -37,7 +37,7 @@ def taken_apart(value: Any) -> tuple[Any, Rebuild]:
     if hasattr(value, "weights_or_none"):
         weights = () if value.weights_or_none() is None else (value.weights(),)
         if not hasattr(value, "keys"):
-            return Bags((value.values(), value.offsets(), *weights)), lambda given: _rebuild_one(
+            return PlainJagged((value.values(), value.offsets(), *weights)), lambda given: _rebuild_one(
                 value, *given
             )
         if not isinstance(value, KeyedJagged) and not has_one_batch_size(value):
@@ -72,7 +72,7 @@ def _is_field(part: Any) -> bool:
     return is_array or hasattr(part, "weights_or_none") or hasattr(part, "batch_dims")
 
 
-class Bags(tuple[Tensor, ...]):
+class PlainJagged(tuple[Tensor, ...]):
     """Values, offsets and perhaps weights."""
 
 
@@ -81,8 +81,8 @@ class Keyed(tuple[Tensor, ...]):
 
 
 def plain(form: Any, convert: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
-    """In plain tuples, lists and dicts. `convert` gets each tensor, and each `Bags` or `Keyed`."""
-    if isinstance(form, Tensor | Bags | Keyed):
+    """In plain tuples, lists and dicts. `convert` gets each tensor, and each `PlainJagged` or `Keyed`."""
+    if isinstance(form, Tensor | PlainJagged | Keyed):
         form = convert(form)
         return form if isinstance(form, Tensor) else tuple(form)
     if isinstance(form, dict):

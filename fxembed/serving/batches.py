@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..torch_internals import tree_leaves
-from .arguments import Bags, Keyed, plain
+from .arguments import Keyed, PlainJagged, plain
 
 REFUSALS = RuntimeError, ValueError, IndexError, AssertionError
 
@@ -54,7 +54,7 @@ def _with_one_more(guess: _Guess, part: Any) -> Any:
     """Its first sample twice, or an empty bag."""
     if isinstance(part, Keyed):
         return part[0], F.pad(part[1], (1, 0)), *part[2:]
-    if isinstance(part, Bags):
+    if isinstance(part, PlainJagged):
         values, offsets, *weights = part
         values, *weights = (torch.cat([each[: offsets[1]], each]) for each in (values, *weights))
         return values, F.pad(offsets + offsets[1], (1, 0)), *weights
@@ -70,7 +70,7 @@ def _as_one(guess: _Guess, part: Any) -> Any:
     """Its first sample, with all the ids of the bags."""
     if isinstance(part, Keyed):
         return part[0], part[1].sum(1, keepdim=True, dtype=part[1].dtype), *part[2:]
-    if isinstance(part, Bags):
+    if isinstance(part, PlainJagged):
         return part[0], part[1][[0, -1]], *part[2:]
     if not _is_by_sample(guess, part):
         return part

@@ -124,12 +124,11 @@ def test_a_call_that_returns_the_logits_leaves_the_loss_fused():
     assert scored(model, *draw(0))
 
 
-def test_masked_ids_come_last_and_once_and_restore_warns():
+def test_masked_ids_come_last_and_once_also_when_restored():
     plain, model = pruned(
         lambda m, h, y: (h[:, 0] @ m.item.weight.T + (torch.arange(ITEMS) % 2).log()).topk(70)
     )
     scores, ids = model(*draw(0))
     assert_close(scores, plain(*draw(0))[0])
     assert (ids.sort().values.diff() > 0).all()
-    with pytest.warns(UserWarning, match="multiplies by the weight of table 'item'"):
-        fxembed.restore(model)
+    assert_close(fxembed.restore(model)(*draw(0))[0], scores)

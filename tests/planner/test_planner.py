@@ -103,7 +103,9 @@ def assert_no_uniform_plan_is_much_faster(model, world_size, **options):
     times = {}
     for kind in KINDS:
         with contextlib.suppress(ShortOfMemoryError):
-            times[kind] = max(per_rank(plan(model, world_size, sharding={"*": kind}, **options), "ms"))
+            uniform = plan(model, world_size, sharding={"*": kind}, **options)
+            if not uniform.offloaded:  # which is the last resort, whatever it costs
+                times[kind] = max(per_rank(uniform, "ms"))
     if times:  # and so the planner must find a plan too
         assert max(per_rank(plan(model, world_size, **options), "ms")) <= 1.1 * min(times.values()), times
     return bool(times)
@@ -201,7 +203,7 @@ def test_the_error_says_by_how_much_and_what_cannot_be_split():
     with pytest.raises(
         ValueError, match=r"(?s)by 300 MB a rank.*needs 1 GB.*'capped' takes 200 MB.*max_norm"
     ):
-        plan(model, 2, memory=700e6, device="cuda", optimizer="NAdam")
+        plan(model, 2, memory=700e6, device="cpu", optimizer="NAdam")
 
 
 # Arithmetic

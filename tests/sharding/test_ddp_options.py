@@ -238,7 +238,7 @@ def _ignored_outputs(rank):
         torch.manual_seed(0)
         tables = {name: nn.Embedding(9, 4) for name in ("used", "item")}
         plain = Model(lambda self, ids, spare=spare: (self.used(ids).sum(), spare(self, ids)), **tables)
-        model = fxembed.transform(copy.deepcopy(plain), sharding={"item": kind})
+        model = fxembed.transform(copy.deepcopy(plain), plan=fxembed.plan(plain, sharding={"item": kind}))
         for each in (plain, model):
             optimizer = torch.optim.AdamW(each.parameters(), 0.1, eps=1e-3, weight_decay=0.5)
             wrapped = DDP(each, find_unused_parameters=True)
