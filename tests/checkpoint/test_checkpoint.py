@@ -79,6 +79,7 @@ def one_leg(rank, root, sharding, steps):
             fxembed.save(root / name, model, optimizers, extra={"step": steps.stop})
 
 
+@pytest.mark.exhaustive
 def test_resuming_on_two_then_three_then_one_rank_equals_an_unbroken_run(tmp_path):
     on_ranks(2, one_leg, tmp_path, mixed(0), range(2))
     on_ranks(3, one_leg, tmp_path, mixed(1), range(2, 4))

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 import fxembed
 
 from .cases import check, draw_case
@@ -31,6 +33,13 @@ def test_random_models_train_as_their_twins():
 def test_random_plans_train_as_one_process():
     kinds = ["row_wise", "column_wise", "table_wise", "replicated"]
     assert not Counter([*kinds, "overlapped", "update_fused", *FEATURES]) - in_effect([36, 39, 43], 2)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "ranks"), [(range(25), 1), (range(25, 50), 1), (range(50, 56), 2)], ids=str
+)
+def test_a_run_of_seeds(seeds, ranks):
+    assert in_effect(seeds, ranks)["update_fused"]
 
 
 def test_a_seed_gives_one_case():

@@ -89,5 +89,6 @@ def on_two_ranks(rank, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(every=len(MODELS))
 def test_on_two_ranks_with_the_item_table_row_wise(name):
     on_ranks(2, on_two_ranks, name)

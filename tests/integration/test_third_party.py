@@ -25,7 +25,7 @@ def pair(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name):
     plain, fused, batch = pair(name)

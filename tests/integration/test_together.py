@@ -103,6 +103,7 @@ def leg(rank, run, number, folder):
     [Run(torch.float32, False, (2, 3), shift=1), Run(torch.bfloat16, True, (2, 1), shift=3)],
     ids=["float32", "bfloat16, compiled"],
 )
+@pytest.mark.sampled(every=2)
 def test_everything_at_once(run, tmp_path):
     for number, count in enumerate(run.counts):
         on_ranks(count, leg, run, number, tmp_path)

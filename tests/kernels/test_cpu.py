@@ -117,6 +117,7 @@ def test_a_large_output_is_reused_only_once_nothing_refers_to_it():
     assert model(ids).data_ptr() == address
 
 
+@pytest.mark.exhaustive
 def test_compiled_kernels_are_cached_on_disk(tmp_path):
     code = "import numpy, fxembed.kernels.cpu.lookup as k; print(k.gather(8, True, numpy.float32).cache_hits)"
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}

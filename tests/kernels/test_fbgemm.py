@@ -252,6 +252,7 @@ except fxembed.kernels.UnsupportedError as error:
     ],
     ids=["absent", "built for another torch", "without its operators"],
 )
+@pytest.mark.sampled(every=3)
 def test_only_asking_for_it_by_name_needs_a_working_fbgemm(tmp_path, package, cause):
     (tmp_path / "fbgemm_gpu.py").write_text(package)
     path = os.pathsep.join([str(tmp_path), str(Path(kernels.__file__).resolve().parents[2])])

@@ -230,6 +230,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("step", FUSED + DENSE, ids=lambda step: step.__name__)
+@pytest.mark.sampled(every=3)
 def test_loops(step, optimizer):
     models = twins(
         Ranker(PENALTIES["elastic net"], rows=3000)

@@ -67,5 +67,6 @@ def fitting(rank):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("lightning") is None, reason="needs lightning")
+@pytest.mark.exhaustive
 def test_a_lost_sampler_is_named_and_ones_own_is_told_the_epoch():
     on_ranks(2, fitting)

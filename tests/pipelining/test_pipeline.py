@@ -157,6 +157,7 @@ def timeline(rank, compile):
 
 
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.sampled(every=2)
 def test_the_next_batchs_exchange_starts_before_this_ones_backward_ends(compile):
     pytest.importorskip("tensordict")
     on_ranks(2, timeline, compile)
@@ -228,6 +229,7 @@ def ends(rank, sharding):
 
 
 @pytest.mark.parametrize("sharding", [mixed(), "replicated"], ids=["sharded", "replicated"])
+@pytest.mark.sampled(every=2)
 def test_ranks_stop_together(sharding):
     on_ranks(2, ends, sharding)
 
@@ -268,6 +270,7 @@ def zoo(rank, names):
             assert all(table["overlapped"] for table in tables(model).values() if table["fused"]), name
 
 
+@pytest.mark.exhaustive
 def test_third_party_models_overlap():
     """A few of each library; `ZOO=all` takes every one that makes one batched call."""
     names = [name for name in MODELS if name not in SEVERAL_CALLS]

@@ -118,6 +118,7 @@ def train(rank, ranks, data, checkpoint, steps=None):
     return criteo.DLRM(ROWS)
 
 
+@pytest.mark.exhaustive
 def test_goes_on_from_its_checkpoint_on_more_ranks_as_if_uninterrupted(write, tmp_path, capsys):
     data = write(text(LINES[:37]))  # the last batch leaves rank 1 no sample
     uninterrupted = train(0, 1, data, tmp_path / "whole")

@@ -11,6 +11,7 @@ from examples.movielens_data import DataError, load
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if "__main__" in path.read_text("utf-8"))
+QUICK = "criteo.py", "movielens.py", "multi_tower.py", "raw_ids.py", "tensordict_input.py"
 
 MOVIES = """\
 movieId,title,genres
@@ -104,7 +105,9 @@ def check_pruning(output):
     assert sizes[2] < sizes[1] < 0.3 * sizes[0]
 
 
-@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(
+    "script", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.exhaustive) for name in SCRIPTS]
+)
 def test_example_gives_its_result(script, tmp_path):
     if script == "lightning_ranker.py":
         return check_lightning(tmp_path)
@@ -143,6 +146,7 @@ def download(tmp_path):
     return write
 
 
+@pytest.mark.exhaustive
 def test_movielens_trains_on_a_download(download):
     rows = [f"{user},{movie},{stars}" for user in range(1000) for movie, stars in [(30, 5), (10, 2), (5, 4)]]
     result = run(
@@ -157,6 +161,7 @@ def test_movielens_trains_on_a_download(download):
     [(None, "ratings.csv"), (RATINGS, "4 ratings are too few")],
     ids=["no file", "too few"],
 )
+@pytest.mark.sampled(every=2)
 def test_movielens_states_a_problem_in_one_line(download, ratings, cause):
     result = run("movielens.py", "--buckets=100", "--data", download(ratings))
     assert result.returncode == 1

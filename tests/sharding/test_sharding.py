@@ -129,9 +129,10 @@ def every_optimizer_and_loop(rank, sharding):
 
 @pytest.mark.parametrize(
     ("count", "sharding"),
-    [(2, "table_wise"), (2, "row_wise"), (2, "column_wise"), (2, mixed(2)), (3, mixed(1)), (4, mixed(0))],
+    [(2, mixed(2)), (2, "table_wise"), (2, "row_wise"), (3, mixed(1)), (2, "column_wise"), (4, mixed(0))],
     ids=str,
 )
+@pytest.mark.sampled(every=3)
 def test_training_equals_one_process(count, sharding):
     on_ranks(count, every_optimizer_and_loop, sharding)
 
@@ -256,6 +257,7 @@ def unusual_lookups(rank, kind):
 
 
 @pytest.mark.parametrize("kind", ["row_wise", "column_wise"])
+@pytest.mark.sampled(every=2)
 def test_unusual_lookups(kind):
     on_ranks(2, unusual_lookups, kind)
 

@@ -61,5 +61,6 @@ def _train(rank, way):
 
 @pytest.mark.skipif(not hasattr(socket, "AF_NETLINK"), reason="needs Linux")
 @pytest.mark.parametrize("way", ["gloo", "both"])
+@pytest.mark.sampled(every=2)
 def test_training_is_the_same_either_way(way):
     on_ranks(3, _train, way)

@@ -424,6 +424,7 @@ def resumed(rank, shift, steps, folder, expected):
     assert_close(fxembed.restore(model)(*draw(0)), output)
 
 
+@pytest.mark.exhaustive
 def test_any_plan_equals_one_process_and_resumes_under_any_other(tmp_path):
     model = pruned()
     optimizer = adagrad(model)
