@@ -142,7 +142,7 @@ def apply_rule(
     elif rule != Rule.SGD:
         under_root = state[0].add_(s.rate2 * (square - state[0]))
         if rule == Rule.CENTERED_RMSPROP:
-            under_root = under_root - state[-1].add_(s.rate2 * (g - state[-1])).square()
+            under_root = (under_root - state[-1].add_(s.rate2 * (g - state[-1])).square()).clamp(min=0)
     if under_root is not None:
         root = under_root.sqrt() + s.eps
         step = step / (root[:, None] if row_wise else root)

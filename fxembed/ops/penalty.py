@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels, torch_internals
+from ..kernels.reference import regulariser_gradient
 from ..optim.hooks import install_hooks
 from ..tables import watch
 from ..tables.gradient import RowGradient
@@ -70,6 +71,7 @@ def _gradient(ctx: Any, gradient: Tensor) -> Tensor | None:
         with adding:
             if _add_penalty(weight, table, slopes.float()):
                 return None
+        return regulariser_gradient(weight.detach().float(), slopes.tolist()).to(weight.dtype)
     with torch.enable_grad():
         result = ctx.compute(alias := weight.view_as(weight))
     return torch.autograd.grad(result, alias, gradient, create_graph=create_graph)[0]

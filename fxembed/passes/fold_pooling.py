@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..kernels.interface import Pooling
+from ..tables.table import store_of
 from .context import context_of
 from .effects import Effects
 from .lookups import Found, find_lookups, summed_embedding
@@ -112,6 +113,8 @@ def _skipping(found: Found, steps: list[fx.Node], mask: Any, negated: bool) -> _
     skipped, padding, rows = mask.args[1], found.lookup.padding_idx, example(found.table).shape[0]
     if type(skipped) is not int or not isinstance(rows, int) or not 0 <= skipped < rows:
         return None
+    if padding is None and found.weight is not None and store_of(found.weight).maps_ids:
+        return None  # only the table's own padding id has a row to itself
     # A bag has one padding id, and a sparse gradient does not list it.
     fits = not found.lookup.sparse if padding is None else padding % rows == skipped
     return _Pooled(steps, None, skipped, tests) if fits else None

@@ -40,6 +40,7 @@ class ExportedRows(CompactRows):
                 raise ValueError(f"Table {name!r} has values that {form} cannot hold.")
         super().__init__(stored, row_of_id, sorted_ids)
         self.embedding_dim, self.bits, self.dtype = width, bits, weight.dtype
+        self.title = f"Table {name!r}"
         self.bytes_before = len(rows) * width * weight.itemsize + self.mapping_bytes()
         note_padding(self, padding)
 

@@ -42,6 +42,7 @@ class CompactRows(nn.Module):
     """
 
     __jit_unused_properties__ = ["weight"]  # noqa: RUF012
+    title = "This table"  # in errors
     rows: Tensor
     row_of_id: Tensor | None
     sorted_ids: Tensor | None
@@ -156,7 +157,7 @@ class WeightById:
 
     def __len__(self) -> int:
         if self._table.sorted_ids is not None:
-            self._refuse("takes any id, so it has no number of rows. Index it by id")
+            self._refuse("takes any id, and cannot be used as a whole matrix. Index it by id")
         return len(self._table.rows if self._table.row_of_id is None else self._table.row_of_id)
 
     def __iter__(self) -> Any:
@@ -254,7 +255,7 @@ class WeightById:
         return values.detach() if self._is_detached else values
 
     def _refuse(self, why: str) -> NoReturn:
-        raise RuntimeError(f"This table keeps rows for just some ids, so its `weight` {why}.")
+        raise RuntimeError(f"{self._table.title} keeps rows for just some ids, so its `weight` {why}.")
 
 
 def _as_tensors(value: Any) -> Any:

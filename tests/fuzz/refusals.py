@@ -45,6 +45,11 @@ _REFUSALS = {
         "The model's code (fixes the size of input|ties the program to)",
         _has(_SIZES),
     ),
+    "export of a write to .data": ("We found a fake tensor in the exported program", _has(r"\.data\.mul_")),
+    "export of a dynamic table's regulariser": (
+        r"Table 't\d' keeps rows .* cannot be used as a whole matrix",
+        lambda case: case.stores.dynamic,
+    ),
     "export of a model that varies": (
         "The exported program gives other outputs than the model",
         _has(_CHANGES),

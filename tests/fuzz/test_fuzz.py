@@ -26,7 +26,7 @@ def test_random_models_train_as_their_twins():
     others += ["offloaded to cpu", "overlapped", "refused"]
     twice = [*FEATURES, "pass scoring", "lags", "topk", "changed_rows", "export"] * 2
     assert not Counter(passes + others + twice) - in_effect(
-        [34, 60, 132, 133, 168, 185, 206, 234, 236, 299], 1
+        [34, 60, 132, 133, 168, 185, 206, 234, 236, 299, 2515], 1
     )
 
 

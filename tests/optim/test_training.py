@@ -497,3 +497,16 @@ def test_a_gradient_of_zeros_that_has_no_memory():
     for _ in range(3):
         torch.full((32,), 1e30)  # so that fresh memory is not zero by chance
         assert_same(plain, fused, torch.arange(8))
+
+
+def test_centered_rmsprop_where_a_square_is_too_small_for_float16(engine):
+    kernel, device = engine
+    plain = nn.Embedding(9, 4, dtype=torch.float16, device=device)
+    fused = fxembed.transform(copy.deepcopy(plain), kernel=kernel)
+    for model in (plain, fused):
+        optimizer = RMSprop(model.parameters(), eps=0.05, centered=True)
+        for row in range(3):
+            optimizer.zero_grad()
+            (model(torch.tensor([row], device=device)).sum() * 1e-3).backward()
+            optimizer.step()
+    assert_close(fused.state_dict(), plain.state_dict())

@@ -381,3 +381,13 @@ def test_refusals_of_mixed_modes_and_of_a_plain_checkpoint(tmp_path):
         model[0](torch.tensor([9]))
     with pytest.raises(ValueError, match="saved as a plain table"):
         fxembed.load(tmp_path / "plain", model)
+
+
+@pytest.mark.parametrize("store", [{"dynamic": {"a": Dynamic()}}, {"prune": {"a": fxembed.Prune(9)}}])
+def test_a_mask_may_leave_out_an_id_that_is_not_the_padding(store):
+    def forward(self, ids):
+        return self.a(ids).masked_fill((ids == 0).unsqueeze(-1), 0).sum(1)
+
+    plain, ids = Model(forward, a=nn.Embedding(20, 4)), torch.tensor([[0, 1, 2], [3, 0, 0]])
+    model = fxembed.transform(copy.deepcopy(plain), **store)
+    assert_close(model(ids), plain(ids))

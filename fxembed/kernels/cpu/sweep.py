@@ -105,7 +105,7 @@ def _step(rule: int, s: Any, state: Any, count: int, g: Any) -> Any:
     v = _stored(first, count, old + s.rate2 * (g * g - old))
     if rule == _CENTERED_RMSPROP:
         mean = _average(third if s.momentum else second, count, s.rate2, g)
-        v = v - mean * mean
+        v = maximum(v - mean * mean, 0.0 * v)  # in 16 bits, a small square is lost before its mean
     step = g / (sqrt(v) + s.eps)
     return _stored(second, count, s.momentum * load(second, count, g) + step) if s.momentum else step
 

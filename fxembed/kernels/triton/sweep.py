@@ -107,7 +107,7 @@ def _step(
         v = _average(first, rate2, g * g, mask)
         if RULE == CENTERED_RMSPROP:
             mean = _average(third, rate2, g, mask) if momentum != 0 else _average(second, rate2, g, mask)
-            v -= mean * mean
+            v = tl.maximum(v - mean * mean, 0.0, tl.PropagateNan.ALL)
         step = g / (tl.sqrt(v) + eps)
         if momentum != 0:
             step = _stored(second, momentum * load_float(second, mask) + step, mask)
