@@ -143,7 +143,8 @@ class _FullSoftmax(torch.autograd.Function):
         result = scoring.merged(parts)
         ctx.weight, ctx.rows, ctx.progress = weight, rows, dynamo.progress()
         ctx.save_for_backward(None if is_wrapped(weight) else weight, result.top, *asked)
-        ctx.version, ctx.kept = torch_internals.version(weight), store_of(weight).save_for_backward()
+        ctx.version = torch_internals.version(weight) if trains else None
+        ctx.kept = store_of(weight).save_for_backward()
         ctx.mark_non_differentiable(result.top)
         ctx.set_materialize_grads(False)
         return tuple(result)

@@ -18,6 +18,7 @@ from ..compiler.backend import Options
 from ..compiler.dry_run import captured_afresh
 from ..inspection.comparison import TOLERANCES
 from ..tables import watch
+from ..tables.modules import table_modules
 from ..tables.table import dry_run
 from ..torch_internals import tree_leaves, tree_map
 from ..torch_internals.traps import materialize
@@ -204,6 +205,9 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         stack.callback(dry_run.reset, dry_run.set(True))
         stack.enter_context(torch.random.fork_rng([]))
         with torch.no_grad():
+            for _, table in table_modules(model):  # a lookup would rescale its rows
+                if table.max_norm is not None and (weight := torch_internals.own_weight(table)) is not None:
+                    stack.callback(weight.data.copy_, weight.clone())
             yield
 
 

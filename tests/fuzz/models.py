@@ -269,7 +269,8 @@ def _in_another_mode(p):
 def _hook(p):
     name = p.feature()
     # A hook may be given None on a result of an earlier graph, or when DDP looks for unused parameters.
-    if p[name].requires_grad and not (p.broken or p.on_ranks):
+    crashes_torch = p[name]._is_view() and p[name]._version
+    if p[name].requires_grad and not (p.broken or p.on_ranks or crashes_torch):
         p.add(f"if {name}.requires_grad:\n    {name}.register_hook(lambda g: g * 2)")
         p.let(f"{name} + 1")
 

@@ -40,6 +40,13 @@ _REFUSALS = {
         "cannot be (dynamic|offloaded): .*(max_norm|scale_grad_by_freq|its dtype, torch.float64)",
         _has("max_norm|scale_grad_by_freq|float64"),
     ),
+    "a write to a store's .data before backward": (
+        "has been modified by an inplace operation",
+        lambda case: (
+            _has(r"weight\.data\.mul_")(case)
+            and (case.stores.dynamic or case.stores.offload or case.ranks > 1)
+        ),
+    ),
     "export of a branch on data": ("Could not guard on data-dependent expression", _has(_BRANCHES)),
     "export of a fixed size": (
         "The model's code (fixes the size of input|ties the program to)",

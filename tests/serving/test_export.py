@@ -305,3 +305,10 @@ def test_a_tensordict_is_read_by_its_own_methods(tmp_path):
 def test_sizes_that_a_program_cannot_serve_are_named(tmp_path, forward, message):
     with pytest.warns(UserWarning, match=message):
         fxembed.export(Model(forward, rows=nn.Embedding(5, 2)), tmp_path / "a.pt2", (torch.ones(4).long(),))
+
+
+def test_the_checks_rescale_no_rows_by_max_norm(tmp_path):
+    model = nn.Sequential(nn.Embedding(50, 8, max_norm=1.0))
+    before = copy.deepcopy(model.state_dict())
+    fxembed.export(model, tmp_path / "model.pt2", (torch.arange(6),))
+    assert_close(model.state_dict(), before)
