@@ -76,8 +76,10 @@ def sharded(rank):
         with pytest.raises(ValueError, match=r"'table' is to be sharded.*apply_optimizer_in_backward"):
             fxembed.transform(model, plan=fxembed.plan(model, sharding={"*": "row_wise"}))
         assert type(model.table.weight) is nn.Parameter and model.top.weight.device.type == device
-    in_backward(late := fxembed.transform(build(), plan=fxembed.plan(model, sharding={"*": "row_wise"})))
-    with pytest.raises(RuntimeError, match="'table' is sharded"):
+    late = fxembed.transform(build(), plan=fxembed.plan(model, sharding={"*": "row_wise"}))
+    refusal = "'table' is sharded" if torch.__version__ >= "2.13" else "next_functions"
+    with pytest.raises(RuntimeError, match=refusal):
+        in_backward(late)
         late.table(torch.tensor([[1]])).sum().backward()
     assert_trains_alike(in_backward, "meta", plan=fxembed.plan(model, sharding={"*": "replicated"}))
     assert_trains_alike(early_optimizers, "meta", plan=fxembed.plan(build(), sharding={"*": "row_wise"}))

@@ -170,6 +170,8 @@ def saves_in_the_background(rank, root):
     ]
     for pruned in (False, True):
         model, optimizer = trained(1, shift=0, pruned=pruned)
+        if torch.__version__ < "2.13":  # whose `async_save` closes the stager
+            shared = DefaultStager(StagingOptions(False, True, False, False))
         for step, way in enumerate(ways, 1):
             expected, path = values(model, optimizer), root / f"{pruned}{step}"
             HeldWriter.go.clear()

@@ -56,7 +56,8 @@ def _reads_and_writes(rank):
         for line in BY_PARTS + GATHERED:
             table_of(weight).status.gathered = None
             seen = run(line, weight)
-            assert bool(table_of(weight).status.gathered) == (line in GATHERED), line
+            reads = torch.__version__ >= "2.13" or "trunc_normal_" not in line  # to draw again
+            assert bool(table_of(weight).status.gathered) == (line in GATHERED and reads), line
             try:
                 assert_close(
                     torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.clone(), seen),

@@ -137,7 +137,7 @@ def with_hooks(rank):
 
     # DDP's own hook for this is neither checked nor warned of. Its backward needs an accelerator.
     _apply_optimizer_in_backward(torch.optim.SGD, (model := sharded(Net())).top.parameters(), {"lr": 0.1})
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True, action="always") as caught, mock.patch("torch.Stream"):
         DDP(model)(torch.arange(4))
     assert not any("communication hook" in str(each.message) for each in caught)
 
