@@ -1,7 +1,8 @@
 """For each stored format: how a file is written, and how a run goes on from it. Only public names are used.
 
-`python -m tests.compat.cases FOLDER` writes the files with the fxembed that is on the path, and beside them
-the values that it then computes. Give each release that changes a format a folder of its own in `stored/`.
+`python -m tests.compat.cases FOLDER [NAME ...]` writes the files with the fxembed that is on the path, and
+beside them the values that it then computes. Give each release that adds or changes a format a folder of its
+own in `stored/`.
 """
 
 import pickle
@@ -23,6 +24,8 @@ from .models import FromDict, OnTorchRec, Ranker, Towers, features, ids, train
 
 BEFORE, AFTER = range(3), range(3, 8)
 PRUNE = {"item": fxembed.Prune(12, interval=2), "user": fxembed.Prune(0.3, interval=4)}
+PRUNED = {"prune": PRUNE}
+DYNAMIC = {"dynamic": {"item": fxembed.Dynamic(rows=24, admit=2), "user": fxembed.Dynamic()}}
 SHARDING = {"user": "column_wise", "item": "row_wise", "tags": "table_wise"}
 
 
@@ -81,39 +84,39 @@ def exported(build):
     return fx.GraphModule(gm, graph)
 
 
-def _write_on_a_rank(rank, prune, make, path):
+def _write_on_a_rank(rank, options, make, path):
     model = Ranker()
-    fxembed.transform(model, prune=prune, plan=fxembed.plan(model, sharding=SHARDING, prune=prune))
+    fxembed.transform(model, plan=fxembed.plan(model, sharding=SHARDING, **options), **options)
     optimizer = make(model := DistributedDataParallel(model))
     train(model, optimizer, BEFORE, lambda step: ids(step).chunk(2)[dist.get_rank()])
     fxembed.save(path, model, optimizer, extra={"step": len(BEFORE)})
 
 
-def write_checkpoint(prune, make, path):
-    on_ranks(2, _write_on_a_rank, prune, make, path)
+def write_checkpoint(options, make, path):
+    on_ranks(2, _write_on_a_rank, options, make, path)
 
 
-def resume_checkpoint(prune, make, path):
-    model = fxembed.transform(Ranker(), prune=prune)
+def resume_checkpoint(options, make, path):
+    model = fxembed.transform(Ranker(), **options)
     extra = fxembed.load(path, model, optimizer := make(model))
     return extra, trained_on(model, optimizer)
 
 
-def write_state_dicts(prune, make, path):
-    model = fxembed.transform(Ranker(), prune=prune)
+def write_state_dicts(options, make, path):
+    model = fxembed.transform(Ranker(), **options)
     train(model, optimizer := make(model), BEFORE)
     torch.save((model.state_dict(), optimizer.state_dict()), path)
 
 
-def resume_state_dicts(prune, make, path):
-    model = fxembed.transform(Ranker(), prune=prune)
+def resume_state_dicts(options, make, path):
+    model = fxembed.transform(Ranker(), **options)
     for owner, state in zip((model, optimizer := make(model)), torch.load(path)):
         owner.load_state_dict(state)
     return trained_on(model, optimizer)
 
 
-def write_restored(path):
-    model = fxembed.transform(Ranker(), prune=PRUNE)
+def write_restored(options, path):
+    model = fxembed.transform(Ranker(), **options)
     train(model, adagrad(model), BEFORE)
     torch.save(fxembed.restore(model), path)
 
@@ -176,7 +179,7 @@ def optimizer_state(kind):
     def make(model):
         return kind(model.parameters(), 0.1, eps=1e-3, weight_decay=0.01)
 
-    return case(write_state_dicts, resume_state_dicts, None, make)
+    return case(write_state_dicts, resume_state_dicts, {}, make)
 
 
 CASES = {
@@ -184,10 +187,13 @@ CASES = {
     "torchrec_model.pt": pickled(lambda: fxembed.transform(OnTorchRec()), features),
     "traced_graph.pt": Case(partial(write_graph, lambda: fx.symbolic_trace(Ranker())), resume_graph),
     "regrouped_graph.pt": Case(partial(write_graph, lambda: exported(Towers)), resume_graph),
-    "sharded_checkpoint": case(write_checkpoint, resume_checkpoint, None, adagrad),
-    "pruned_checkpoint": case(write_checkpoint, resume_checkpoint, PRUNE, row_wise),
-    "pruned_state_dict.pt": case(write_state_dicts, resume_state_dicts, PRUNE, adagrad),
-    "restored_pruned_model.pt": Case(write_restored, resume_restored),
+    "sharded_checkpoint": case(write_checkpoint, resume_checkpoint, {}, adagrad),
+    "pruned_checkpoint": case(write_checkpoint, resume_checkpoint, PRUNED, row_wise),
+    "pruned_state_dict.pt": case(write_state_dicts, resume_state_dicts, PRUNED, adagrad),
+    "restored_pruned_model.pt": Case(partial(write_restored, PRUNED), resume_restored),
+    "dynamic_checkpoint": case(write_checkpoint, resume_checkpoint, DYNAMIC, row_wise),
+    "dynamic_state_dict.pt": case(write_state_dicts, resume_state_dicts, DYNAMIC, adagrad),
+    "restored_dynamic_model.pt": Case(partial(write_restored, DYNAMIC), resume_restored),
     "plan.json": Case(lambda path: a_plan().save(path), lambda path: figures_of(fxembed.Plan.load(path))),
     "values.pickle": Case(write_values, resume_values),
     "row_wise_adagrad.pt": optimizer_state(fxembed.optim.RowWiseAdagrad),
@@ -197,13 +203,13 @@ CASES = {
 }
 
 
-def write_all(folder):
+def write_all(folder, names):
     folder.mkdir(parents=True)
-    for name, (write, _) in CASES.items():
+    for name in names:
         torch.manual_seed(0)
-        write(folder / name)
-    torch.save({name: resume(folder / name) for name, (_, resume) in CASES.items()}, folder / "expected.pt")
+        CASES[name].write(folder / name)
+    torch.save({name: CASES[name].resume(folder / name) for name in names}, folder / "expected.pt")
 
 
 if __name__ == "__main__":
-    write_all(Path(sys.argv[1]))
+    write_all(Path(sys.argv[1]), sys.argv[2:] or CASES)
