@@ -37,6 +37,7 @@ def preserve_state(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     on_step: Callable[[Optimizer], None] | None = None,
+    most_bytes: int = _MOST_BYTES,
 ) -> Iterator[set[Any]]:
     """Put back what a call changes: tensors, gradients, attributes, arguments, counters and the random state.
 
@@ -48,7 +49,7 @@ def preserve_state(
     arguments = [*args, *kwargs.values()]
     values = [*contents(model, arguments), *torch_internals.global_module_hooks()]
     tensors = [value for value in values if isinstance(value, Tensor)]
-    too_large = _too_large(model, arguments, values)
+    too_large = _too_large(model, arguments, values, most_bytes)
     with ExitStack() as stack:
         # A value of its own, since a lookup tells the report of itself only when that has changed.
         stack.callback(dry_run.reset, dry_run.set(object()))  # type: ignore[arg-type]
@@ -140,7 +141,7 @@ def _report_kept(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _too_large(model: nn.Module, arguments: list[Any], values: list[Any]) -> dict[int, str]:
+def _too_large(model: nn.Module, arguments: list[Any], values: list[Any], most_bytes: int) -> dict[int, str]:
     """By `id`, what is not to be copied: the largest tables, and the largest of what lies far off."""
     tables = [(path, module, own_weight(module)) for path, module in table_modules(model)]
     rescaled = {id(weight) for _, module, weight in tables if module.max_norm is not None}
@@ -154,7 +155,7 @@ def _too_large(model: nn.Module, arguments: list[Any], values: list[Any]) -> dic
     for sizes in (weights, far):
         total = 0
         for key, (size, name) in sorted(sizes.items(), key=lambda item: item[1]):
-            if (total := total + size) > _MOST_BYTES and key not in rescaled:
+            if (total := total + size) > most_bytes and key not in rescaled:
                 names[key] = name
     return names
 

@@ -102,6 +102,8 @@ def keep(value: Any) -> Callable[[], object] | None:
     """A function that makes the value what it is now."""
     if isinstance(value, Tensor):
         return _keep_tensor(local_of(value))
+    if isinstance(value, StoreState):  # a dry run can change only its mode
+        return functools.partial(value.train, value.training)
     if isinstance(value, dict | list | set | deque | bytearray):
         return _keep_container(value)
     if isinstance(value, torch.Generator | np.random.RandomState):

@@ -4,7 +4,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,17 +15,15 @@ from torch import Tensor, nn
 from .. import torch_internals
 from ..checkpoint.group import CheckpointGroup
 from ..compiler.backend import Options
-from ..compiler.dry_run import captured_afresh
+from ..compiler.dry_run import captured_afresh, preserve_state
 from ..inspection.comparison import TOLERANCES
 from ..tables import watch
-from ..tables.modules import table_modules
-from ..tables.table import dry_run
 from ..torch_internals import tree_leaves, tree_map
 from ..torch_internals.traps import materialize
 from ..utils.files import user_path
 from .arguments import Rebuild, WithoutOwnOperators, plain, taken_apart
 from .batches import REFUSALS, other_batches
-from .rows import require_no_fsdp
+from .rows import CHUNK, require_no_fsdp
 from .tables import Format, exported_tables, formats_of
 
 
@@ -198,17 +196,10 @@ def _gap(one: Tensor, other: Tensor) -> float:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
+    """The backup of the tables takes no more memory than a chunk."""
+    with preserve_state(model, (), {}, most_bytes=4 * CHUNK), torch.no_grad():
         model.eval()
-        stack.callback(dry_run.reset, dry_run.set(True))
-        stack.enter_context(torch.random.fork_rng([]))
-        with torch.no_grad():
-            for _, table in table_modules(model):  # a lookup would rescale its rows
-                if table.max_norm is not None and (weight := torch_internals.own_weight(table)) is not None:
-                    stack.callback(weight.data.copy_, weight.clone())
-            yield
+        yield
 
 
 @contextmanager

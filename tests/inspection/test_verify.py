@@ -139,6 +139,13 @@ def test_what_cannot_be_compared_is_refused():
         fxembed.verify(noisy(), torch.tensor([9]), 1.0)
 
 
+@pytest.mark.parametrize("inspect", [fxembed.explain, fxembed.verify])
+def test_a_pruner_trains_on_after_a_method_that_calls_eval(inspect):
+    model = Model(lambda self, ids: self.eval().rows(ids), rows=nn.Embedding(1000, 64))
+    inspect(fxembed.transform(model, prune={"rows": fxembed.Prune(rows=20)}), torch.arange(4))
+    assert model.rows.pruner.training and model.rows.training
+
+
 def test_a_pruned_model_is_verified_and_explained_without_being_counted():
     model = fxembed.transform(Recommender(), prune={"item": fxembed.Prune(rows=6, interval=1)})
     model(*batch()).sum().backward()

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -312,3 +313,21 @@ def test_the_checks_rescale_no_rows_by_max_norm(tmp_path):
     before = copy.deepcopy(model.state_dict())
     fxembed.export(model, tmp_path / "model.pt2", (torch.arange(6),))
     assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_what_forward_writes_is_put_back(tmp_path, is_refused):
+    def forward(self, ids):
+        self.calls += 1
+        self.sizes.append(ids.dim())
+        self.rows.weight.clamp_(-0.5, 0.5)
+        return self.rows(ids) * (self.calls if is_refused else 1)
+
+    model = fxembed.transform(
+        Model(forward, rows=nn.Embedding(50, 8), sizes=[], calls=nn.Buffer(torch.ones(())))
+    )
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="keep state between calls") if is_refused else nullcontext():
+        fxembed.export(model, tmp_path / "model.pt2", (torch.arange(6),))
+    assert_close(model.state_dict(), before)
+    assert model.sizes == []
