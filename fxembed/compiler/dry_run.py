@@ -37,18 +37,31 @@ def preserve_state(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     on_step: Callable[[Optimizer], None] | None = None,
-    most_bytes: int = _MOST_BYTES,
 ) -> Iterator[set[Any]]:
-    """Put back what a call changes: tensors, gradients, attributes, arguments, counters and the random state.
+    """Put back what a call changes, even if it trains: all that `preserve_values` does, and gradients.
 
     An optimizer's step does nothing meanwhile, but for calling `on_step`. Gives the `grad_fn` of each tensor
     that was there before.
     """
+    with (
+        preserve_values(model, [*args, *kwargs.values()]) as tensors,
+        gradients_set_aside([*model.parameters(), *tensors]),
+        _idle_steps(on_step),
+    ):
+        yield {tensor.grad_fn for tensor in tensors} - {None}
+
+
+@contextmanager
+def preserve_values(
+    model: nn.Module, arguments: list[Any], most_bytes: int = _MOST_BYTES
+) -> Iterator[list[Tensor]]:
+    """Put back tensors, attributes, arguments, counters and the random state. Gives the tensors found.
+
+    One rank may do this alone, which is not so for setting a sharded gradient aside.
+    """
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("The batch would initialise this model's lazy modules. Call the model once first.")
-    arguments = [*args, *kwargs.values()]
     values = [*contents(model, arguments), *torch_internals.global_module_hooks()]
-    tensors = [value for value in values if isinstance(value, Tensor)]
     too_large = _too_large(model, arguments, values, most_bytes)
     with ExitStack() as stack:
         # A value of its own, since a lookup tells the report of itself only when that has changed.
@@ -65,9 +78,7 @@ def preserve_state(
                 stack.callback(put_back)
             elif id(value) in too_large and isinstance(value, Tensor) and not value.is_inference():
                 stack.callback(_warn_if_written, too_large[id(value)], value, torch_internals.version(value))
-        stack.enter_context(gradients_set_aside([*model.parameters(), *tensors]))
-        stack.enter_context(_idle_steps(on_step))
-        yield {tensor.grad_fn for tensor in tensors} - {None}
+        yield [value for value in values if isinstance(value, Tensor)]
 
 
 @contextmanager

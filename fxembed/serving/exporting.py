@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from .. import torch_internals
 from ..checkpoint.group import CheckpointGroup
 from ..compiler.backend import Options
-from ..compiler.dry_run import captured_afresh, preserve_state
+from ..compiler.dry_run import captured_afresh, preserve_values
 from ..inspection.comparison import TOLERANCES
 from ..tables import watch
 from ..torch_internals import tree_leaves, tree_map
@@ -151,6 +151,7 @@ def _trace(module: nn.Module, first: Any, second: Any) -> torch.export.ExportedP
     except Exception as error:
         error.add_note("This was raised while fxembed.export had torch.export trace the model.")
         raise
+    _drop_unused_blocks(program.graph_module)
     inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")][
         -len(tree_leaves(first)) :
     ]
@@ -178,6 +179,16 @@ def _trace(module: nn.Module, first: Any, second: Any) -> torch.export.ExportedP
     return program
 
 
+def _drop_unused_blocks(root: fx.GraphModule) -> None:
+    """torch saves a block under `autocast` or a grad mode that has no results, but then cannot load it."""
+    blocks = torch.ops.higher_order.wrap_with_autocast, torch.ops.higher_order.wrap_with_set_grad_enabled
+    for gm in [module for module in root.modules() if isinstance(module, fx.GraphModule)]:
+        for node in gm.graph.nodes:
+            if node.target in blocks and not node.users:
+                gm.graph.erase_node(node)
+        gm.recompile()
+
+
 def _are_alike(found: Any, expected: Any) -> bool:
     def is_alike(one: Any, other: Any) -> bool:
         if not isinstance(one, Tensor) or one.shape != other.shape:
@@ -197,7 +208,7 @@ def _gap(one: Tensor, other: Tensor) -> float:
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     """The backup of the tables takes no more memory than a chunk."""
-    with preserve_state(model, (), {}, most_bytes=4 * CHUNK), torch.no_grad():
+    with preserve_values(model, [], most_bytes=4 * CHUNK), torch.no_grad():
         model.eval()
         yield
 

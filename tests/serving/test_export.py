@@ -331,3 +331,32 @@ def test_what_forward_writes_is_put_back(tmp_path, is_refused):
         fxembed.export(model, tmp_path / "model.pt2", (torch.arange(6),))
     assert_close(model.state_dict(), before)
     assert model.sizes == []
+
+
+@pytest.mark.parametrize(
+    "block", [torch.enable_grad, lambda: torch.autocast("cpu")], ids=["grad", "autocast"]
+)
+def test_a_block_whose_result_is_unused(tmp_path, block):
+    def forward(self, ids):
+        with block():
+            self.rows(ids).cos()
+        return self.rows(ids)
+
+    model = Model(forward, rows=nn.Embedding(50, 8))
+    fxembed.export(model, tmp_path / "model.pt2", (torch.arange(6),))
+    assert_close(torch.export.load(tmp_path / "model.pt2").module()(torch.arange(9)), model(torch.arange(9)))
+
+
+def _export_and_read_the_gradient(rank, path):
+    torch.manual_seed(0)
+    plain_model, ids = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 1)), torch.arange(0, 50, 7)
+    model = copy.deepcopy(plain_model)
+    fxembed.transform(model, plan=fxembed.plan(model, sharding={"0": "row_wise"}))
+    for each in (plain_model, nn.parallel.DistributedDataParallel(model)):
+        each(ids).sum().backward()
+    fxembed.export(model, path, (ids,))
+    assert_close(model[0].weight.grad.detach()[ids], plain_model[0].weight.grad[ids])
+
+
+def test_a_sharded_gradient_can_be_read_afterwards(tmp_path):
+    on_ranks(2, _export_and_read_the_gradient, tmp_path / "model.pt2")
