@@ -105,7 +105,7 @@ def keep(value: Any) -> Callable[[], object] | None:
     if isinstance(value, StoreState):  # a dry run can change only its mode
         return functools.partial(value.train, value.training)
     if isinstance(value, dict | list | set | deque | bytearray):
-        return _keep_container(value)
+        return keep_container(value)
     if isinstance(value, torch.Generator | np.random.RandomState):
         return functools.partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
@@ -170,7 +170,7 @@ def _keep_attributes(owner: Any, read: Callable[[Any], dict[str, Any]]) -> Calla
     return put_back
 
 
-def _keep_container(container: Any) -> Callable[[], None]:
+def keep_container(container: Any) -> Callable[[], None]:
     before = _items(container)
 
     def put_back() -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import torch_internals
+from ..compiler.saved_state import keep_container
 from ..stores.compact import CompactRows, WeightById
 from ..stores.restored import note_padding
 from ..tables.discovery import TableSpec, by_table, find_tables
@@ -173,7 +174,7 @@ def exported_tables(
                 if not (names := [name for name, p in parameters.items() if p is spec.weight]):
                     continue
                 for held in (parameters, torch_internals.own_modules(module)):
-                    stack.callback(_put_back, held, dict(held))
+                    stack.callback(keep_container(held))
                 for name in [*names, *(n for n, m in module.named_children() if isinstance(m, StoreState))]:
                     delattr(module, name)
                 for name in names:
@@ -181,8 +182,3 @@ def exported_tables(
                     stack.callback(vars(module).pop, name)
             spec.modules[path].add_module("exported", table)
         yield before, after
-
-
-def _put_back(held: dict[str, Any], before: dict[str, Any]) -> None:
-    held.clear()
-    held.update(before)

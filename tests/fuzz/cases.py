@@ -115,8 +115,8 @@ def check(seed, ranks=1):
             else:
                 return f"Seed {seed}:\n{case}\n{traceback.format_exc()}", Counter()
     if any("was used after the optimizer's step" in str(warning.message) for warning in caught):
-        run.seen = [each for each in run.seen if not each[0].endswith("gradients after the last step")]
-        plain.seen = [each for each in plain.seen if not each[0].endswith("gradients after the last step")]
+        for twin in (run, plain):
+            twin.seen = [each for each in twin.seen if not each[0].endswith("gradients after the last step")]
     if text := run.first_difference(plain, case.model.tolerance):
         return f"Seed {seed}:\n{case}\nOn rank {run.rank}, in {text}", Counter()
     eager = any("runs eagerly" in str(warning.message) for warning in caught)

@@ -344,7 +344,7 @@ def test_a_block_whose_result_is_unused(tmp_path, block):
 
     model = Model(forward, rows=nn.Embedding(50, 8))
     fxembed.export(model, tmp_path / "model.pt2", (torch.arange(6),))
-    assert_close(torch.export.load(tmp_path / "model.pt2").module()(torch.arange(9)), model(torch.arange(9)))
+    assert_close(load(tmp_path / "model.pt2")(torch.arange(9)), model(torch.arange(9)))
 
 
 def _export_and_read_the_gradient(rank, path):
